@@ -16,6 +16,7 @@ from helpers import (
     logged,
     metrics,
     printed,
+    quick,
     run,
     same_run,
     same_tensors,
@@ -25,6 +26,8 @@ from helpers import (
     write_cifar100,
     write_idx,
 )
+
+from nc_extension.train.setup import Setup
 
 pytestmark = pytest.mark.mammoth
 PAIRS = [
@@ -98,6 +101,14 @@ def test_til_is_truly_multi_head(mammoth, tmp_path, model):
         changed = (heads[task] != heads[task - 1]).any(1)
         assert changed[: 2 * task + 2].all()  # replay reaches the earlier heads
         assert not changed[2 * task + 2 :].any()
+
+
+@pytest.mark.parametrize(("steps", "warns"), [(2, True), (3, False)])
+def test_a_task_that_ends_on_a_short_batch_draws_a_warning(mammoth, steps, warns):
+    size = len(Setup.load(quick()).stream.train.of_task(0)) - 1  # an epoch's second batch has 1
+    output = mammoth(*flags(model="er", batch_size=size, n_iters=steps, measure=False))
+    assert (f"last step had a batch of 1, not {size}." in output) == warns
+    assert ("last step had" in output) == warns
 
 
 def test_bottleneck_and_norm_matching_on_a_stock_model(mammoth, tmp_path):

@@ -26,6 +26,8 @@ from nc_extension.train.setup import Setup
 
 AGREEMENT = 1.0
 """Points by which Mammoth's own accuracy may differ from ours, through rounding."""
+SHORT_BATCH = 1 / 4
+"""A task that ends on less than this share of a full batch draws a warning."""
 
 
 class Watcher:
@@ -96,6 +98,7 @@ class Watcher:
     def _begin_task(self, dataset: Any) -> None:
         raise_on_signals()  # Mammoth has installed its own handlers, which exit with 0
         task, settings = self.recorder.task, self.settings
+        self._last_batch = self._full_batch = 0
         matches_norms = settings.head_init == "norm_matched" and settings.scenario != "dil"
         if matches_norms and task > 0:
             rows = self.stream.outputs_of(task)
@@ -112,6 +115,7 @@ class Watcher:
 
     def _step(self, inputs: Tensor, labels: Tensor, *others: Any, **extra: Any) -> float:
         model = self.model
+        self._last_batch, self._full_batch = len(labels), max(self._full_batch, len(labels))
         try:
             with self._til.step(inputs, labels) if self._til else nullcontext():
                 loss = self._observe(inputs, labels, *others, **extra)
@@ -130,6 +134,12 @@ class Watcher:
         return loss
 
     def _end_task(self, dataset: Any) -> None:
+        if self._last_batch < SHORT_BATCH * self._full_batch:
+            warn(
+                f"A task's last step had a batch of {self._last_batch}, not {self._full_batch}. "
+                "So noisy a step can lower the accuracy by many points. To avoid it, change "
+                "--batch_size, or give an --n_iters that stops within an epoch."
+            )
         measures = self.settings.measure
         # What the task was trained with, before the model thins it out.
         stored = self.stored() if measures else Undefined("measuring is off")
