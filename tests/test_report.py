@@ -168,6 +168,26 @@ def test_methods_share_a_plot_and_keep_their_colours(two_methods):
         assert legend(draw(name, two_methods)[0])["der"].get_color() == lines[46, 50]
 
 
+def test_many_methods_get_a_panel_for_each_readout_and_lines_at_their_own_buffers(tmp_path):
+    heads = {"er_nc": {0: 10, 1: 20, 5: 30}, "er_keep": {0: 38, 5: 42}, "der": {1: 24, 5: 33}}
+    for model, by_buffer in heads.items():
+        for percent, head in by_buffer.items():
+            values = {"head_accuracy": head, "probe_accuracy": head + 15}
+            write_run(tmp_path / f"{model}-{percent}", values, model=model, buffer_percent=percent)
+    (figure,) = draw("accuracy", tmp_path)
+    for axes, lead in zip(figure.axes, (0, 15), strict=True):
+        ticks = [label.get_text() for label in axes.get_xticklabels()]
+        drawn = {
+            line.get_color(): {ticks[round(x)]: y for x, y in line.get_xydata()}
+            for line in axes.lines
+            if len(line.get_xdata())
+        }
+        assert drawn == {
+            legend(figure)[model].get_color(): {f"{b}%": v + lead for b, v in by_buffer.items()}
+            for model, by_buffer in heads.items()
+        }
+
+
 def test_the_accuracy_matrix_is_the_runs(trained, tmp_path):
     shutil.copytree(trained / "5", tmp_path / "run")
     (figure,) = draw("accuracy-matrices", tmp_path)
