@@ -1,7 +1,7 @@
 """What follows from an accuracy matrix, where A[i][j] is task j's accuracy after task i."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from nc_extension.measure.values import Metrics, Undefined, mean_of_all, mean_of_defined
 
@@ -39,7 +39,29 @@ def incremental_accuracy(accuracy: Matrix, untrained: Collection[int] = ()) -> f
     >>> incremental_accuracy([[90.0], [60.0, 80.0]])
     80.0
     """
+    return mean_over_task_ends([sum(row) / len(row) for row in accuracy], untrained)
+
+
+def mean_over_task_ends(accuracies: Sequence[float], untrained: Collection[int] = ()) -> float:
+    """Average the overall accuracies that were measured as each task ended, the first included."""
     if untrained:
         return UNTRAINED
-    value = mean_of_all((sum(row) / len(row) for row in accuracy), "no task has ended")
+    value = mean_of_all(accuracies, "no task has ended")
     return UNSCORED if math.isnan(value) else value
+
+
+def pooled_accuracy(accuracies: Sequence[float], test_sizes: Sequence[int]) -> float:
+    """Return the accuracy on all test samples together, from each task's accuracy and size.
+
+    Class-incremental papers print this. It differs from the mean over tasks when their sizes do.
+
+    >>> pooled_accuracy([90.0, 50.0], [300, 100])
+    80.0
+    """
+    scored = [(value, size) for value, size in zip(accuracies, test_sizes, strict=True) if size]
+    if not scored:
+        return Undefined("no task has test data")
+    for value, _ in scored:
+        if math.isnan(value):
+            return value
+    return sum(value * size for value, size in scored) / sum(size for _, size in scored)

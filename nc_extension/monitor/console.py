@@ -13,6 +13,8 @@ from tqdm import tqdm
 from nc_extension.config import Settings
 from nc_extension.config.presets import LAPTOP_PRESETS
 from nc_extension.data.stream import Stream
+from nc_extension.measure.matrices import mean_over_task_ends
+from nc_extension.measure.parts import PARTS
 from nc_extension.store.folder import RunFolder
 from nc_extension.store.provenance import Origin
 from nc_extension.store.results import Results
@@ -127,14 +129,36 @@ def closing_text(run: RunFolder, shown_from: Path) -> str:
             (f"task {j}", [*map(_percent, row)]) for j, row in enumerate(zip(*final, strict=True))
         ]
         table += [("mean", [_percent(fmean(row)) for row in final])]
+        if results.pooled:
+            pooled = [results.pooled[name] for name in matrices]
+            averages = [mean_over_task_ends(values, results.untrained) for values in pooled]
+            table += [("Last", [_percent(values[-1]) for values in pooled])]
+            table += [("Avg", [*map(_percent, averages)])]
         table += [("forgetting", [_percent(results.forgetting(name)) for name in matrices])]
         lines = [f"{label:<12}" + "".join(f"{c:>11}" for c in cells) for label, cells in table]
-        lines += ["The head's forgetting is shallow, and the probe's is deep.", ""]
+        lines += ["The head's forgetting is shallow, and the probe's is deep."]
+        lines += [*_parts_text(results), ""]
     if folder.is_relative_to(shown_from):
         folder = folder.relative_to(shown_from)
     board = shlex.quote(str(folder / "tensorboard"))
     return "\n".join([*lines, f"Run folder: {folder}", f"See it:     tensorboard --logdir {board}"])
 
 
+def _parts_text(results: Results) -> list[str]:
+    """Say how shallow forgetting splits into its three parts, or why it does not."""
+    if not results.parts:
+        return ["This run was stored without the three parts of forgetting."]
+    meanings = {
+        "features": "what the probe lost because the features changed",
+        "competition": "what the probe lost to later classes or domains",
+        "head": "how much further the head fell behind the probe",
+    }
+    lines = ["The three parts of shallow forgetting, in points:"]
+    for part, name in PARTS.items():
+        meaning = results.undefined.get(name, meanings[part])
+        lines.append(f"{part:<12}{_percent(results.parts[name]):>11}  ({meaning})")
+    return lines
+
+
 def _percent(value: float | None) -> str:
-    return "undefined" if value is None or math.isnan(value) else f"{value:.1f}"
+    return "undefined" if value is None or math.isnan(value) else f"{value:z.1f}"

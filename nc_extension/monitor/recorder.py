@@ -17,6 +17,7 @@ from nc_extension.monitor.subject import Stored, Subject
 from nc_extension.readouts.base import Context, Weights
 from nc_extension.readouts.depth import measure_depth
 from nc_extension.readouts.pictures import pictures_of
+from nc_extension.readouts.refits import refit_probes
 from nc_extension.readouts.scoring import measure_all
 from nc_extension.readouts.table import chosen
 from nc_extension.store.checkpoint import Checkpoint
@@ -184,15 +185,20 @@ class Recorder:
         )
         scored = measure_all(snapshot, self._readouts, context, inputs)
         metrics = self.results.add_task(scored.metrics | measure_depth(snapshot, context))
+        is_last = task == self.stream.n_tasks - 1
+        if is_last:
+            refitted, convergence = refit_probes(snapshot, context, metrics)
+            metrics = self.results.add_parts(metrics | convergence, refitted)
         self.folder.save_rules(scored.rules)
-        self.folder.save_pictures(self.steps, task, pictures_of(snapshot))
-        self.folder.save_features(snapshot, is_last=task == self.stream.n_tasks - 1)
+        self.folder.save_pictures(self.steps, task, pictures_of(snapshot, scored.predictions))
+        self.folder.save_features(snapshot, is_last=is_last)
         return metrics
 
     def _resume(self, checkpoint: Checkpoint) -> None:
         notes = checkpoint.notes
         self.steps, self.task = notes["step"], notes["task"]
         self.results, self.resumed = Results.from_json(notes["results"]), checkpoint
+        self.results.fill_pooled(self.stream.test.tasks.bincount(minlength=self.task).tolist())
         self._state = {k: v for k, v in checkpoint.parts.items() if k not in ("net", "learner")}
         say(f"Resuming {self.folder.path.name} from step {self.steps}.")
         self.folder.open_logs(notes)

@@ -60,3 +60,8 @@ class Readout:
     def accuracy(self) -> str:
         """That metric's name."""
         return f"{self.name}_accuracy" if self.forgetting else self.name
+
+    @property
+    def pooled_accuracy(self) -> str:
+        """The name of its accuracy on all test samples together, if it has an accuracy matrix."""
+        return f"{self.name}_pooled_accuracy"

@@ -29,6 +29,7 @@ def measure_depth(snapshot: Snapshot, context: Context) -> Metrics:
             test=replace(snapshot.test, features=test),
         )
         values = score(PROBE, inner, context).metrics | measure(inner, names=("nc1_ratio",))
+        del values[PROBE.pooled_accuracy, None]
         values |= _drift(inner, context, f"@{layer}")
         metrics |= {(f"{name}@{layer}", task): value for (name, task), value in values.items()}
     return metrics

@@ -1,8 +1,11 @@
-"""The arrays behind the paper's two pictures: Gram matrices, and two classes in a plane."""
+"""The arrays behind a task's pictures: task confusion, Gram matrices and two classes in a plane."""
+
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
+from nc_extension.measure.confusion import task_confusion
 from nc_extension.measure.device import take
 from nc_extension.measure.geometry import Geometry
 from nc_extension.measure.samples import among
@@ -13,12 +16,27 @@ from nc_extension.readouts.probes import converged_probe
 MAX_POINTS = 1000
 
 
-def pictures_of(snapshot: Snapshot) -> dict[str, Tensor]:
-    """Both are centred on or marked by the observed data, so there are none if that is unknown."""
-    if not isinstance(snapshot.observed, Tensor):
+def pictures_of(
+    snapshot: Snapshot, predictions: Mapping[str, Tensor] | None = None
+) -> dict[str, Tensor]:
+    """`predictions` holds each readout's labels for the snapshot's test samples."""
+    pictures = confusions(snapshot, predictions or {})
+    if isinstance(snapshot.observed, Tensor):  # these are centred on it, or marked by it
+        population = snapshot.population_geometry
+        pictures |= gram_matrices(population, snapshot)
+        pictures |= boundary_plane(population, snapshot.observed)
+    return pictures
+
+
+def confusions(snapshot: Snapshot, predictions: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Each readout's task confusion, as `confusion_<readout>`. Only CIL can confuse tasks."""
+    if snapshot.scenario != "cil" or snapshot.test is None or snapshot.current_task == 0:
         return {}
-    population = snapshot.population_geometry
-    return gram_matrices(population, snapshot) | boundary_plane(population, snapshot.observed)
+    task_labels = snapshot.cells.task_labels()[: snapshot.current_task + 1]
+    return {
+        f"confusion_{readout}": task_confusion(labels, snapshot.test.tasks, task_labels)
+        for readout, labels in predictions.items()
+    }
 
 
 def gram_matrices(population: Geometry, snapshot: Snapshot) -> dict[str, Tensor]:

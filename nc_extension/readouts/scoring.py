@@ -1,11 +1,13 @@
 """All that is measured at the end of a task. Runs and `analyze` both come through here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from nc_extension.measure.device import full_precision
 from nc_extension.measure.linear import with_overall
+from nc_extension.measure.matrices import pooled_accuracy
 from nc_extension.measure.samples import Samples, among
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.table import measure
@@ -18,6 +20,8 @@ class Scored:
     metrics: Metrics
     rules: dict[str, Rule]
     """By readout. In TIL, the last head's."""
+    predictions: dict[str, Tensor] = field(default_factory=dict)
+    """Each readout's label for each test sample, if it has an accuracy matrix and is defined."""
 
 
 def measure_all(
@@ -31,7 +35,9 @@ def measure_all(
     # The head and the probe lead, in metrics.csv and in analyze's table.
     for values in (*(s.metrics for s in each[:2]), statistics, *(s.metrics for s in each[2:])):
         metrics |= values
-    return Scored(metrics, {name: rule for s in each for name, rule in s.rules.items()})
+    rules = {name: rule for s in each for name, rule in s.rules.items()}
+    predictions = {name: labels for s in each for name, labels in s.predictions.items()}
+    return Scored(metrics, rules, predictions)
 
 
 @full_precision()
@@ -41,7 +47,10 @@ def score(
     """Fit a rule for each head, and take its accuracy on each seen task's test data."""
     if readout.fit is None and snapshot.predictions is None:
         return Scored({}, {})
+    test = snapshot.test
+    assert test is not None
     accuracy: dict[int, float] = {}
+    predicted = torch.full_like(test.labels, -1)
     rules: list[Rule] = []
     for tasks in [snapshot.seen_tasks] if "inputs" in readout.sees else snapshot.heads:
         data = [_handed(source, snapshot, tasks, inputs) for source in readout.sees]
@@ -50,15 +59,28 @@ def score(
             rule = snapshot.predictions
         if rule is None and readout.fit:
             rule = readout.fit(context, *data)
-        accuracy |= _accuracies(rule, snapshot, tasks)
-        if not isinstance(rule, Undefined | None):
+        if isinstance(rule, Undefined):
+            accuracy |= dict.fromkeys(tasks, rule)
+            continue
+        rows = among(test.tasks, tasks)
+        predicted[rows] = _predictions(rule, snapshot, rows)
+        percent = 100.0 * (predicted == test.labels).double()
+        for task in tasks:
+            accuracy[task] = mean(percent[test.tasks == task], "the task has no test data")
+        if rule is not None:
             rules.append(rule)
-    metrics = with_overall(readout.accuracy, accuracy)
+    metrics, predictions = with_overall(readout.accuracy, accuracy), {}
+    if readout.forgetting:
+        sizes = [int((test.tasks == task).sum()) for task in accuracy]
+        pooled = pooled_accuracy([*accuracy.values()], sizes)
+        metrics[readout.pooled_accuracy, None] = pooled
+        if not isinstance(pooled, Undefined):
+            predictions[readout.name] = predicted
     if readout.iterative:
         converged = float(all(getattr(rule, "converged", True) for rule in rules))
         unfitted = metrics[readout.accuracy, None]
         metrics[f"{readout.name}_converged", None] = converged if rules else unfitted
-    return Scored(metrics, {readout.name: rules[-1]} if rules else {})
+    return Scored(metrics, {readout.name: rules[-1]} if rules else {}, predictions)
 
 
 def _handed(
@@ -81,18 +103,11 @@ def _handed(
     return observed
 
 
-def _accuracies(
-    rule: Rule | Undefined | None, snapshot: Snapshot, tasks: list[int]
-) -> dict[int, float]:
-    if isinstance(rule, Undefined):
-        return dict.fromkeys(tasks, rule)
-    assert snapshot.test is not None
-    rows = among(snapshot.test.tasks, tasks)
-    own = snapshot.test[rows]
+def _predictions(rule: Rule | None, snapshot: Snapshot, rows: Tensor) -> Tensor:
+    """Label the test samples that the mask `rows` marks. With no rule, the model labels them."""
     if rule is None:
         assert isinstance(snapshot.predictions, Tensor)
-        predictions = snapshot.predictions[rows]
-    else:
-        predictions = rule.predict(own.features, own.tasks).cpu()
-    percent = 100.0 * (predictions == own.labels).double()
-    return {task: mean(percent[own.tasks == task], "the task has no test data") for task in tasks}
+        return snapshot.predictions[rows]
+    assert snapshot.test is not None
+    own = snapshot.test[rows]
+    return rule.predict(own.features, own.tasks).cpu()

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from functools import partial
 
 from nc_extension.errors import InputError
+from nc_extension.measure.parts import PARTS
 from nc_extension.measure.table import METRICS, Named
 from nc_extension.readouts import corrected, knn, lda, probes
 from nc_extension.readouts.base import Readout
 
 PROBE = Readout("probe", "probe", probes.fit, ("probed",), "deep_forgetting", iterative=True)
+REFITS_CONVERGED = "probe_refits_converged"
 
 # fmt: off
 READOUTS = (
@@ -50,6 +52,9 @@ def _logged(readout: Readout) -> Iterator[Named]:
     yield Named(readout.forgetting, "forgetting", f"Forgetting: {readout.label}")
     name, label = readout.name, readout.label
     yield Named(f"{name}_incremental_accuracy", "history", f"Incremental accuracy: {label}")
+    yield Named(readout.pooled_accuracy, "accuracy", f"Pooled accuracy (Last): {label}")
+    average = f"Pooled incremental accuracy (Avg): {label}"
+    yield Named(f"{name}_pooled_incremental_accuracy", "history", average)
     yield Named(f"{name}_peak_forgetting", "history", f"Peak forgetting: {label}")
     if readout.iterative:
         yield Named(f"{readout.name}_converged", "accuracy", f"Converged: {readout.label}")
@@ -60,6 +65,8 @@ NAMES = {
     for named in (
         *METRICS,
         *(named for readout in READOUTS for named in _logged(readout)),
+        *(Named(name, "forgetting", f"Forgetting: {part} part") for part, name in PARTS.items()),
+        Named(REFITS_CONVERGED, "accuracy", "Converged: the probes behind the three parts"),
         Named("cka", "drift", "CKA with the features at the task's end"),
         Named("train_loss", "train", "Training loss"),
     )

@@ -23,9 +23,10 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
 from nc_extension.config import Settings
+from nc_extension.measure.parts import PARTS
 from nc_extension.measure.values import Metrics
 from nc_extension.readouts.table import READOUTS, describe
-from nc_extension.store.figures import draw_boundary, draw_gram
+from nc_extension.store.figures import draw_boundary, draw_confusion, draw_gram
 
 HEADLINES = ("head_accuracy", "probe_accuracy", "shallow_forgetting", "deep_forgetting")
 CURVES = ("nc1_ratio", "nc2_cos_mean", "nc2_cos_std", "nc3_distance", "nc4_agreement")
@@ -51,6 +52,8 @@ def _shared_charts() -> Iterator[tuple[str, tuple[str, str]]]:
             yield readout.forgetting, (f"readout/{readout.name}", f"{GLANCE}/forgetting")
         else:
             yield readout.accuracy, (readout.name.replace("_", "/", 1), f"{GLANCE}/lda")
+    for part, name in PARTS.items():
+        yield name, (f"part/{part}", f"{GLANCE}/parts")
 
 
 _OVERALL = dict(_shared_charts())
@@ -82,6 +85,8 @@ class Board:
 
     def pictures(self, step: int, arrays: Mapping[str, np.ndarray]) -> None:
         images = {k: _image(draw_gram, v) for k, v in arrays.items() if k.startswith("gram")}
+        for name in (name for name in arrays if name.startswith("confusion_")):
+            images[name] = _image(draw_confusion, arrays[name])
         if "plane_points" in arrays:
             images["boundary"] = _image(draw_boundary, arrays)
         for name, image in images.items():
@@ -117,7 +122,8 @@ def _hyperparameters(settings: dict[str, Any]) -> tuple[Summary, Summary]:
         )
         for key in values
     ]
-    scores = [api_pb2.MetricInfo(name=api_pb2.MetricName(tag=tag(n, None))) for n in HEADLINES]
+    tags = [tag(name, None) for name in (*HEADLINES, *PARTS.values())]
+    scores = [api_pb2.MetricInfo(name=api_pb2.MetricName(tag=each)) for each in tags]
     experiment = api_pb2.Experiment(hparam_infos=columns, metric_infos=scores)
     about = metadata.create_summary_metadata(
         plugin_data_pb2.HParamsPluginData(experiment=experiment)
@@ -140,7 +146,7 @@ def _cell(value: object) -> float | str:
 
 def _layout() -> Summary:
     """The Custom Scalars tab."""
-    charts = {GLANCE: ("accuracy", "forgetting", "lda"), EACH_TASK: _BY_TASK}
+    charts = {GLANCE: ("accuracy", "forgetting", "parts", "lda"), EACH_TASK: _BY_TASK}
     return summary.custom_scalars(
         {
             section: {name: ["Multiline", [f"{section}/{name}$"]] for name in names}

@@ -16,6 +16,11 @@ def draw_gram(axes: Axes, matrix: np.ndarray) -> AxesImage:
     return axes.imshow(matrix, cmap="RdBu_r", vmin=-limit, vmax=limit)
 
 
+def draw_confusion(axes: Axes, shares: np.ndarray) -> AxesImage:
+    """White for none of a task's test samples, and dark blue for all of them."""
+    return axes.imshow(100 * shares, cmap="Blues", vmin=0, vmax=100)
+
+
 def draw_boundary(
     axes: Axes, arrays: Mapping[str, np.ndarray], names: Sequence[str] = ("0", "1")
 ) -> None:

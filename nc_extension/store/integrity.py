@@ -69,7 +69,8 @@ def _summarised(folder: Path, summary: dict[str, Any], last: int) -> dict[Key, f
             for trained, row in enumerate(matrix)
             for task, value in enumerate(row)
         }
-        values |= {(last, k, None): v for k, v in summary.items() if k.endswith("_forgetting")}
+        drops = [k for k in summary if k.endswith("_forgetting") or k.startswith("forgetting_")]
+        values |= {(last, name, None): summary[name] for name in drops}
         return {key: None if value is None else float(value) for key, value in values.items()}
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise Damaged(folder / "summary.json", "has no accuracy matrices") from error

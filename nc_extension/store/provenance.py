@@ -8,6 +8,7 @@ from typing import Any
 
 from nc_extension.data.preprocess import Recipe
 from nc_extension.data.stream import Stream
+from nc_extension.measure.samples import Cells
 
 PACKAGES = ("nc-extension", "torch", "torchvision", "timm", "numpy", "scikit-learn")
 
@@ -26,11 +27,13 @@ class Origin:
 def about(origin: Origin, stream: Stream) -> dict[str, Any]:
     """For config.json."""
     known = {k: v for k, v in asdict(origin).items() if v is not None and k != "mammoth"}
+    cells = Cells.of(stream.train.labels, stream.train.tasks)
     return known | {
         "n_train": len(stream.train),
         "data_digest": stream.digest,
         "class_order": stream.class_order,
         "class_names": stream.class_names,
+        "classes_per_task": cells.tasks.bincount().tolist(),
         "versions": _versions(),
         "commits": _commits(origin.mammoth),
     }

@@ -1,10 +1,18 @@
 """A run's accuracy matrices, and the forgetting that follows from them."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nc_extension.measure.matrices import Matrix, forgetting, incremental_accuracy
+from nc_extension.measure.matrices import (
+    Matrix,
+    forgetting,
+    incremental_accuracy,
+    mean_over_task_ends,
+    pooled_accuracy,
+)
+from nc_extension.measure.parts import PARTS, forgetting_parts
 from nc_extension.measure.values import Metrics, reasons
 from nc_extension.readouts.table import FORGETTING
 
@@ -20,6 +28,10 @@ class Results:
     """The probe's matrix at each further layer."""
     untrained: list[int] = field(default_factory=list)
     """The tasks at whose end the network had not been trained yet."""
+    pooled: dict[str, list[float]] = field(default_factory=dict)
+    """Each readout's accuracy on all test samples together, at each task's end."""
+    parts: dict[str, float] = field(default_factory=dict)
+    """The three parts of forgetting by their metrics' names, once the last task has ended."""
 
     def add_task(self, metrics: Metrics) -> Metrics:
         """Add a row to each matrix. Returns the metrics with what follows from the matrices."""
@@ -30,6 +42,10 @@ class Results:
         for name, matrix in self.accuracy.items():
             incremental = incremental_accuracy(matrix, self.untrained)
             metrics[f"{name}_incremental_accuracy", None] = incremental
+            pooled = self.pooled.setdefault(name, [])
+            pooled.append(metrics.get((f"{name}_pooled_accuracy", None), math.nan))
+            average = mean_over_task_ends(pooled, self.untrained)
+            metrics[f"{name}_pooled_incremental_accuracy", None] = average
             metrics |= forgetting(f"{name}_peak_forgetting", matrix, self.untrained, from_peak=True)
         for name in [name for name, task in metrics if task is None]:
             if (layer := name.removeprefix("probe_accuracy@")) != name:
@@ -41,6 +57,23 @@ class Results:
         self.undefined = reasons(metrics)
         return metrics
 
+    def add_parts(self, metrics: Metrics, refitted: Mapping[int, float]) -> Metrics:
+        """Return the last task's metrics with the three parts of forgetting added.
+
+        `refitted` is each past task's accuracy under a probe that leaves out the later tasks.
+        """
+        head, probe = self.accuracy["head"], self.accuracy["probe"]
+        metrics = metrics | forgetting_parts(head, probe, refitted, self.untrained)
+        self.parts = {name: metrics[name, None] for name in PARTS.values()}
+        self.undefined = reasons(metrics)
+        return metrics
+
+    def fill_pooled(self, test_sizes: Sequence[int]) -> None:
+        """Work out the pooled accuracies that a checkpoint of an earlier release does not hold."""
+        for name, matrix in self.accuracy.items():
+            if matrix and name not in self.pooled:
+                self.pooled[name] = [pooled_accuracy(row, test_sizes[: len(row)]) for row in matrix]
+
     def forgetting(self, name: str) -> float | None:
         matrix = self.accuracy[name]
         return forgetting(name, matrix, self.untrained)[name, None] if matrix else None
@@ -48,14 +81,16 @@ class Results:
     def as_json(self) -> dict[str, Any]:
         """As summary.json and checkpoints hold it."""
         drops = {FORGETTING[name]: self.forgetting(name) for name in self.accuracy}
-        used = {k: v for k, v in vars(self).items() if v or k not in ("layers", "untrained")}
-        return {"accuracy": self.accuracy} | drops | used
+        content: dict[str, Any] = {"accuracy": self.accuracy} | drops | self.parts
+        content |= {"probe_converged": self.probe_converged, "undefined": self.undefined}
+        optional = {"pooled": self.pooled, "layers": self.layers, "untrained": self.untrained}
+        return content | {key: value for key, value in optional.items() if value}
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Results":
         def matrices(key: str) -> dict[str, Matrix]:
             return {
-                name: [[math.nan if value is None else value for value in row] for row in matrix]
+                name: [[*map(_number, row)] for row in matrix]
                 for name, matrix in content.get(key, {}).items()
             }
 
@@ -65,4 +100,10 @@ class Results:
             content["undefined"],
             matrices("layers"),
             content.get("untrained", []),
+            {name: [*map(_number, values)] for name, values in content.get("pooled", {}).items()},
+            {name: _number(content[name]) for name in PARTS.values() if name in content},
         )
+
+
+def _number(value: float | None) -> float:
+    return math.nan if value is None else value
