@@ -4,9 +4,11 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 from benchmarks import Clock, Row
 from nc_extension.config import resolve
+from nc_extension.monitor import recorder
 from nc_extension.train.setup import Setup
 from nc_extension.train.trainer import Trainer
 
@@ -21,13 +23,18 @@ def compare(preset: str, root: Path, clock: Clock, *, shortened: bool) -> Iterat
     full = setup.settings.steps_per_task(len(setup.stream.train.of_task(0)))
     steps = min(STEPS, full) if shortened else full
     _timed(setup, clock, n_iters=3, nc_every=2, warm_up=True)
-    training, statistics, ends = _timed(setup, clock, steps, setup.settings.nc_every)
+    refits: list[float] = []
+    with patch.object(recorder, "refit_probes", clock.timing(refits)(recorder.refit_probes)):
+        training, statistics, ends = _timed(setup, clock, steps, setup.settings.nc_every)
     training, statistics = (seconds * full / steps for seconds in (training, statistics))
     total = training + statistics + ends
     name = f"{preset} run" + (f", projected from {steps} steps a task" if steps < full else "")
     yield f"{name}: time", f"{total / 60:.1f} minutes", f"{training:.0f} s of it are steps"
     raw = f"{statistics:.0f} s during training, {ends:.0f} s at task ends"
     yield f"{name}: measuring's share", f"{(statistics + ends) / total:.0%}", raw
+    fits, rest = sum(refits), total - sum(refits)
+    raw = f"{fits:.1f} s / {rest:.0f} s, or {fits / (rest - statistics):.1%} with --nc_every 0"
+    yield f"{name}: the three parts' probe fits / the rest", f"{fits / rest:.1%}", raw
 
 
 def _timed(

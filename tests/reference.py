@@ -519,6 +519,43 @@ def incremental_accuracy(matrix):
     return mean(mean(row) for row in matrix)
 
 
+def pooled_accuracy(case, rule):
+    """Correct test samples over all test samples of the seen tasks."""
+    correct = []
+    for task in case.seen:
+        rows = case.test_t == task
+        if (predictions := rule(case, task, case.test_x[rows])) is None:
+            return NAN
+        correct += list(predictions == case.test_y[rows])
+    return 100 * mean(correct)
+
+
+def task_confusion(case, rule):
+    """[i][j] is the share of task i's test samples that are given a class of task j."""
+    labels = [set(case.y[case.t == task]) for task in case.seen]
+    given = [rule(case, task, case.test_x[case.test_t == task]) for task in case.seen]
+    return [[mean(label in own for label in row) for own in labels] for row in given]
+
+
+def forgetting_parts(cases):
+    """The three parts by (name, task), from the cases at each task's end."""
+
+    def p(f, k, j):
+        case, rows = cases[f], cases[f].test_t == j
+        predict, _ = fit_probe(case, (j,) if case.scenario == "til" else tuple(range(k + 1)))
+        return 100 * mean(predict(case.test_x[rows]) == case.test_y[rows])
+
+    last, values = len(cases) - 1, {}
+    for j in range(last):
+        shallow = accuracy(cases[j], j, head_accuracy) - accuracy(cases[last], j, head_accuracy)
+        values["forgetting_features", j] = p(j, j, j) - p(last, j, j)
+        values["forgetting_competition", j] = p(last, j, j) - p(last, last, j)
+        values["forgetting_head", j] = shallow - (p(j, j, j) - p(last, last, j))
+    for name in ("forgetting_features", "forgetting_competition", "forgetting_head"):
+        values[name, None] = mean(values[name, j] for j in range(last))
+    return values
+
+
 def cka(cases):
     """Overall and by past task, as a normalised HSIC, from the cases at each task's end."""
 
@@ -597,6 +634,8 @@ def analyze(arrays):
     for rule in ACCURACIES:
         by_task = {(rule.__name__, task): accuracy(case, task, rule) for task in case.seen}
         values |= by_task | {(rule.__name__, None): mean(by_task.values())}
+    values["head_pooled_accuracy", None] = pooled_accuracy(case, head_accuracy)
+    values["probe_pooled_accuracy", None] = pooled_accuracy(case, probe_accuracy)
     for age, tasks in {"past": case.past, "current": [case.current], "future": case.future}.items():
         values[f"entropy_{age}", None] = entropy(case, tasks)
     return values | {("probe_converged", None): probe_converged(case)}

@@ -71,6 +71,7 @@ def test_both_hosts_give_the_same_numbers(mammoth, tmp_path, scenario):
     output = mammoth(*flags(model="er_nc", run_dir="run", **options))
     assert same_run(tmp_path / "run", run(tmp_path / "builtin", **options))
     assert summary(tmp_path / "run")["accuracy"]["head"] == printed(output, scenario)
+    assert "The three parts of shallow forgetting" in output
     assert "Error in model" not in output
     assert "tensorboard --logdir run/tensorboard" in output
 
@@ -84,6 +85,8 @@ def test_stock_models_are_measured_and_not_disturbed(mammoth, tmp_path, model, s
     assert same_tensors(weights(on), weights(tmp_path / "off"))
     assert summary(on)["accuracy"]["head"] == printed(output, scenario)
     assert len(summary(on)["accuracy"]["corrected"]) == 5
+    parts = [summary(on)[f"forgetting_{part}"] for part in ("features", "competition", "head")]
+    assert sum(parts) == pytest.approx(summary(on)["shallow_forgetting"])
     rows = metrics(on)
     assert not rows.duplicated(["step", "metric", "task"]).any()
     assert {10, 25, 120, 125} <= set(rows[rows.metric == "nc1_within"].step)

@@ -335,6 +335,7 @@ def test_a_model_that_trains_at_the_very_end(start, tmp_path, model, options):
     assert np.mean(found["accuracy"]["head"][-1]) > (93 if model == "joint" else 40)
     assert (found["shallow_forgetting"], found["deep_forgetting"]) == (None, None)
     assert "untrained" in found["undefined"]["shallow_forgetting"]
+    assert "untrained" in found["undefined"]["forgetting_features"]
 
 
 @pytest.mark.parametrize("model", ["er", "icarl", "er_nc", "lucir", "sgd"])
@@ -345,6 +346,7 @@ def test_checkpoints_give_the_live_runs_numbers(start, tmp_path, model):
     live, after = final(tmp_path / "live"), final(tmp_path / "after")
     del live["train_loss"]
     assert after == approx(live, nan_ok=True)
+    assert np.isfinite([after["forgetting_features"], after["forgetting_head"]]).all()
     assert len([*(tmp_path / "saved").iterdir()]) == 3
     wrong = {
         "er": [

@@ -231,8 +231,9 @@ def test_waits_do_not_grow_with_classes_tasks_or_batches(tmp_path, monkeypatch, 
     assert often == small[1] and often.total() <= 15
     if scenario == "til":  # its readouts are fitted once for each head
         assert at_end.total() <= 25 + 5 * 30
-    else:
-        assert at_end == small[2] and at_end.total() <= 55
+    else:  # each further past task adds a refitted probe, which waits to be fitted and scored
+        assert (at_end - small[2]).total() == 3 * 2
+        assert not small[2] - at_end and at_end.total() <= 55 + 4 * 2
 
 
 @pytest.mark.mammoth

@@ -114,6 +114,7 @@ def test_a_run_logs_the_reference_values_of_its_own_features(scenario, tmp_path)
     folder = builtin.train(resolve(**settings, run_dir="run")).path
     files = [*(f"features-task{task}.npz" for task in range(2)), "features.npz"]
     matrices = {"head": [], "probe": [], "corrected": [], "knn": [], "probe_all": []}
+    pooled = {readout: [] for readout in matrices}
     cases = [reference.Case(dict(np.load(folder / file))) for file in files]
     for task, file in enumerate(files):
         arrays, found = dict(np.load(folder / file)), logged(folder)[15 * (task + 1)]
@@ -143,6 +144,12 @@ def test_a_run_logs_the_reference_values_of_its_own_features(scenario, tmp_path)
                 expected[f"{readout}_peak_forgetting", j] = drop
             incremental = reference.incremental_accuracy(matrices[readout])
             expected[f"{readout}_incremental_accuracy", None] = incremental
+            by_sample = [matrices[readout][-1][j] for j in arrays["test_tasks"]]
+            pooled[readout].append(np.mean(by_sample))
+            expected[f"{readout}_pooled_accuracy", None] = pooled[readout][-1]
+            expected[f"{readout}_pooled_incremental_accuracy", None] = np.mean(pooled[readout])
+        if task == 2:
+            expected |= reference.forgetting_parts(cases)
         del found["train_loss", None], found["probe_all_converged", None]
         assert_same(found, expected)
     summary = json.loads((folder / "summary.json").read_text())

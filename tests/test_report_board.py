@@ -29,6 +29,14 @@ def test_lines_that_share_a_chart_each_have_a_folder(tmp_path):
     assert curve(reader, ".", "nc1_by_task/nc1_ratio/1") == [(7, 5)]
 
 
+def test_the_three_parts_share_a_chart(tmp_path):
+    Board(tmp_path, {}).scalars(7, {("forgetting_features", None): 1, ("forgetting_head", 0): 2})
+    reader = opened(tmp_path)
+    assert curve(reader, "part/features", "At a glance/parts") == [(7, 1)]
+    assert curve(reader, ".", "forgetting/forgetting_features") == [(7, 1)]
+    assert curve(reader, ".", "forgetting_by_task/forgetting_head/0") == [(7, 2)]
+
+
 def test_an_open_tensorboard_follows_a_resumed_run(tmp_path):
     def log(value, *steps):
         board = Board(tmp_path, {})

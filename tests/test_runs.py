@@ -84,7 +84,9 @@ def test_what_is_logged_and_when(tmp_path):
         assert {e.step: e.value for e in events} == approx(
             dict(zip(own.step, own.value, strict=True)), abs=1e-4
         )
-    assert set(board.Tags()["images"]) == {"pictures/gram", "pictures/boundary"}
+    assert set(board.Tags()["images"]) == {
+        f"pictures/{name}" for name in ("gram", "boundary", "confusion_head", "confusion_probe")
+    }
 
 
 def test_the_tables_name_what_is_logged_and_what_the_reference_page_describes(tmp_path):

@@ -78,7 +78,8 @@ class Progress:
         return steps + images / (3 * settings.batch_size) if settings.measure else steps
 
     def end_task(self, task: int, results: Results) -> None:
-        if results.probe_converged[-1:] == [False] and all(results.probe_converged[:-1]):
+        just_fitted = results.probe_converged[-1:] + results.refits_converged
+        if not all(just_fitted) and all(results.probe_converged[:-1]):
             is_papers = self._settings.probe == "paper"
             mend = "; --probe converged runs it to the end" if is_papers else ""
             say(f"The probe ran out of iterations, and is recorded so{mend}.")

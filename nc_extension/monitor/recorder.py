@@ -187,8 +187,7 @@ class Recorder:
         metrics = self.results.add_task(scored.metrics | measure_depth(snapshot, context))
         is_last = task == self.stream.n_tasks - 1
         if is_last:
-            refitted, convergence = refit_probes(snapshot, context, metrics)
-            metrics = self.results.add_parts(metrics | convergence, refitted)
+            metrics = self.results.add_parts(metrics, refit_probes(snapshot, context, metrics))
         self.folder.save_rules(scored.rules)
         self.folder.save_pictures(self.steps, task, pictures_of(snapshot, scored.predictions))
         self.folder.save_features(snapshot, is_last=is_last)

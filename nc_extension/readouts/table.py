@@ -10,7 +10,6 @@ from nc_extension.readouts import corrected, knn, lda, probes
 from nc_extension.readouts.base import Readout
 
 PROBE = Readout("probe", "probe", probes.fit, ("probed",), "deep_forgetting", iterative=True)
-REFITS_CONVERGED = "probe_refits_converged"
 
 # fmt: off
 READOUTS = (
@@ -66,7 +65,6 @@ NAMES = {
         *METRICS,
         *(named for readout in READOUTS for named in _logged(readout)),
         *(Named(name, "forgetting", f"Forgetting: {part} part") for part, name in PARTS.items()),
-        Named(REFITS_CONVERGED, "accuracy", "Converged: the probes behind the three parts"),
         Named("cka", "drift", "CKA with the features at the task's end"),
         Named("train_loss", "train", "Training loss"),
     )

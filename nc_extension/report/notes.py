@@ -5,6 +5,7 @@ import math
 from nc_extension.report.groups import split
 from nc_extension.report.load import LeftOut
 from nc_extension.report.study import Study
+from nc_extension.report.trial import Trial
 
 _HEADLINES = ("head_accuracy", "probe_accuracy", "shallow_forgetting", "deep_forgetting")
 
@@ -42,10 +43,15 @@ def in_words(left_out: list[LeftOut]) -> list[str]:
 
 def unconverged(study: Study) -> list[str]:
     trials = [trial for group in study.groups for trial in group.trials]
-    stopped = [trial for trial in trials if (trial.curve("probe_converged") == 0).any()]
+    stopped = [trial for trial in trials if _has_unconverged_probe(trial)]
     if not stopped:
         return []
     note = f"The probe ran out of iterations in {len(stopped)} of {len(trials)} runs"
     if any(trial.first.settings["probe"] == "paper" for trial in stopped):
         return [f"{note}, as the paper's usually does. --probe converged runs it to the end."]
     return [f"{note}."]
+
+
+def _has_unconverged_probe(trial: Trial) -> bool:
+    refits = trial.first.summary.get("refits_converged", [])
+    return bool((trial.curve("probe_converged") == 0).any()) or not all(refits)

@@ -1,7 +1,7 @@
 """A run's accuracy matrices, and the forgetting that follows from them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from nc_extension.measure.matrices import (
 )
 from nc_extension.measure.parts import PARTS, forgetting_parts
 from nc_extension.measure.values import Metrics, reasons
+from nc_extension.readouts.refits import Refits
 from nc_extension.readouts.table import FORGETTING
 
 
@@ -32,6 +33,8 @@ class Results:
     """Each readout's accuracy on all test samples together, at each task's end."""
     parts: dict[str, float] = field(default_factory=dict)
     """The three parts of forgetting by their metrics' names, once the last task has ended."""
+    refits_converged: list[bool] = field(default_factory=list)
+    """Whether each of the further probes behind those parts converged."""
 
     def add_task(self, metrics: Metrics) -> Metrics:
         """Add a row to each matrix. Returns the metrics with what follows from the matrices."""
@@ -57,14 +60,12 @@ class Results:
         self.undefined = reasons(metrics)
         return metrics
 
-    def add_parts(self, metrics: Metrics, refitted: Mapping[int, float]) -> Metrics:
-        """Return the last task's metrics with the three parts of forgetting added.
-
-        `refitted` is each past task's accuracy under a probe that leaves out the later tasks.
-        """
+    def add_parts(self, metrics: Metrics, refits: Refits) -> Metrics:
+        """Return the last task's metrics with the three parts of forgetting added."""
         head, probe = self.accuracy["head"], self.accuracy["probe"]
-        metrics = metrics | forgetting_parts(head, probe, refitted, self.untrained)
+        metrics = metrics | forgetting_parts(head, probe, refits.accuracy, self.untrained)
         self.parts = {name: metrics[name, None] for name in PARTS.values()}
+        self.refits_converged = refits.converged
         self.undefined = reasons(metrics)
         return metrics
 
@@ -83,8 +84,8 @@ class Results:
         drops = {FORGETTING[name]: self.forgetting(name) for name in self.accuracy}
         content: dict[str, Any] = {"accuracy": self.accuracy} | drops | self.parts
         content |= {"probe_converged": self.probe_converged, "undefined": self.undefined}
-        optional = {"pooled": self.pooled, "layers": self.layers, "untrained": self.untrained}
-        return content | {key: value for key, value in optional.items() if value}
+        optional = ("pooled", "refits_converged", "layers", "untrained")
+        return content | {key: value for key in optional if (value := getattr(self, key))}
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Results":
@@ -102,6 +103,7 @@ class Results:
             content.get("untrained", []),
             {name: [*map(_number, values)] for name, values in content.get("pooled", {}).items()},
             {name: _number(content[name]) for name in PARTS.values() if name in content},
+            content.get("refits_converged", []),
         )
 
 
