@@ -58,6 +58,7 @@ def story(true, scenario="cil", buffer_percent=5, **variant):
         "shallow_forgetting": deep + gap,
         "deep_forgetting": deep,
         "probe_all_forgetting": deep / 2,
+        "forgetting_features": deep / 4,
         "nc1_ratio": falling(nc1),
         "nc2_cos_std": falling(spread),
         "nc3_distance": falling(pick(0.3, 0.9) if narrow else 0.3),
@@ -136,6 +137,16 @@ def test_effects_are_paired_over_the_shared_seeds(tmp_path):
     interval = stats.ttest_rel([1.5, 5.6, 9.4], [1, 5, 9]).confidence_interval()
     assert (row.effect, row.low, row.high) == approx((0.5, *interval))
     assert (row.verdict, row.n_seeds, row.setting) == ("holds", 3, "er_nc, CIL, buffer 5%")
+
+
+def test_competition_does_not_count_against_a_small_buffer_in_the_feature_part(tmp_path):
+    for percent, features in {0: 8, 5: 3}.items():
+        for seed in (1, 2):
+            values = {"deep_forgetting": features + 15, "forgetting_features": features}
+            write_run(tmp_path / f"{percent}-{seed}", values, buffer_percent=percent, seed=seed)
+    rows = table_of(tmp_path).loc[["small-buffer-deep", "small-buffer-features"]]
+    assert rows.verdict.tolist() == ["fails", "holds"]
+    assert rows.effect.tolist() == [18 - 23 / 2, 3 - 8 / 2]
 
 
 def test_runs_that_differ_in_more_leave_a_claim_untested(tmp_path):

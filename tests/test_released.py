@@ -63,6 +63,7 @@ def test_the_same_command_finds_the_complete_run(runs, cli):
     before = contents(runs)
     result = cli(*COMMANDS[COMPLETE])
     assert (result.status, "already complete" in result.out + result.err) == (0, True)
+    assert "stored without the three parts" in result.out
     assert contents(runs) == before
 
 
@@ -84,6 +85,11 @@ def test_the_same_command_resumes_the_killed_run(runs, cli):
             pytest.approx([found[20 * (i + 1), f"{readout}_accuracy", j] for j in range(i + 1)])
             for i in range(3)
         ]
+    parts = [results[f"forgetting_{part}"] for part in ("features", "competition", "head")]
+    assert sum(parts) == pytest.approx(results["shallow_forgetting"])
+    sizes = np.bincount(np.load(KILLED / "features.npz")["test_tasks"])
+    pooled = [np.average(row, weights=sizes[: len(row)]) for row in results["accuracy"]["head"]]
+    assert found[60, "head_pooled_incremental_accuracy", None] == pytest.approx(np.mean(pooled))
     images = np.load(RELEASED / "predictions.npz")["images"]
     assert set(nc.load_model(KILLED).predict_corrected(images, [2] * 40).tolist()) == {4, 5}
 
@@ -114,6 +120,8 @@ def test_they_are_reported_and_left_as_they_were(runs, cli):
     for depth in ("shallow", "deep"):
         shown = row[: header.index(depth) + len(depth)].split()[-1]  # columns align right
         assert shown == f"{summary(COMPLETE)[f'{depth}_forgetting']:.1f}"
+    assert "stored without the three parts" in result.out
+    assert "in the features" not in result.out + (runs / "report" / "index.html").read_text()
     assert len(pd.read_csv(runs / "report" / "summary.csv")) == 1
     assert list((runs / "report").glob("*.png"))
     assert contents(runs).items() > before.items()

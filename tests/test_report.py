@@ -4,7 +4,6 @@ import re
 import shutil
 import subprocess
 
-import numpy as np
 import pandas as pd
 import pytest
 from helpers import metrics, run, summary
@@ -87,10 +86,6 @@ def test_the_answer_says_which_is_better_and_why(two_methods):
         "head: +1.0 from what the features hold, and +4.0 from how much of that the head uses. "
         "The head of der is ahead at 2 of the 2 buffers that both ran."
     ]
-    assert [text for _, text in answer.losses(study)] == 2 * [
-        "(CIL, buffer 5%) loses 30.0 points on past tasks: 21.0 in the head (70%), and 9.0 in the "
-        "features (30%)."
-    ]
 
 
 @pytest.mark.parametrize(
@@ -103,21 +98,6 @@ def test_no_method_is_called_better_without_evidence(tmp_path, heads, words):
         write_run(tmp_path / f"b{seed}", {"head_accuracy": head}, seed=seed, lr=0.5)
     (sentence,) = answer.rankings(Study.load(tmp_path), [])
     assert words in sentence and "better" not in sentence
-
-
-@pytest.mark.parametrize(
-    ("shallow", "deep", "words"),
-    [
-        (10, -2, "loses 10.0 points on past tasks, all in the head"),
-        (10, 12, "loses 10.0 points on past tasks, all in the features"),
-        (-3, 1, "loses nothing on past tasks"),
-        (np.nan, np.nan, "has no forgetting to split"),
-    ],
-)
-def test_no_share_of_the_loss_is_outside_0_to_100(tmp_path, shallow, deep, words):
-    write_run(tmp_path / "run", {"shallow_forgetting": shallow, "deep_forgetting": deep})
-    ((_, sentence),) = answer.losses(Study.load(tmp_path))
-    assert words in sentence
 
 
 def test_a_corrected_head_is_compared_too(tmp_path):
@@ -233,11 +213,11 @@ def test_the_page_stands_alone_and_keeps_text_as_text(cli, tmp_path):
     assert {path.name for path in (out / "report").iterdir()} == {
         *("index.html", "summary.csv", "summary.tex", "claims.csv", "claims.md", "differences.csv"),
         *(f"{name}.{suffix}" for name in figures for suffix in ("png", "pdf")),
-        "overview-mine.png",
+        *("paper-table.csv", "paper-table.tex", "overview-mine.png"),
     }
     page = (out / "report" / "index.html").read_text()
     assert "<b>$" not in page and "&lt;b&gt;$x_$" in page
-    assert page.index("in the head") < page.index("<table") < page.index("<img")
+    assert page.index('class="bar"') < page.index("<table") < page.index("<img")
     assert "sweeps/bottleneck.sh PRESET" in page
     links = re.findall(r'(?:src|href)="([^"]*)', page)
     assert all(link.startswith(("#", "data:")) for link in links)

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 OUR_MODELS = ("er_nc", "er_keep")
 """The methods that the built-in loop trains. The first is the default."""
+PREDICT_BY_CORRECTED_HEAD = ("er_keep",)
+"""The methods whose own prediction is the corrected head's."""
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
-"""The sentences that open the report: which method is better, why, and where each one forgets."""
+"""The sentences that say which method is better, and why."""
 
 import math
 
 from nc_extension.report.baseline import Pair
-from nc_extension.report.groups import Group, paired, split
+from nc_extension.report.groups import Group, split
 from nc_extension.report.intervals import Estimate, number
 from nc_extension.report.study import Study
 
@@ -103,45 +103,6 @@ def _elsewhere(study: Study, pair: Pair, groups: list[Group]) -> str:
     ahead = sum(_difference(each, "head_accuracy").mean > 0 for each in shared)
     name = study.method(pair.group).name
     return f"The head of {name} is ahead at {ahead} of the {len(shared)} buffers that both ran."
-
-
-def losses(study: Study) -> list[tuple[Group, str]]:
-    """For each method, how much of its forgetting lies in the head and how much in the features."""
-    sentences = []
-    for title, groups in study.benchmarks.items():
-        for members in study.by_method(study.at_one_buffer(groups)).values():
-            group = members[0]
-            where = [title] if len(study.benchmarks) > 1 else []
-            where += [
-                group.scenario,
-                *([f"buffer {group.buffer.label}"] if group.buffer.known else []),
-            ]
-            sentences.append((group, f"({', '.join(where)}) {_loss(group)}"))
-    return sentences
-
-
-def _loss(group: Group) -> str:
-    """Deep forgetting is the features' part. The rest of shallow forgetting is the head's."""
-    total = group.final("shallow_forgetting").mean
-    head = paired(lambda t: t["shallow_forgetting"] - t["deep_forgetting"], group).mean
-    if math.isnan(head):
-        head_end, probe_end = group.final("head_accuracy"), group.final("probe_accuracy")
-        return f"has no forgetting to split. Its head ends at {head_end}, its probe at {probe_end}."
-    deep = total - head
-    if total <= 0:
-        return (
-            f"loses nothing on past tasks: the head's accuracy on them changes by "
-            f"{_signed(-total)} points, and the probe's by {_signed(-deep)}."
-        )
-    lost = f"loses {number(total)} points on past tasks"
-    if deep <= 0:
-        return f"{lost}, all in the head: the probe on its features gains {number(-deep)}."
-    if head <= 0:
-        return f"{lost}, all in the features: the probe on them loses {number(deep)}."
-    return (
-        f"{lost}: {number(head)} in the head ({head / total:.0%}), and {number(deep)} in the "
-        f"features ({deep / total:.0%})."
-    )
 
 
 def _signed(value: float) -> str:

@@ -8,13 +8,14 @@ import pandas as pd
 from matplotlib import rc_context
 
 from nc_extension.errors import InputError
-from nc_extension.report import answer, latex, notes, page, summary
+from nc_extension.report import answer, latex, notes, page, paper_table, summary
 from nc_extension.report.baseline import Pair, against_baseline
 from nc_extension.report.catalog import KINDS, OVERVIEW, Kind
 from nc_extension.report.claims import tables as claims
 from nc_extension.report.claims.judge import judge
 from nc_extension.report.drawing import STYLE
 from nc_extension.report.groups import split
+from nc_extension.report.opening import opening_rows
 from nc_extension.report.study import Study
 
 INTERVALS = "Means over seeds, ± half the width of Student's 95% interval."
@@ -30,7 +31,8 @@ def build_report(folder: Path, baseline: Sequence[str] = ()) -> str:
         name=folder.resolve().name,
         study=study,
         rankings=answer.rankings(study, pairs),
-        losses=answer.losses(study),
+        opening=opening_rows(study),
+        paper_tables=paper_table.paper_tables(study),
         tables={t: summary.headline_table(study, groups) for t, groups in study.benchmarks.items()},
         differences={
             title: summary.difference_table(study, own)
@@ -90,6 +92,8 @@ def _tables(content: page.Content, pairs: list[Pair]) -> dict[str, str]:
     files = {
         "summary.csv": summary.as_csv(summary.full_table(study)),
         "summary.tex": latex.document(captioned),
+        "paper-table.csv": summary.as_csv(paper_table.as_frame(content.paper_tables)),
+        "paper-table.tex": latex.paper_document(content.paper_tables),
         "claims.csv": summary.as_csv(claims.full_table(study, findings)),
         "claims.md": claims.markdown(study, findings),
     }
@@ -101,17 +105,21 @@ def _tables(content: page.Content, pairs: list[Pair]) -> dict[str, str]:
 def _terminal(content: page.Content, out: Path) -> str:
     blocks = [_plain(title, table) for title, table in content.tables.items()]
     blocks += [f"Less the baseline:\n{_plain(*each)}" for each in content.differences.items()]
-    losses = [f"{content.study.method(group).name} {text}" for group, text in content.losses]
-    lines = [*content.rankings, *losses, claims.tally(content.findings), *content.notes]
+    diagnoses = [row.text for row in content.opening if row.leads]
+    lines = [*diagnoses, *content.rankings, claims.tally(content.findings), *content.notes]
     return "\n\n".join([*blocks, INTERVALS, "\n".join([*lines, f"Report: {out / 'index.html'}"])])
 
 
 def _plain(title: str, table: pd.DataFrame) -> str:
     """Under one row of headings, and with the minus that a script can read."""
-    names = [
-        f"{name} forgetting" if block == "Forgetting" and name not in ("shallow", "deep") else name
-        for block, name in table.columns
-    ]
-    flat = table.set_axis([name.lower() for name in names], axis=1)
+    flat = table.set_axis([_plain_heading(*heading) for heading in table.columns], axis=1)
     flat.insert(0, "benchmark", title)
     return flat.to_string(index=False).replace("−", "-")
+
+
+def _plain_heading(block: str, name: str) -> str:
+    if block == summary.PARTS_HEADING:
+        return f"{name} part"
+    if block == "Forgetting" and name not in ("shallow", "deep"):
+        return f"{name} forgetting"
+    return name.lower()

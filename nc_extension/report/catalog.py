@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from matplotlib.figure import Figure
 
-from nc_extension.report import against_buffer, over_training, overview, pictures
+from nc_extension.report import against_buffer, diagnosis_figures, over_training, overview, pictures
 from nc_extension.report.drawing import finish
 from nc_extension.report.facts import slug
 from nc_extension.report.groups import Group, split
@@ -41,6 +41,7 @@ def without_replay(study: Study, groups: list[Group]) -> list[Group]:
 _WANTS: dict[Choice, str] = {
     along_buffer: "several buffers",
     without_replay: "a run without replay",
+    diagnosis_figures.with_confusion: "a CIL run that recorded it",
 }
 
 
@@ -109,6 +110,41 @@ OVERVIEW = Kind("overview", "Head and probe", "", overview.overview, every, "buf
 
 KINDS = (
     Kind(
+        "forgetting-parts",
+        "The three parts of forgetting",
+        "",
+        diagnosis_figures.parts,
+        every,
+        "buffer_size",
+        "Features and competition add up to deep forgetting, and all three parts to shallow "
+        "forgetting. A part left of 0 is a gain. Only the feature part is damage to the features.",
+        "forgetting_features",
+    ),
+    Kind(
+        "accuracy-by-classes",
+        "Accuracy against the classes seen",
+        "",
+        overview.accuracy_by_classes,
+        Study.at_one_buffer,
+        "buffer_size",
+        "Each method's accuracy on all test samples of the classes so far. A line's last point is "
+        "Last, and the mean of its points is Avg.",
+        "head_pooled_accuracy",
+    ),
+    Kind(
+        "task-confusion",
+        "Task confusion",
+        "",
+        diagnosis_figures.confusion,
+        diagnosis_figures.with_confusion,
+        "buffer_size",
+        "A row shows which task's classes a task's test samples are given after the last task, as "
+        "a mean over seeds. A last column that is darker for the head than for the probe is a bias "
+        "towards the newest task. What the probe has off the diagonal is competition.",
+        "probe_accuracy",
+        panel_each=True,
+    ),
+    Kind(
         "forgetting",
         "Forgetting against the buffer's size",
         "Figures 2 and 11",
@@ -117,7 +153,8 @@ KINDS = (
         "buffer_size",
         "The distance between the head's curve and the probe's is what the features still hold and "
         "the head has lost. Each counts from its own first score, so a head that learns a task "
-        "poorly has little to forget: read the final accuracies too.",
+        "poorly has little to forget: read the final accuracies too. The probe's curve includes "
+        "competition from later classes, so it is above 0 even for features that never change.",
     ),
     Kind(
         "accuracy",

@@ -143,6 +143,16 @@ class BufferAxis:
         axes.set(xlabel="Buffer", xlim=(-0.4, len(labels) - 0.6))
 
 
+def write_values(axes: Axes, percents: np.ndarray, *, low: str, high: str) -> None:
+    """Print each value of a small matrix on its cell, in the colour for a low or a high one."""
+    if len(percents) > 10:
+        return
+    for (row, column), value in np.ndenumerate(percents):
+        if np.isfinite(value):
+            look = {"color": high if value > 60 else low, "size": 7}
+            axes.text(column, row, f"{value:.0f}", look, ha="center", va="center", in_layout=False)
+
+
 def within_percent(axes: Axes) -> None:
     """An interval from few seeds can reach past what an accuracy can be."""
     low, high = axes.get_ylim()

@@ -74,6 +74,18 @@ class Group:
     def final(self, metric: str) -> Estimate:
         return Estimate.of([trial[metric] for trial in self.trials])
 
+    def why(self, metric: str) -> str:
+        """Give the reason that its runs recorded for an undefined final value."""
+        reasons = ((run.summary.get("undefined") or {}).get(metric) for run in self.runs)
+        return next(filter(None, reasons), "no reason is recorded")
+
+    def confusion(self, readout: str) -> np.ndarray | None:
+        """Average a readout's final task confusion over the seeds that have one."""
+        matrices = [
+            trial.confusions[readout] for trial in self.trials if readout in trial.confusions
+        ]
+        return np.mean(matrices, axis=0) if matrices else None
+
     def at_ends(self, metric: str, task: int | None = None) -> list[Estimate]:
         table = np.column_stack([trial.at_ends(metric, task) for trial in self.trials])
         return [Estimate.of(row) for row in table]
@@ -123,12 +135,17 @@ def group_by_seed(runs: list[RunRecord]) -> tuple[list[Group], list[LeftOut]]:
     groups, left_out, facts = [], [], _with_contents(runs)
     for alike in split(runs, lambda run: frozenset(facts[run].items())).values():
         trials: list[Trial] = []
-        for run in sorted(alike, key=lambda run: run.name):
+        for run in sorted(alike, key=_precedence):
             if reason := _place(run, trials):
                 left_out.append(LeftOut(run.name, reason))
         trials.sort(key=lambda trial: (trial.seed is None, trial.seed or 0))
         groups.append(Group(facts[alike[0]], trials))
     return groups, left_out
+
+
+def _precedence(run: RunRecord) -> tuple[bool, str]:
+    """Of two runs with one seed, keep the one with the three parts, or else the first by name."""
+    return "forgetting_features" not in run.final, run.name
 
 
 def _with_contents(runs: list[RunRecord]) -> dict[RunRecord, Facts]:

@@ -1,9 +1,12 @@
-"""summary.tex: booktabs tables that compile alone, and that a paper can \\input unchanged."""
+"""The booktabs tables that compile alone, and that a paper can \\input unchanged."""
 
 import unicodedata
+from collections.abc import Iterable
 from itertools import groupby
 
 import pandas as pd
+
+from nc_extension.report.paper_table import HEADINGS, Entry, PaperTable
 
 _GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi".split()  # noqa: SIM905
 _GREEK += "mathnormal{o} pi rho varsigma sigma tau upsilon phi chi psi omega".split()  # noqa: SIM905
@@ -14,6 +17,7 @@ _SYMBOLS = (
     | {chr(ord("α") + index): f"$\\{name}$" for index, name in enumerate(_GREEK)}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {'"': r'\texttt{"}', "±": r"$\pm$", "−": "$-$", "×": r"$\times$", "ß": r"\ss{}"}
+    | {"↑": r"$\uparrow$", "↓": r"$\downarrow$"}
 )
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
 
@@ -50,9 +54,39 @@ def _character(char: str) -> str:
 
 def document(tables: dict[str, pd.DataFrame]) -> str:
     """`tables` are by caption, with two rows of headings."""
-    height = min(20 + max(map(len, tables.values())) // 2, 500)
     body = "".join(_table(caption, table) for caption, table in tables.items())
+    return _whole_file(body, most_rows=max(map(len, tables.values())))
+
+
+def paper_document(tables: list[PaperTable]) -> str:
+    body = "".join(map(_paper_table, tables))
+    return _whole_file(body, most_rows=max(len(table.entries) for table in tables))
+
+
+def _whole_file(body: str, most_rows: int) -> str:
+    height = min(20 + most_rows // 2, 500)
     return _OPENING % height + body + "\\ncClose\n"
+
+
+def _paper_table(table: PaperTable) -> str:
+    names = ["Method", "Buffer"] if table.shows_buffer else ["Method"]
+    lines = [_row([*names, "Seeds", *map(escape, HEADINGS.values())])]
+    for block in table.blocks:
+        lines += [r"\midrule", *(_paper_row(table, entry) for entry in block)]
+    return _float(table.caption, "l" * len(names) + "r" * (1 + len(HEADINGS)), lines)
+
+
+def _paper_row(table: PaperTable, entry: Entry) -> str:
+    cells = [escape(entry.name)]
+    if table.shows_buffer:
+        cells.append(escape(entry.group.buffer.label))
+    cells.append(str(len(entry.group.trials)))
+    for column in HEADINGS:
+        mean, rest = map(escape, entry.texts(column))
+        if table.is_best(entry, column):
+            mean = rf"\textbf{{{mean}}}".replace("$-$", r"{\boldmath$-$}")
+        cells.append(f"{mean} {rest}".strip())
+    return _row(cells)
 
 
 def _table(caption: str, table: pd.DataFrame) -> str:
@@ -65,17 +99,22 @@ def _table(caption: str, table: pd.DataFrame) -> str:
         start += width
     alignment = "".join("r" if block or name == "Seeds" else "l" for block, name in table.columns)
     header, rows = table.columns.get_level_values(1), table.to_numpy()
+    lines = [_row(spans), " ".join(rules), _row(map(escape, header)), r"\midrule"]
+    return _float(caption, alignment, lines + [_row(map(escape, row)) for row in rows])
+
+
+def _row(cells: Iterable[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def _float(caption: str, alignment: str, content: list[str]) -> str:
     lines = [
         r"\begin{table}[htbp]",
         r"\centering\small",
         rf"\caption{{{escape(caption)}}}",
         rf"\begin{{tabular}}{{{alignment}}}",
         r"\toprule",
-        " & ".join(spans) + r" \\",
-        " ".join(rules),
-        " & ".join(map(escape, header)) + r" \\",
-        r"\midrule",
-        *(" & ".join(map(escape, row)) + r" \\" for row in rows),
+        *content,
         r"\bottomrule",
         r"\end{tabular}",
         r"\end{table}",

@@ -17,6 +17,7 @@ from nc_extension.report.drawing import (
     within_percent,
     wrap,
     wrapped_panels,
+    write_values,
 )
 from nc_extension.report.groups import Group, split
 from nc_extension.report.study import Study
@@ -82,6 +83,29 @@ def accuracy_over_tasks(study: Study, groups: list[Group]) -> Figure | None:
     return figure
 
 
+def accuracy_by_classes(study: Study, groups: list[Group]) -> Figure | None:
+    """Draw the figure of class-incremental papers: one line for each method's own prediction."""
+    if groups[0]["n_tasks"] < 2:
+        return None
+    scenarios = split(groups, lambda group: group.scenario)
+    figure, grid = panels(1, len(scenarios), sharey=True)
+    for axes, (scenario, members) in zip(grid[0], scenarios.items(), strict=True):
+        for group in members:
+            if scenario == "DIL":  # every task has the same labels
+                places = np.arange(1, group["n_tasks"] + 1)
+            else:
+                places = np.mean([trial.classes_seen for trial in group.trials], axis=0)
+            style = numbered(study.method(group).index) | {"label": line_name(study, group, groups)}
+            points(axes, list(places), group.at_ends("head_pooled_accuracy"), **style)
+        axes.set(title=scenario, xlabel="Domains seen" if scenario == "DIL" else "Classes seen")
+        axes.locator_params(axis="x", integer=True, steps=[1, 2, 5, 10])
+        axes.grid(color="0.92")
+        axes.set_axisbelow(True)
+    grid[0, 0].set_ylabel("Accuracy, %")
+    within_percent(grid[0, 0])
+    return figure
+
+
 def line_name(study: Study, group: Group, groups: list[Group]) -> str:
     """Its method, and its buffer if the figure has several."""
     name = study.method(group).name
@@ -102,11 +126,7 @@ def accuracy_matrices(study: Study, groups: list[Group]) -> Figure | None:
         columns = [group.at_ends(f"{name}_accuracy", task) for task in range(n_tasks)]
         matrix = np.array([[value.mean for value in column] for column in columns]).T
         image = axes.imshow(matrix, cmap="viridis", vmin=0, vmax=100)
-        if n_tasks <= 10:
-            for (i, j), value in np.ndenumerate(matrix):
-                if np.isfinite(value):
-                    look = {"color": "black" if value > 60 else "white", "size": 7}
-                    axes.text(j, i, f"{value:.0f}", look, ha="center", va="center", in_layout=False)
+        write_values(axes, matrix, low="white", high="black")
         title = ", ".join(filter(None, [study.describe(group, groups), name.replace("_", " ")]))
         axes.set(title=wrap(title), xlabel="On task", ylabel="After task", visible=True)
         axes.locator_params(integer=True)

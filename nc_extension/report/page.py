@@ -11,9 +11,13 @@ from nc_extension.report.catalog import OVERVIEW, Kind
 from nc_extension.report.claims import table_4
 from nc_extension.report.claims.judge import TERMINAL_LOSS, Findings
 from nc_extension.report.claims.tables import tally
+from nc_extension.report.diagnosis import NOT_SPLIT
+from nc_extension.report.diagnosis_figures import PART_COLOURS
 from nc_extension.report.drawing import colour
 from nc_extension.report.groups import Group
 from nc_extension.report.intervals import number
+from nc_extension.report.opening import BarScale, OpeningRow
+from nc_extension.report.paper_table import HEADINGS, PaperTable
 from nc_extension.report.study import Study
 
 DPI = 130
@@ -26,7 +30,8 @@ class Content:
     name: str
     study: Study
     rankings: list[str]
-    losses: list[tuple[Group, str]]
+    opening: list[OpeningRow]
+    paper_tables: list[PaperTable]
     tables: dict[str, pd.DataFrame]
     differences: dict[str, pd.DataFrame]
     findings: Findings
@@ -61,6 +66,10 @@ def render(content: Content, drawn: dict[Kind, list[Saved]]) -> str:
         drawn={kind: saved for kind, saved in kinds.items() if saved},
         missing=[kind for kind, saved in kinds.items() if not saved],
         colours={method.name: colour(method.index) for method in study.by_method(study.groups)},
+        part_colours=PART_COLOURS,
+        not_split=NOT_SPLIT,
+        scale_of=BarScale.of,
+        paper_headings=HEADINGS,
         not_drawn=lambda saved: _not_drawn(study, saved),
         tally=tally(content.findings),
         terminal_loss=TERMINAL_LOSS,

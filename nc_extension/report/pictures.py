@@ -33,7 +33,7 @@ def boundary(study: Study, groups: list[Group]) -> Figure | None:
 def gram(study: Study, groups: list[Group]) -> Figure | None:
     matrices = []
     for group in groups:
-        trial = _first_with(group, [1], "step")
+        trial = _first_with(group, [1], "gram_task1" if group.scenario == "DIL" else "gram")
         for name, matrix in trial.pictures(1).items() if trial else ():
             if name.startswith("gram"):
                 words = [

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import pandas as pd
 
+from nc_extension.measure.parts import PARTS
 from nc_extension.readouts.table import FORGETTING
 from nc_extension.report.baseline import Pair
 from nc_extension.report.groups import Group
@@ -13,6 +14,8 @@ from nc_extension.report.study import Study
 
 Columns = dict[str, tuple[str, str]]
 """For each metric, the heading over its block of columns, and its own."""
+
+PARTS_HEADING = "Parts of shallow forgetting"
 
 _ALWAYS = ("model", "dataset", "scenario")
 
@@ -24,6 +27,7 @@ def headline_columns(groups: list[Group]) -> Columns:
         metric: ("Forgetting", metric.removesuffix("_forgetting").replace("_", " "))
         for metric in FORGETTING.values()
     }
+    columns |= {metric: (PARTS_HEADING, part) for part, metric in PARTS.items()}
     return {k: v for k, v in columns.items() if any(k in group.metrics for group in groups)}
 
 

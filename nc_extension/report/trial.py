@@ -58,7 +58,25 @@ class Trial:
         return pd.Series(dict(sorted(self._values(metric, task).items())), dtype=float)
 
     def pictures(self, task: int) -> dict[str, np.ndarray]:
-        return next((found for run in self.runs if (found := run.pictures(task))), {})
+        return {name: array for run in self.runs for name, array in run.pictures(task).items()}
+
+    @cached_property
+    def confusions(self) -> dict[str, np.ndarray]:
+        """Each readout's task confusion after the last task. Only CIL has any."""
+        prefix, arrays = "confusion_", self.pictures(self.n_tasks - 1)
+        return {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
+
+    @property
+    def classes_seen(self) -> np.ndarray:
+        """(n_tasks,): the number of classes that had been learned when each task ended."""
+        config = self.first.config
+        if "classes_per_task" in config:
+            return np.cumsum(config["classes_per_task"])
+        # An earlier release began the run. Only our own way of cutting tasks is known.
+        if not self.first.trained_here:
+            return np.full(self.n_tasks, math.nan)
+        blocks = np.array_split(config["class_order"], self.n_tasks)
+        return np.cumsum([len(block) for block in blocks])
 
     def _values(self, metric: str, task: int | None) -> dict[int, float]:
         """From the run that logged the most of them."""

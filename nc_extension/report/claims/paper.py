@@ -17,7 +17,7 @@ NC = {"NC1": "nc1_ratio", "NC2": "nc2_cos_std", "NC3": "nc3_distance"}
 FORGETTING = (
     Claim(
         "gap",
-        "The head forgets more than the features, short of full replay",
+        "The head forgets more than the probe, short of full replay",
         "Figure 2",
         where(plain, needs.far_from_full),
         gap,
@@ -42,6 +42,16 @@ FORGETTING = (
         where(plain, small, against=[NO_REPLAY]),
         beyond_half(final("deep_forgetting")),
         "Deep forgetting less half of that without replay",
+        NEGATIVE,
+        "buffer_size",
+    ),
+    Claim(
+        "small-buffer-features",
+        "A small buffer prevents deep forgetting, by its feature part",
+        "Figure 2",
+        where(plain, small, against=[NO_REPLAY]),
+        beyond_half(final("forgetting_features")),
+        "The feature part minus half of that without replay",
         NEGATIVE,
         "buffer_size",
     ),

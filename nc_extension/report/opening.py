@@ -1,0 +1,64 @@
+"""The rows that open the page: for each method a stacked bar, its sentence and the advice."""
+
+from dataclasses import dataclass
+
+from nc_extension.report.advice import Advice, advise
+from nc_extension.report.diagnosis import Diagnosis
+from nc_extension.report.groups import Group
+from nc_extension.report.study import Study
+
+
+@dataclass(frozen=True)
+class OpeningRow:
+    method: str
+    setting: str
+    """Its scenario and buffer, after its benchmark if the report has several."""
+    diagnosis: Diagnosis
+    advice: Advice
+    leads: bool
+    """True at the one buffer size that the report compares its methods at."""
+
+    @property
+    def text(self) -> str:
+        return f"{self.method} ({self.setting}) {self.diagnosis.sentence}\n  {self.advice.text}"
+
+
+@dataclass(frozen=True)
+class BarScale:
+    """The range of forgetting that all bars of the page share."""
+
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, rows: list[OpeningRow]) -> "BarScale":
+        segments = [segment for row in rows for segment in row.diagnosis.segments]
+        low = min([0, *(segment.start for segment in segments)])
+        high = max([0, *(segment.end for segment in segments)])
+        return cls(low, max(high, low + 10))  # a few tenths of a point must not fill the page
+
+    def width(self, points: float) -> float:
+        """Return the length of so many points, in percent of the bar's space."""
+        return round(100 * abs(points) / (self.high - self.low), 2)
+
+    def place(self, points: float) -> float:
+        return self.width(points - self.low)
+
+
+def opening_rows(study: Study) -> list[OpeningRow]:
+    """Diagnose every group, in the order of the tables."""
+    rows = []
+    for groups in study.benchmarks.values():
+        leading = study.at_one_buffer(groups)
+        for group in groups:
+            names = study.method(group).name, _setting(study, group)
+            rows.append(OpeningRow(*names, Diagnosis.of(group), advise(group), group in leading))
+    return rows
+
+
+def _setting(study: Study, group: Group) -> str:
+    words = [study.title(group)] if len(study.benchmarks) > 1 else []
+    words.append(group.scenario)
+    if group.buffer.known:
+        words.append(f"buffer {group.buffer.label}")
+    return ", ".join(words)

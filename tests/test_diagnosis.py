@@ -1,0 +1,216 @@
+"""What the report says of where a method forgets, and what it advises."""
+
+import html
+import re
+
+import numpy as np
+import pytest
+from made_up import write_run
+from planted import planted
+from pytest import approx
+
+import nc_extension as nc
+from nc_extension.report import diagnosis_figures, overview
+from nc_extension.report.advice import advise
+from nc_extension.report.diagnosis import Diagnosis
+from nc_extension.report.study import Study
+
+NAN = float("nan")
+
+
+@pytest.fixture(autouse=True)
+def no_drawing(monkeypatch):
+    """Pictures take most of the time, and the page's text needs none."""
+    monkeypatch.setattr("nc_extension.store.board.Board.pictures", lambda *_: None)
+    monkeypatch.setattr("nc_extension.report.build._draw", lambda *_: [])
+
+
+def only_group(folder):
+    (group,) = Study.load(folder).groups
+    return group
+
+
+def with_parts(features, competition, head, **more):
+    return {
+        "forgetting_features": features,
+        "forgetting_competition": competition,
+        "forgetting_head": head,
+        "deep_forgetting": features + competition,
+        "shallow_forgetting": features + competition + head,
+    } | more
+
+
+@pytest.mark.parametrize(
+    ("fault", "part", "rule", "opening"),
+    [
+        ({"bias": 60}, "head", "bias towards the newest task", "A better head could gain up to"),
+        ({"scrambled": 5}, "head", "weak head", "A better head could gain up to"),
+        ({"noise": 4}, "features", "damaged features", "Protecting the features could gain"),
+        ({"spread": 2}, "competition", "poor features", "Better features could gain up to"),
+        ({}, None, "little room", "No single change has much room"),
+    ],
+    ids=["a biased head", "a noisy head", "noisy features", "poor frozen features", "no fault"],
+)
+def test_a_planted_fault_gets_its_diagnosis_and_advice(cli, tmp_path, fault, part, rule, opening):
+    for seed in (1, 2):
+        nc.analyze_tasks(planted(seed=seed, **fault), f"runs/{seed}", seed=seed)
+    group = only_group(tmp_path / "runs")
+    diagnosis, advice = Diagnosis.of(group), advise(group)
+    if part:
+        assert diagnosis.parts[part] > max(5, diagnosis.total.mean / 2)
+        assert re.match(rf"[^:,]*(: [\d.]+|, all) (in the|to) {part}", diagnosis.sentence)
+    else:
+        assert diagnosis.sentence == "loses nothing on past tasks. Its features lose nothing."
+    assert ("Its features lose nothing." in diagnosis.sentence) == ("noise" not in fault)
+    assert (advice.rule, advice.text.startswith(opening)) == (rule, True)
+    printed = cli("report", "runs").out
+    page = html.unescape((tmp_path / "runs/report/index.html").read_text())
+    for text in (diagnosis.sentence, advice.text):
+        assert text in printed and text in page
+
+
+@pytest.mark.parametrize("scenario", ["cil", "til", "dil"])
+def test_the_page_never_blames_frozen_features(cli, tmp_path, scenario):
+    nc.analyze_tasks(planted(scenario, spread=2), "run")
+    text = cli("report", "run").out + (tmp_path / "run/report/index.html").read_text()
+    assert "Its features lose nothing." in text
+    assert "in the features" not in text and "Protecting the features" not in text
+
+
+@pytest.mark.parametrize(
+    ("parts", "sentence"),
+    [
+        (
+            (5, 15, 60),
+            "loses 80.0 points on past tasks: 60.0 in the head (75%), 15.0 to competition from "
+            "later classes (19%) and 5.0 in the features (6%).",
+        ),
+        (
+            (0, 10.1, 0),
+            "loses 10.1 points on past tasks, all to competition from later classes. "
+            "Its features lose nothing.",
+        ),
+        (
+            (3, 16, -2),
+            "loses 17.0 points on past tasks: 16.0 to competition from later classes and 3.0 in "
+            "the features. The head gains on the probe, which wins back 2.0.",
+        ),
+        (
+            (-5, 2, 0),
+            "gains 3.0 points on past tasks, although it loses 2.0 to competition from later "
+            "classes. Its features improve, which wins back 5.0.",
+        ),
+        (
+            (4, 0, NAN),
+            "loses 4.0 points on past tasks, judged by its probe, all in the features. "
+            "The head's part is undefined: no reason is recorded.",
+        ),
+        ((NAN, NAN, NAN), "has no forgetting to split. Its head ends at 40.0, its probe at 60.0."),
+    ],
+)
+def test_the_sentence(tmp_path, parts, sentence):
+    write_run(tmp_path / "run", with_parts(*parts))
+    assert Diagnosis.of(only_group(tmp_path)).sentence == sentence
+
+
+def test_the_bars_open_the_page_on_one_scale_and_agree_with_the_figure(cli, tmp_path):
+    write_run(tmp_path / "a", with_parts(5, 15, 60))
+    write_run(tmp_path / "b", with_parts(-8, 30, -12), model="der")
+    cli("report", ".")
+    page = (tmp_path / "report/index.html").read_text()
+    drawn = re.findall(r'title="(\w+): \S+ points" style="left: (\S+)%; width: (\S+)%', page)
+    # The scale runs from −20 to 80, so a percent of it is a point.
+    expected = [(0, 5), (5, 15), (20, 60), (-8, 8), (0, 30), (-20, 12)]
+    assert [(float(left) - 20, float(width)) for _, left, width in drawn] == expected
+    assert [part for part, *_ in drawn] == 2 * ["features", "competition", "head"]
+    assert page.index('class="bar"') < page.index('class="answer"') < page.index("<table")
+    study = Study.load(tmp_path)
+    (axes,) = diagnosis_figures.parts(study, study.groups).axes
+    assert [(bar.get_x(), bar.get_width()) for bar in axes.patches] == expected
+
+
+@pytest.mark.parametrize("scenario", ["cil", "til"])
+def test_a_run_without_the_parts_says_so_and_blames_nothing(tmp_path, scenario):
+    values = {"shallow_forgetting": 10.1, "deep_forgetting": 12, "head_accuracy": 59}
+    write_run(tmp_path / "run", values, scenario=scenario)
+    group = only_group(tmp_path)
+    diagnosis = Diagnosis.of(group)
+    assert diagnosis.sentence.startswith(
+        "loses 10.1 points on past tasks, and its probe loses 12.0 points. Its runs were stored "
+        "without the three parts"
+    )
+    assert [(s.part, s.value) for s in diagnosis.segments] == [("not split", 10.1)]
+    assert "do not show whether the features were ever better" in advise(group).text
+
+
+def test_a_probe_on_all_classes_gives_its_reason(tmp_path):
+    files = planted()
+    every = {k: v for k, v in files[-1].items() if k.startswith(("train", "test"))}
+    files = [every | {"current_task": t, "observed": every["train_tasks"] <= t} for t in range(3)]
+    nc.analyze_tasks(files, "run", probe_classes="all")
+    assert "need the probe on seen classes" in Diagnosis.of(only_group(tmp_path)).sentence
+
+
+def test_old_and_new_runs_together_use_only_the_seeds_with_parts(tmp_path):
+    write_run(tmp_path / "a-old", {"shallow_forgetting": 30}, seed=1)
+    write_run(tmp_path / "b-again", with_parts(4, 5, 21), seed=1)
+    write_run(tmp_path / "c-old", {"shallow_forgetting": 50}, seed=2)
+    diagnosis = Diagnosis.of(only_group(tmp_path))
+    assert diagnosis.sentence.startswith("loses 30.0 points on past tasks: 21.0 in the head")
+    assert diagnosis.sentence.endswith("Only 1 of its 2 seeds have these parts.")
+
+
+WEAK = "A better head could gain up to 17.0 points: the probe reaches 38.0% and the head 21.0%. "
+
+
+@pytest.mark.parametrize(
+    ("values", "about", "text"),
+    [
+        ({"corrected_accuracy": 32}, {}, WEAK + "The corrected head gained 11.0 here."),
+        ({"corrected_accuracy": 19}, {}, WEAK + "The corrected head lost 2.0 here."),
+        ({}, {}, WEAK + "To try the corrected head, add --corrected_head on."),
+        ({}, {"own": {}}, WEAK + "To try the corrected head, pass corrected_head=True to attach."),
+        ({}, {"model": "er_keep"}, WEAK + "This method predicts by the corrected head already."),
+        ({"corrected_accuracy": NAN}, {}, WEAK + "The corrected head is undefined here"),
+        ({"corrected_accuracy": 41}, {}, "A better head could gain at least 20.0 points"),
+        ({"forgetting_features": 25}, {}, WEAK),  # over three tasks, that is 16.7 of the accuracy
+        ({"forgetting_features": 27}, {}, "Protecting the features could gain about 18.0 points"),
+        ({"head_accuracy": 31}, {}, "A better head could gain up to 7.0"),  # a tenth of the errors
+        ({"head_accuracy": 32}, {}, "Better features could gain up to 60.0 points, since these"),
+        ({"head_accuracy": 94, "probe_accuracy": 97}, {}, "A better head could gain up to 3.0"),
+        ({"head_accuracy": 95, "probe_accuracy": 97}, {}, "No single change has much room"),
+        ({"probe_accuracy": NAN}, {}, "There is no advice without a probe"),
+    ],
+)
+def test_the_advice_and_its_numbers(tmp_path, values, about, text):
+    usual = with_parts(3, 15, 30, head_accuracy=21, probe_accuracy=38)
+    write_run(tmp_path / "run", usual | values, **about)
+    assert advise(only_group(tmp_path)).text.startswith(text)
+
+
+def test_the_bias_is_what_the_head_gives_the_newest_task_beyond_the_probe(tmp_path):
+    folder = write_run(tmp_path / "run", with_parts(0, 5, 30))
+    head = [[0.6, 0.0, 0.4], [0.0, 0.8, 0.2], [0.03, 0.0, 0.97]]
+    probe = [[0.9, 0.0, 0.1], [0.0, 0.9, 0.1], [0.0, 0.0, 1.0]]
+    np.savez(folder / "pictures-task2.npz", confusion_head=head, confusion_probe=probe)
+    study = Study.load(tmp_path)
+    assert (
+        "A bias towards the newest task can explain up to 12.3 of those points: the head gives "
+        "that task 30% of a past task's test samples, and the probe 10%."
+    ) in advise(study.groups[0]).text
+    figure = diagnosis_figures.confusion(study, study.groups)
+    for axes, shares in zip(figure.axes, (head, probe), strict=False):
+        np.testing.assert_allclose(axes.images[0].get_array(), 100 * np.array(shares))
+
+
+def test_accuracy_is_drawn_against_the_classes_that_each_task_brought(tmp_path):
+    pooled = {}
+    for model, bias in (("fair", 0), ("biased", 3)):
+        files = planted(classes=(6, 2, 2), spread=2, bias=bias)
+        pooled[model] = nc.analyze_tasks(files, model, model=model).summary["pooled"]["head"]
+    study = Study.load(tmp_path)
+    (axes,) = overview.accuracy_by_classes(study, study.groups).axes
+    assert {line.get_label(): list(line.get_ydata()) for line in axes.lines} == {
+        model: approx(values) for model, values in pooled.items()
+    }
+    assert [list(line.get_xdata()) for line in axes.lines] == 2 * [[6, 8, 10]]
