@@ -127,6 +127,7 @@ def test_the_bars_open_the_page_on_one_scale_and_agree_with_the_figure(cli, tmp_
     study = Study.load(tmp_path)
     (axes,) = diagnosis_figures.parts(study, study.groups).axes
     assert [(bar.get_x(), bar.get_width()) for bar in axes.patches] == expected
+    assert [bar.get_label() for bar in axes.patches] == [part for part, *_ in drawn]
 
 
 @pytest.mark.parametrize("scenario", ["cil", "til"])
@@ -149,6 +150,13 @@ def test_a_probe_on_all_classes_gives_its_reason(tmp_path):
     files = [every | {"current_task": t, "observed": every["train_tasks"] <= t} for t in range(3)]
     nc.analyze_tasks(files, "run", probe_classes="all")
     assert "need the probe on seen classes" in Diagnosis.of(only_group(tmp_path)).sentence
+
+
+def test_a_first_task_of_one_class_is_left_out_and_the_head_is_still_blamed(tmp_path):
+    nc.analyze_tasks(planted(classes=(1, 2, 2, 2), bias=60), "run")
+    diagnosis = Diagnosis.of(only_group(tmp_path))
+    assert diagnosis.parts == approx({"features": 0, "competition": 0, "head": 100}, abs=1)
+    assert "This leaves out 1 of its 3 past tasks" in diagnosis.sentence
 
 
 def test_old_and_new_runs_together_use_only_the_seeds_with_parts(tmp_path):

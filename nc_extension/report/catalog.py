@@ -140,7 +140,7 @@ KINDS = (
         "buffer_size",
         "A row shows which task's classes a task's test samples are given after the last task, as "
         "a mean over seeds. A last column that is darker for the head than for the probe is a bias "
-        "towards the newest task. What the probe has off the diagonal is competition.",
+        "towards the newest task. The probe shows which tasks the features themselves mix up.",
         "probe_accuracy",
         panel_each=True,
     ),

@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Self
 
 from nc_extension.measure.parts import PARTS
 from nc_extension.report.groups import Group
 from nc_extension.report.intervals import Estimate, number
+from nc_extension.report.trial import Trial
 
 NOT_SPLIT = "not split"
 """Names the one segment of a bar whose forgetting has no parts."""
@@ -41,16 +43,18 @@ class Diagnosis:
     """The mean of each part that is known, over the same seeds."""
     total: Estimate
     """The sum of those parts, or shallow forgetting if none is known."""
+    n_tasks_left_out: int = 0
+    """The number of past tasks that have no parts, and so do not count here."""
 
     @classmethod
     def of(cls, group: Group) -> Self:
-        known = {part: metric for part, metric in PARTS.items() if group.has(metric)}
+        rows, left_out = zip(*map(_known_parts, group.trials), strict=True)
+        known = max(rows, key=len).keys()
         if not known:
             return cls(group, {}, group.final("shallow_forgetting"))
-        rows = [{part: trial[metric] for part, metric in known.items()} for trial in group.trials]
-        rows = [row for row in rows if math.isfinite(sum(row.values()))]
-        means = {part: Estimate.of([row[part] for row in rows]).mean for part in known}
-        return cls(group, means, Estimate.of([sum(row.values()) for row in rows]))
+        whole = [row for row in rows if row.keys() == known]
+        means = {part: Estimate.of([row[part] for row in whole]).mean for part in known}
+        return cls(group, means, Estimate.of([sum(row.values()) for row in whole]), max(left_out))
 
     @property
     def segments(self) -> list[Segment]:
@@ -74,6 +78,9 @@ class Diagnosis:
         sentences = [self._losses(), *self._gains()]
         if "head" not in self.parts:
             sentences.append(f"The head's part is undefined: {self.group.why(PARTS['head'])}.")
+        if self.n_tasks_left_out:
+            counted = f"{self.n_tasks_left_out} of its {self.group['n_tasks'] - 1} past tasks"
+            sentences.append(f"This leaves out {counted}, where the parts are undefined.")
         if self.total.n < (n_seeds := len(self.group.trials)):
             sentences.append(f"Only {self.total.n} of its {n_seeds} seeds have these parts.")
         return " ".join(sentences)
@@ -132,6 +139,24 @@ class Diagnosis:
             f"{amounts} Its runs were stored without the three parts of forgetting, so they do not "
             "show why. To get the parts, run it again into a new folder."
         )
+
+
+def _known_parts(trial: Trial) -> tuple[dict[str, float], int]:
+    """Return one seed's parts that are defined, and how many past tasks they leave out.
+
+    A first task of one class has no probe, so the head's overall part is undefined. The other
+    tasks still have all three parts, and their means are used.
+    """
+    overall = {part: trial[metric] for part, metric in PARTS.items()}
+    if math.isnan(overall["head"]):
+        by_task = [
+            {part: trial.at_ends(metric, task)[-1] for part, metric in PARTS.items()}
+            for task in range(trial.n_tasks - 1)
+        ]
+        if whole := [parts for parts in by_task if not math.isnan(parts["head"])]:
+            means = {part: fmean(parts[part] for parts in whole) for part in PARTS}
+            return means, len(by_task) - len(whole)
+    return {part: value for part, value in overall.items() if not math.isnan(value)}, 0
 
 
 def _change(forgetting: float) -> str:

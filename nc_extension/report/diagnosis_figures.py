@@ -25,7 +25,8 @@ def parts(study: Study, groups: list[Group]) -> Figure | None:
     for row, diagnosis in enumerate(map(Diagnosis.of, groups)):
         for segment in diagnosis.segments:
             colour, width = PART_COLOURS[segment.part], abs(segment.value)
-            axes.barh(row, width, 0.7, segment.start, color=colour, label=segment.part)
+            (bar,) = axes.barh(row, width, 0.7, segment.start, color=colour)
+            bar.set_label(segment.part)
         total = diagnosis.total
         if total.n > 1:
             axes.plot([total.low, total.high], [row, row], color="black", linewidth=1)
