@@ -149,6 +149,15 @@ def test_competition_does_not_count_against_a_small_buffer_in_the_feature_part(t
     assert rows.effect.tolist() == [18 - 23 / 2, 3 - 8 / 2]
 
 
+@pytest.mark.parametrize("lost", [0, -1])
+def test_features_that_lose_nothing_without_replay_do_not_count_against_a_buffer(tmp_path, lost):
+    for percent, features in ((0, lost), (5, 0)):
+        for seed in (1, 2):
+            values = {"forgetting_features": features}
+            write_run(tmp_path / f"{percent}-{seed}", values, buffer_percent=percent, seed=seed)
+    assert table_of(tmp_path).loc["small-buffer-features"].verdict == "untested"
+
+
 def test_runs_that_differ_in_more_leave_a_claim_untested(tmp_path):
     write_run(tmp_path / "a", {"snr": 1}, buffer_percent=0, lr=0.5)
     write_run(tmp_path / "b", {"snr": 2}, buffer_percent=5)

@@ -1,6 +1,7 @@
 """What the report says of where a method forgets, and what it advises."""
 
 import html
+import json
 import re
 
 import numpy as np
@@ -33,6 +34,8 @@ def only_group(folder):
 def with_parts(features, competition, head, **more):
     return {
         "forgetting_features": features,
+        ("forgetting_features", 0): features,
+        ("forgetting_features", 1): features,
         "forgetting_competition": competition,
         "forgetting_head": head,
         "deep_forgetting": features + competition,
@@ -93,7 +96,7 @@ def test_the_page_never_blames_frozen_features(cli, tmp_path, scenario):
         (
             (3, 16, -2),
             "loses 17.0 points on past tasks: 16.0 to competition from later classes and 3.0 in "
-            "the features. The head gains on the probe, which wins back 2.0.",
+            "the features. The head's gap to the probe narrows, which wins back 2.0.",
         ),
         (
             (-5, 2, 0),
@@ -176,7 +179,7 @@ WEAK = "A better head could gain up to 17.0 points: the probe reaches 38.0% and 
     [
         ({"corrected_accuracy": 32}, {}, WEAK + "The corrected head gained 11.0 here."),
         ({"corrected_accuracy": 19}, {}, WEAK + "The corrected head lost 2.0 here."),
-        ({}, {}, WEAK + "To try the corrected head, add --corrected_head on."),
+        ({}, {}, WEAK + "To try the corrected head, add --corrected_head on to a new run."),
         ({}, {"own": {}}, WEAK + "To try the corrected head, pass corrected_head=True to attach."),
         ({}, {"model": "er_keep"}, WEAK + "This method predicts by the corrected head already."),
         ({"corrected_accuracy": NAN}, {}, WEAK + "The corrected head is undefined here"),
@@ -209,6 +212,50 @@ def test_the_bias_is_what_the_head_gives_the_newest_task_beyond_the_probe(tmp_pa
     figure = diagnosis_figures.confusion(study, study.groups)
     for axes, shares in zip(figure.axes, (head, probe), strict=False):
         np.testing.assert_allclose(axes.images[0].get_array(), 100 * np.array(shares))
+
+
+def test_a_biased_head_that_is_level_with_the_probe_is_not_blamed_on_the_features(tmp_path):
+    for seed in (2, 3):
+        nc.analyze_tasks(planted(spread=3, bias=4, seed=seed), f"runs/{seed}", seed=seed)
+    group = only_group(tmp_path / "runs")
+    assert group.final("probe_accuracy").mean - group.final("head_accuracy").mean < 3
+    assert advise(group).text.startswith("Removing the head's bias towards the newest task could")
+
+
+@pytest.mark.parametrize(("deep", "warns"), [(45, True), (9, False)])
+def test_without_the_parts_the_advice_admits_that_features_may_have_more_room(
+    tmp_path, deep, warns
+):
+    write_run(tmp_path / "run", {"deep_forgetting": deep})
+    text = advise(only_group(tmp_path)).text
+    assert text.startswith("A better head could gain up to 20.0 points")
+    assert ("The features may have more room: the probe loses 45.0" in text) == warns
+
+
+def test_the_damage_counts_only_the_tasks_that_have_a_probe(tmp_path):
+    run = nc.analyze_tasks(planted(classes=(1, 3, 3), spread=3, noise=3), "run")
+    room = run.summary["forgetting_features"] / 3
+    assert f"could gain about {room:.1f} points" in advise(only_group(tmp_path)).text
+
+
+def test_files_without_a_head_say_so(tmp_path):
+    files = [{k: v for k, v in file.items() if not k.startswith("head")} for file in planted()]
+    nc.analyze_tasks(files, "run")
+    assert "undefined: the file has neither head" in Diagnosis.of(only_group(tmp_path)).sentence
+
+
+def test_runs_of_an_earlier_release_take_nothing_from_the_line_of_the_others(tmp_path):
+    write_run(tmp_path / "old-method", model="der")
+    write_run(tmp_path / "old-seed", seed=1)
+    resumed = write_run(tmp_path / "resumed", {"head_pooled_accuracy": [NAN, NAN, 40]}, seed=2)
+    summary = json.loads((resumed / "summary.json").read_text())
+    (resumed / "summary.json").write_text(json.dumps(summary | {"pooled": {"head": [80, 60, 40]}}))
+    study = Study.load(tmp_path)
+    (axes,) = overview.accuracy_by_classes(study, study.groups).axes
+    assert {line.get_label(): line.get_xydata().tolist() for line in axes.lines} == {
+        "er_nc": [[3, 80], [6, 60], [9, 40]],
+        "der (not recorded)": [],
+    }
 
 
 def test_accuracy_is_drawn_against_the_classes_that_each_task_brought(tmp_path):

@@ -84,15 +84,24 @@ def test_the_mean_over_tasks_of_an_older_run_is_never_passed_off_as_last(tmp_pat
     assert mixed.texts("last") == ("20.5", " ± 6.4 (n = 2)")
 
 
+def test_nothing_is_best_while_a_rival_has_no_value(tmp_path):
+    write_method(tmp_path, "er_nc", 5, 20, 45, 50)
+    write_method(tmp_path, "der", 5, 25, 40, 20)
+    write_run(tmp_path / "old", {"head_accuracy": 99}, model="fdr", buffer_percent=5)
+    assert bold_means(tmp_path) == ["20.0"]  # forgetting, which all three have
+
+
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
-def test_it_compiles_alone_and_fits_an_articles_page(tmp_path):
+def test_it_compiles_alone_and_fits_a_papers_column(tmp_path):
     write_method(tmp_path, "er_nc", 5, 20, 45, -5)
     write_method(tmp_path, "der", 5, 25, 40, 30)
     write_run(tmp_path / "odd", own={"model": r"[$x_$ & 50% \ {é}]"})
     (tmp_path / "table.tex").write_text(latex.paper_document(paper_tables(Study.load(tmp_path))))
     (tmp_path / "paper.tex").write_text(
-        r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{table}\end{document}"
+        r"\documentclass[twocolumn]{article}\usepackage{booktabs,graphicx}"
+        r"\begin{document}\input{table}\end{document}"
     )
     for name in ("table", "paper"):
         command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "-draftmode", name]
         assert "Overfull" not in subprocess.check_output(command, text=True)
+    assert r"\newlabel{tab:digits-cil}{{1}" in (tmp_path / "paper.aux").read_text()

@@ -2,7 +2,7 @@
 
 Every room is in points of final accuracy. The runs show that the head's room and the features'
 damage can be won: the probe reaches the one, and earlier features had the other. Nothing shows
-that 100% can be reached, so better features are advised only when those two rooms are small.
+that 100% can be reached, so better features are advised only when the other rooms are small.
 """
 
 import math
@@ -31,14 +31,18 @@ class Evidence:
     probe: float
     corrected_gain: float
     feature_part: float
-    """The feature part of forgetting, which is a mean over the past tasks alone."""
+    """The feature part of forgetting, which is a mean over some tasks alone."""
+    n_scored_tasks: int
+    """The number of those tasks: the past ones, except any that has no probe."""
 
     @classmethod
     def of(cls, group: Group) -> Self:
         gain = paired(lambda trial: trial["corrected_accuracy"] - trial["head_accuracy"], group)
         lost = group.final("forgetting_features").mean if group["n_tasks"] > 1 else 0.0
         head, probe = group.final("head_accuracy"), group.final("probe_accuracy")
-        return cls(group, head.mean, probe.mean, gain.mean, lost)
+        by_task = [group.at_ends("forgetting_features", j)[-1] for j in range(group["n_tasks"])]
+        n_scored_tasks = sum(part.n > 0 for part in by_task)
+        return cls(group, head.mean, probe.mean, gain.mean, lost, n_scored_tasks)
 
     @property
     def head_room(self) -> float:
@@ -48,8 +52,7 @@ class Evidence:
     @property
     def damage_room(self) -> float:
         """The feature part, spread over all tasks as final accuracy is."""
-        n_tasks = self.group["n_tasks"]
-        return self.feature_part * (n_tasks - 1) / n_tasks
+        return self.feature_part * self.n_scored_tasks / self.group["n_tasks"]
 
     @property
     def quality_room(self) -> float:
@@ -65,20 +68,28 @@ class Evidence:
         head, probe = (self.group.confusion(readout) for readout in ("head", "probe"))
         if head is None or probe is None:
             return math.nan
-        return min(100 * float(np.nanmean(head[:, -1] - probe[:, -1])), self.head_room)
+        return 100 * float(np.nanmean(head[:, -1] - probe[:, -1]))
 
     @property
-    def largest(self) -> Literal["head", "damage"] | None:
-        """The larger of the two rooms that the runs have shown, if it is worth a change."""
+    def least_room(self) -> float:
+        """The smallest room that is worth a change."""
         errors = 100 - (self.probe if math.isnan(self.head) else self.head)
+        return max(LEAST_POINTS, LEAST_SHARE * errors)
+
+    @property
+    def largest(self) -> Literal["head", "bias", "damage"] | None:
+        """The finding with the most room, if that is worth a change."""
         head, damage = np.nan_to_num([self.head_room, self.damage_room])
-        if max(head, damage) < max(LEAST_POINTS, LEAST_SHARE * errors):
-            return None
-        return "head" if head >= damage else "damage"
+        if max(head, damage) < self.least_room:
+            # A head that would beat the probe can be biased and still be level with it.
+            return "bias" if self.bias_room >= self.least_room else None
+        if damage > head:
+            return "damage"
+        return "bias" if self.bias_room >= head / 2 else "head"
 
 
 def _weak_head(found: Evidence) -> str:
-    return f"{_better_head(found)} {_corrected_head(found)}"
+    return f"{_better_head(found)} {_corrected_head(found)}{_unknown_damage(found)}"
 
 
 def _biased_head(found: Evidence) -> str:
@@ -87,12 +98,16 @@ def _biased_head(found: Evidence) -> str:
         confusion = found.group.confusion(readout)
         assert confusion is not None
         shares.append(np.nanmean(confusion[:-1, -1]))
-    is_all = found.bias_room == found.head_room
-    explained = "all of that" if is_all else f"up to {number(found.bias_room)} of those points"
+    bias, points = "bias towards the newest task", number(found.bias_room)
+    if found.head_room < found.least_room:
+        finding = f"Removing the head's {bias} could gain up to {points} points"
+    elif found.bias_room >= found.head_room:
+        finding = f"{_better_head(found)} A {bias} can explain all of that"
+    else:
+        finding = f"{_better_head(found)} A {bias} can explain up to {points} of those points"
     return (
-        f"{_better_head(found)} A bias towards the newest task can explain {explained}: the head "
-        f"gives that task {shares[0]:.0%} of a past task's test samples, and the probe "
-        f"{shares[1]:.0%}. {_corrected_head(found)}"
+        f"{finding}: the head gives that task {shares[0]:.0%} of a past task's test samples, and "
+        f"the probe {shares[1]:.0%}. {_corrected_head(found)}{_unknown_damage(found)}"
     )
 
 
@@ -133,19 +148,15 @@ class AdviceRule:
     text: Callable[[Evidence], str]
 
 
-# fmt: off
 RULES = (
     AdviceRule("no probe", lambda found: math.isnan(found.probe), _no_probe),
-    AdviceRule("bias towards the newest task",
-               lambda found: found.largest == "head" and found.bias_room >= found.head_room / 2,
-               _biased_head),
+    AdviceRule("bias towards the newest task", lambda found: found.largest == "bias", _biased_head),
     AdviceRule("weak head", lambda found: found.largest == "head", _weak_head),
     AdviceRule("damaged features", lambda found: found.largest == "damage", _damaged_features),
     AdviceRule("poor features", lambda found: found.quality_room >= POOR_FEATURES, _poor_features),
     AdviceRule("little room", lambda found: True, _little_room),
 )
 """The first rule that applies gives the advice."""
-# fmt: on
 
 
 @dataclass(frozen=True)
@@ -174,6 +185,17 @@ def _better_head(found: Evidence) -> str:
     return f"{opening}: {_accuracies(found)}."
 
 
+def _unknown_damage(found: Evidence) -> str:
+    """Warn that the features may have more room than the head, where the runs cannot tell."""
+    deep = found.group.final("deep_forgetting").mean
+    if not math.isnan(found.feature_part) or not deep > found.head_room:
+        return ""
+    return (
+        f" The features may have more room: the probe loses {number(deep)} points, and without "
+        "the three parts it is unknown how much of that is damage."
+    )
+
+
 def _corrected_head(found: Evidence) -> str:
     """Say what the corrected head gained, or how to run it."""
     group, gain = found.group, found.corrected_gain
@@ -184,7 +206,7 @@ def _corrected_head(found: Evidence) -> str:
     if "corrected_accuracy" in group.metrics:
         return f"The corrected head is undefined here: {group.why('corrected_accuracy')}."
     if group.first.trained_here:
-        return "To try the corrected head, add --corrected_head on."
+        return "To try the corrected head, add --corrected_head on to a new run."
     if group.first.config.get("host") == "attached":
         return "To try the corrected head, pass corrected_head=True to attach."
     return "The corrected head needs the network: use attach with corrected_head=True."

@@ -17,7 +17,7 @@ SHOWN_AS_ZERO = 0.05
 _WINS_BACK = {
     "features": "Its features improve",
     "competition": "The later tasks help the probe",
-    "head": "The head gains on the probe",
+    "head": "The head's gap to the probe narrows",
 }
 
 
@@ -77,7 +77,8 @@ class Diagnosis:
             return self._without_parts()
         sentences = [self._losses(), *self._gains()]
         if "head" not in self.parts:
-            sentences.append(f"The head's part is undefined: {self.group.why(PARTS['head'])}.")
+            cause = PARTS["head"] if self.group.has("head_accuracy") else "head_accuracy"
+            sentences.append(f"The head's part is undefined: {self.group.why(cause)}.")
         if self.n_tasks_left_out:
             counted = f"{self.n_tasks_left_out} of its {self.group['n_tasks'] - 1} past tasks"
             sentences.append(f"This leaves out {counted}, where the parts are undefined.")

@@ -1,5 +1,6 @@
 """The booktabs tables that compile alone, and that a paper can \\input unchanged."""
 
+import re
 import unicodedata
 from collections.abc import Iterable
 from itertools import groupby
@@ -21,15 +22,16 @@ _SYMBOLS = (
 )
 _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
 
-_OPENING = r"""%% Compile this file, or \input it after \usepackage{booktabs}.
+_OPENING = r"""%% Compile this file, or \input it after \usepackage{%(packages)s}.
 \expandafter\ifx\csname @nodocument\endcsname\relax \let\ncClose\relax \else
   \documentclass{article}
-  \usepackage{booktabs}
-  \usepackage[paperwidth=42cm, paperheight=%dcm, margin=1cm]{geometry}
+  \usepackage{%(packages)s}
+  \usepackage[paperwidth=42cm, paperheight=%(height)dcm, margin=1cm]{geometry}
   \def\ncClose{\end{document}}
   \begin{document}
 \fi
 """
+_SHRINK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth \linewidth\else \width\fi}{!}{%"
 
 
 def escape(text: str) -> str:
@@ -55,17 +57,18 @@ def _character(char: str) -> str:
 def document(tables: dict[str, pd.DataFrame]) -> str:
     """`tables` are by caption, with two rows of headings."""
     body = "".join(_table(caption, table) for caption, table in tables.items())
-    return _whole_file(body, most_rows=max(map(len, tables.values())))
+    return _whole_file(body, "booktabs", most_rows=max(map(len, tables.values())))
 
 
 def paper_document(tables: list[PaperTable]) -> str:
     body = "".join(map(_paper_table, tables))
-    return _whole_file(body, most_rows=max(len(table.entries) for table in tables))
+    most_rows = max(len(table.entries) for table in tables)
+    return _whole_file(body, "booktabs,graphicx", most_rows)
 
 
-def _whole_file(body: str, most_rows: int) -> str:
+def _whole_file(body: str, packages: str, most_rows: int) -> str:
     height = min(20 + most_rows // 2, 500)
-    return _OPENING % height + body + "\\ncClose\n"
+    return _OPENING % {"packages": packages, "height": height} + body + "\\ncClose\n"
 
 
 def _paper_table(table: PaperTable) -> str:
@@ -73,7 +76,10 @@ def _paper_table(table: PaperTable) -> str:
     lines = [_row([*names, "Seeds", *map(escape, HEADINGS.values())])]
     for block in table.blocks:
         lines += [r"\midrule", *(_paper_row(table, entry) for entry in block)]
-    return _float(table.caption, "l" * len(names) + "r" * (1 + len(HEADINGS)), lines)
+    tabular = _tabular("l" * len(names) + "r" * (1 + len(HEADINGS)), lines)
+    label = "-".join(re.findall("[a-z0-9]+", f"{table.benchmark} {table.scenario}".lower()))
+    tabular[-1] += "}"  # closes the box that shrinks
+    return _float(table.caption, [rf"\label{{tab:{label}}}", _SHRINK_TO_FIT, *tabular])
 
 
 def _paper_row(table: PaperTable, entry: Entry) -> str:
@@ -100,23 +106,19 @@ def _table(caption: str, table: pd.DataFrame) -> str:
     alignment = "".join("r" if block or name == "Seeds" else "l" for block, name in table.columns)
     header, rows = table.columns.get_level_values(1), table.to_numpy()
     lines = [_row(spans), " ".join(rules), _row(map(escape, header)), r"\midrule"]
-    return _float(caption, alignment, lines + [_row(map(escape, row)) for row in rows])
+    lines += [_row(map(escape, row)) for row in rows]
+    return _float(caption, _tabular(alignment, lines))
 
 
 def _row(cells: Iterable[str]) -> str:
     return " & ".join(cells) + r" \\"
 
 
-def _float(caption: str, alignment: str, content: list[str]) -> str:
-    lines = [
-        r"\begin{table}[htbp]",
-        r"\centering\small",
-        rf"\caption{{{escape(caption)}}}",
-        rf"\begin{{tabular}}{{{alignment}}}",
-        r"\toprule",
-        *content,
-        r"\bottomrule",
-        r"\end{tabular}",
-        r"\end{table}",
-    ]
-    return "\n".join(lines) + "\n"
+def _tabular(alignment: str, content: list[str]) -> list[str]:
+    opening = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule"]
+    return [*opening, *content, r"\bottomrule", r"\end{tabular}"]
+
+
+def _float(caption: str, content: list[str]) -> str:
+    opening = [r"\begin{table}[htbp]", r"\centering\small", rf"\caption{{{escape(caption)}}}"]
+    return "\n".join([*opening, *content, r"\end{table}"]) + "\n"

@@ -20,6 +20,7 @@ from nc_extension.report.drawing import (
     write_values,
 )
 from nc_extension.report.groups import Group, split
+from nc_extension.report.intervals import Estimate
 from nc_extension.report.study import Study
 
 READOUT_NAMES = {"head": "head (shallow)", "probe": "probe (deep)", "corrected": "corrected head"}
@@ -91,12 +92,17 @@ def accuracy_by_classes(study: Study, groups: list[Group]) -> Figure | None:
     figure, grid = panels(1, len(scenarios), sharey=True)
     for axes, (scenario, members) in zip(grid[0], scenarios.items(), strict=True):
         for group in members:
+            style = numbered(study.method(group).index) | {"label": line_name(study, group, groups)}
+            trials = [trial for trial in group.trials if trial.pooled_accuracies]
+            if not trials:
+                key(axes, f"{style['label']} (not recorded)", {"linestyle": "none"})
+                continue
             if scenario == "DIL":  # every task has the same labels
                 places = np.arange(1, group["n_tasks"] + 1)
             else:
-                places = np.mean([trial.classes_seen for trial in group.trials], axis=0)
-            style = numbered(study.method(group).index) | {"label": line_name(study, group, groups)}
-            points(axes, list(places), group.at_ends("head_pooled_accuracy"), **style)
+                places = np.mean([trial.classes_seen for trial in trials], axis=0)
+            by_task_end = np.column_stack([trial.pooled_accuracies for trial in trials])
+            points(axes, list(places), [Estimate.of(seeds) for seeds in by_task_end], **style)
         axes.set(title=scenario, xlabel="Domains seen" if scenario == "DIL" else "Classes seen")
         axes.locator_params(axis="x", integer=True, steps=[1, 2, 5, 10])
         axes.grid(color="0.92")

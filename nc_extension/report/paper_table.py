@@ -69,6 +69,8 @@ class PaperTable:
     def is_best(self, entry: Entry, column: str) -> bool:
         """Means that are printed alike are both the best. An entry with no rival is not."""
         block = next(block for block in self.blocks if entry in block)
+        if any(column not in rival.values for rival in block):  # that rival may be the best
+            return False
         scores = [_score(rival, column) for rival in block]
         known = [score for score in scores if score is not None]
         return len(known) > 1 and _score(entry, column) == max(known)

@@ -67,6 +67,17 @@ class Trial:
         return {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
 
     @property
+    def pooled_accuracies(self) -> list[float]:
+        """The head's pooled accuracy at each task's end, or nothing if the run has no Last.
+
+        If an earlier release began the run, only its summary has the first tasks' values.
+        """
+        for run in self.runs:
+            if "head_pooled_accuracy" in run.final and "pooled" in run.summary:
+                return np.array(run.summary["pooled"]["head"], dtype=float).tolist()
+        return []
+
+    @property
     def classes_seen(self) -> np.ndarray:
         """(n_tasks,): the number of classes that had been learned when each task ended."""
         config = self.first.config

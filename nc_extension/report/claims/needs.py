@@ -85,6 +85,12 @@ def twin(**changes: Any) -> Counterpart:
     return lambda study, group: study.twin(group, **changes)
 
 
+def damaged_without_replay(study: Study, group: Group) -> Group | None:
+    """Find the same setting without replay, if its features lose anything for a buffer to save."""
+    other = study.twin(group, buffer=0)
+    return other if other and other.final("forgetting_features").mean > 0 else None
+
+
 def weakest_decay(study: Study, group: Group) -> Group | None:
     weakest = min(study.differing_in(group, "optim_wd"), key=lambda other: other["optim_wd"])
     return None if weakest is group else weakest
