@@ -79,7 +79,8 @@ def _paper_table(table: PaperTable) -> str:
     tabular = _tabular("l" * len(names) + "r" * (1 + len(HEADINGS)), lines)
     label = "-".join(re.findall("[a-z0-9]+", f"{table.benchmark} {table.scenario}".lower()))
     tabular[-1] += "}"  # closes the box that shrinks
-    return _float(table.caption, [rf"\label{{tab:{label}}}", _SHRINK_TO_FIT, *tabular])
+    body = [rf"\label{{tab:{label}}}", r"\smallskip", _SHRINK_TO_FIT, *tabular]
+    return _float(table.caption, body)
 
 
 def _paper_row(table: PaperTable, entry: Entry) -> str:
