@@ -1,10 +1,11 @@
-"""The sentences that say which method is better, and why."""
+"""The sentences that say which method is better, why, and where each one forgets."""
 
 import math
 
 from nc_extension.report.baseline import Pair
 from nc_extension.report.groups import Group, split
 from nc_extension.report.intervals import Estimate, number
+from nc_extension.report.opening import opening_rows
 from nc_extension.report.study import Study
 
 
@@ -103,6 +104,12 @@ def _elsewhere(study: Study, pair: Pair, groups: list[Group]) -> str:
     ahead = sum(_difference(each, "head_accuracy").mean > 0 for each in shared)
     name = study.method(pair.group).name
     return f"The head of {name} is ahead at {ahead} of the {len(shared)} buffers that both ran."
+
+
+def losses(study: Study) -> list[tuple[Group, str]]:
+    """Say where each method forgets, at the buffer size that the methods are compared at."""
+    leading = [row for row in opening_rows(study) if row.leads]
+    return [(row.group, f"({row.setting}) {row.diagnosis.sentence}") for row in leading]
 
 
 def _signed(value: float) -> str:

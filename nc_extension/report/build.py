@@ -9,13 +9,13 @@ from matplotlib import rc_context
 
 from nc_extension.errors import InputError
 from nc_extension.report import answer, latex, notes, page, paper_table, summary
+from nc_extension.report.advice import advise
 from nc_extension.report.baseline import Pair, against_baseline
 from nc_extension.report.catalog import KINDS, OVERVIEW, Kind
 from nc_extension.report.claims import tables as claims
 from nc_extension.report.claims.judge import judge
 from nc_extension.report.drawing import STYLE
 from nc_extension.report.groups import split
-from nc_extension.report.opening import opening_rows
 from nc_extension.report.study import Study
 
 INTERVALS = "Means over seeds, ± half the width of Student's 95% interval."
@@ -31,8 +31,7 @@ def build_report(folder: Path, baseline: Sequence[str] = ()) -> str:
         name=folder.resolve().name,
         study=study,
         rankings=answer.rankings(study, pairs),
-        opening=opening_rows(study),
-        paper_tables=paper_table.paper_tables(study),
+        losses=answer.losses(study),
         tables={t: summary.headline_table(study, groups) for t, groups in study.benchmarks.items()},
         differences={
             title: summary.difference_table(study, own)
@@ -89,11 +88,12 @@ def _tables(content: page.Content, pairs: list[Pair]) -> dict[str, str]:
         f"{title}. Differences from the baseline in points, paired by seed. {INTERVALS}": table
         for title, table in content.differences.items()
     }
+    for_papers = paper_table.paper_tables(study)
     files = {
         "summary.csv": summary.as_csv(summary.full_table(study)),
         "summary.tex": latex.document(captioned),
-        "paper-table.csv": summary.as_csv(paper_table.as_frame(content.paper_tables)),
-        "paper-table.tex": latex.paper_document(content.paper_tables),
+        "paper-table.csv": summary.as_csv(paper_table.as_frame(for_papers)),
+        "paper-table.tex": latex.paper_document(for_papers),
         "claims.csv": summary.as_csv(claims.full_table(study, findings)),
         "claims.md": claims.markdown(study, findings),
     }
@@ -105,7 +105,10 @@ def _tables(content: page.Content, pairs: list[Pair]) -> dict[str, str]:
 def _terminal(content: page.Content, out: Path) -> str:
     blocks = [_plain(title, table) for title, table in content.tables.items()]
     blocks += [f"Less the baseline:\n{_plain(*each)}" for each in content.differences.items()]
-    diagnoses = [row.text for row in content.opening if row.leads]
+    diagnoses = [
+        f"{content.study.method(group).name} {sentence}\n  {advise(group).text}"
+        for group, sentence in content.losses
+    ]
     lines = [*diagnoses, *content.rankings, claims.tally(content.findings), *content.notes]
     return "\n\n".join([*blocks, INTERVALS, "\n".join([*lines, f"Report: {out / 'index.html'}"])])
 

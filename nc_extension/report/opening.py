@@ -10,6 +10,7 @@ from nc_extension.report.study import Study
 
 @dataclass(frozen=True)
 class OpeningRow:
+    group: Group
     method: str
     setting: str
     """Its scenario and buffer, after its benchmark if the report has several."""
@@ -17,10 +18,6 @@ class OpeningRow:
     advice: Advice
     leads: bool
     """True at the one buffer size that the report compares its methods at."""
-
-    @property
-    def text(self) -> str:
-        return f"{self.method} ({self.setting}) {self.diagnosis.sentence}\n  {self.advice.text}"
 
 
 @dataclass(frozen=True)
@@ -51,8 +48,15 @@ def opening_rows(study: Study) -> list[OpeningRow]:
     for groups in study.benchmarks.values():
         leading = study.at_one_buffer(groups)
         for group in groups:
-            names = study.method(group).name, _setting(study, group)
-            rows.append(OpeningRow(*names, Diagnosis.of(group), advise(group), group in leading))
+            row = OpeningRow(
+                group=group,
+                method=study.method(group).name,
+                setting=_setting(study, group),
+                diagnosis=Diagnosis.of(group),
+                advice=advise(group),
+                leads=group in leading,
+            )
+            rows.append(row)
     return rows
 
 

@@ -16,8 +16,8 @@ from nc_extension.report.diagnosis_figures import PART_COLOURS
 from nc_extension.report.drawing import colour
 from nc_extension.report.groups import Group
 from nc_extension.report.intervals import number
-from nc_extension.report.opening import BarScale, OpeningRow
-from nc_extension.report.paper_table import HEADINGS, PaperTable
+from nc_extension.report.opening import BarScale, opening_rows
+from nc_extension.report.paper_table import HEADINGS, paper_tables
 from nc_extension.report.study import Study
 
 DPI = 130
@@ -30,8 +30,7 @@ class Content:
     name: str
     study: Study
     rankings: list[str]
-    opening: list[OpeningRow]
-    paper_tables: list[PaperTable]
+    losses: list[tuple[Group, str]]
     tables: dict[str, pd.DataFrame]
     differences: dict[str, pd.DataFrame]
     findings: Findings
@@ -62,6 +61,8 @@ def render(content: Content, drawn: dict[Kind, list[Saved]]) -> str:
     kinds = {kind: saved for kind, saved in drawn.items() if kind is not OVERVIEW}
     return environment.get_template("page.html").render(
         **vars(content),
+        opening=opening_rows(study),
+        paper_tables=paper_tables(study),
         overviews={study.title(saved.groups[0]): saved for saved in drawn[OVERVIEW]},
         drawn={kind: saved for kind, saved in kinds.items() if saved},
         missing=[kind for kind, saved in kinds.items() if not saved],
