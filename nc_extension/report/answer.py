@@ -3,9 +3,10 @@
 import math
 
 from nc_extension.report.baseline import Pair
+from nc_extension.report.diagnosis import Diagnosis
 from nc_extension.report.groups import Group, split
 from nc_extension.report.intervals import Estimate, number
-from nc_extension.report.opening import opening_rows
+from nc_extension.report.opening import setting_of
 from nc_extension.report.study import Study
 
 
@@ -108,8 +109,11 @@ def _elsewhere(study: Study, pair: Pair, groups: list[Group]) -> str:
 
 def losses(study: Study) -> list[tuple[Group, str]]:
     """Say where each method forgets, at the buffer size that the methods are compared at."""
-    leading = [row for row in opening_rows(study) if row.leads]
-    return [(row.group, f"({row.setting}) {row.diagnosis.sentence}") for row in leading]
+    return [
+        (group, f"({setting_of(study, group)}) {Diagnosis.of(group).sentence}")
+        for groups in study.benchmarks.values()
+        for group in study.at_one_buffer(groups)
+    ]
 
 
 def _signed(value: float) -> str:

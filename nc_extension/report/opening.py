@@ -10,10 +10,8 @@ from nc_extension.report.study import Study
 
 @dataclass(frozen=True)
 class OpeningRow:
-    group: Group
     method: str
     setting: str
-    """Its scenario and buffer, after its benchmark if the report has several."""
     diagnosis: Diagnosis
     advice: Advice
     leads: bool
@@ -49,9 +47,8 @@ def opening_rows(study: Study) -> list[OpeningRow]:
         leading = study.at_one_buffer(groups)
         for group in groups:
             row = OpeningRow(
-                group=group,
                 method=study.method(group).name,
-                setting=_setting(study, group),
+                setting=setting_of(study, group),
                 diagnosis=Diagnosis.of(group),
                 advice=advise(group),
                 leads=group in leading,
@@ -60,7 +57,8 @@ def opening_rows(study: Study) -> list[OpeningRow]:
     return rows
 
 
-def _setting(study: Study, group: Group) -> str:
+def setting_of(study: Study, group: Group) -> str:
+    """Name a group's scenario and buffer, after its benchmark if the report has several."""
     words = [study.title(group)] if len(study.benchmarks) > 1 else []
     words.append(group.scenario)
     if group.buffer.known:
