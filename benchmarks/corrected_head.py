@@ -15,14 +15,14 @@ import torch
 
 from nc_extension.config import Settings
 from nc_extension.config.identity import run_name
+from nc_extension.inputs.features_file import read_features
+from nc_extension.inputs.from_arrays import to_snapshot
 from nc_extension.measure.linear import Linear
 from nc_extension.measure.samples import Samples
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.readouts.probes import converged_probe
-from nc_extension.report.load import RunRecord, find_runs
+from nc_extension.report.runs.load import RunRecord, find_runs
 from nc_extension.store.checkpoint import Checkpoint
-from nc_extension.store.features_file import read_features
-from nc_extension.store.from_arrays import to_snapshot
 from nc_extension.sweep import local
 from nc_extension.sweep.plan import Job
 from nc_extension.sweep.sweep import run_sweep

@@ -5,12 +5,13 @@ It reads each preset's own dataset. Steps are those of the second task, with a 1
 
 import sys
 import time
+from dataclasses import replace
 
 from benchmarks import ratio
 from nc_extension.config import resolve
-from nc_extension.train.keeper import Keeper
-from nc_extension.train.learner import Learner
-from nc_extension.train.setup import Setup
+from nc_extension.hosts.setup import Setup
+from nc_extension.methods.base import Method
+from nc_extension.methods.er_keep import ErKeep
 
 ROUNDS, STEPS = 9, 20
 
@@ -21,22 +22,23 @@ def main(presets: list[str]) -> None:
     for preset in presets:
         n_iters = (ROUNDS + 1) * STEPS
         setup = Setup.load(resolve(preset=preset, buffer_percent=1, n_iters=n_iters, device="cpu"))
-        shared = setup.preprocess, setup.stream, setup.settings
-        keeper, plain = Keeper(setup.network(), *shared), Learner(setup.network(), *shared)
+        keeping = replace(setup, settings=replace(setup.settings, model="er_keep"))
+        keeper, plain = keeping.method(setup.network()), setup.method(setup.network())
+        assert isinstance(keeper, ErKeep)
         keeper.begin_task(1)
         plain.begin_task(1)
-        rounds = [(_seconds(keeper), _seconds(plain)) for _ in range(ROUNDS + 1)]
+        rounds = [(_seconds(keeper, turn), _seconds(plain, turn)) for turn in range(ROUNDS + 1)]
         step = ratio(*zip(*rounds[1:], strict=True))  # the first round warms up
         copy = sum(tensor.nbytes for tensor in keeper.previous.state_dict().values())
-        extra = copy + sum(t.nbytes for t in (keeper.projection, *keeper.head.buffers()))
+        extra = copy + sum(t.nbytes for t in (keeper.recovery.projection, *keeper.head.buffers()))
         images = extra // setup.stream.train.store[0].nbytes
         print(f"| `{preset}` | {step} | {extra // 1000:,} | {copy // 1000:,} | {images:,} |")
 
 
-def _seconds(learner: Learner) -> float:
+def _seconds(method: Method, turn: int) -> float:
     start = time.process_time()
-    for _ in range(STEPS):
-        learner.step()
+    for index in range(turn * STEPS, (turn + 1) * STEPS):
+        method.step(index)
     return time.process_time() - start
 
 

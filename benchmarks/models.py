@@ -37,7 +37,7 @@ FLAGS = {
     r"twf": "--der_alpha 0.3 --der_beta 0.5 --lambda_fp 0.01",
 }
 """What models require, or what keeps them short, by the start of their names."""
-PRELOAD = ["torch._dynamo", "timm", "kornia", "sklearn.datasets", "nc_extension.train.trainer"]
+PRELOAD = ["torch._dynamo", "timm", "kornia", "sklearn.datasets", "nc_extension.methods.trainer"]
 
 
 def main() -> None:

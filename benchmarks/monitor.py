@@ -9,10 +9,10 @@ import torch
 
 from benchmarks import Clock, Row, ratio
 from nc_extension.config import resolve
+from nc_extension.hosts.setup import Setup
+from nc_extension.methods.trainer import Trainer
 from nc_extension.readouts import corrected
 from nc_extension.readouts.base import Context
-from nc_extension.train.setup import Setup
-from nc_extension.train.trainer import Trainer
 
 
 def compare(root: Path, clock: Clock, rounds: int) -> Iterator[Row]:
@@ -22,7 +22,7 @@ def compare(root: Path, clock: Clock, rounds: int) -> Iterator[Row]:
     def last_task(**settings: Any) -> Trainer:
         settings |= {"run_dir": str(root / "unused"), "threads": clock.threads}
         setup = Setup.load(resolve(data_root=str(root), device=str(device), **settings))
-        run = Trainer(setup, setup.network())
+        run = setup.trainer(setup.network())
         run.recorder.task = setup.stream.n_tasks - 1
         return run
 
@@ -35,8 +35,8 @@ def compare(root: Path, clock: Clock, rounds: int) -> Iterator[Row]:
 
 def _statistics(run: Trainer, clock: Clock, rounds: int) -> Row:
     inside: list[float] = []
-    run.learner.net.register_forward_pre_hook(lambda *_: inside.append(-clock.now()))
-    run.learner.net.register_forward_hook(lambda *_: inside.append(clock.now()))
+    run.method.net.register_forward_pre_hook(lambda *_: inside.append(-clock.now()))
+    run.method.net.register_forward_hook(lambda *_: inside.append(clock.now()))
     totals, forwards = [], []
     for _ in range(1 + rounds):
         inside.clear()
@@ -51,20 +51,20 @@ def _statistics(run: Trainer, clock: Clock, rounds: int) -> Row:
 
 def _correction(run: Trainer, clock: Clock, rounds: int) -> Row:
     """Updates on all five tasks, against their training, of which a fifteenth is timed."""
-    learner, monitor = run.learner, run.recorder.monitor
+    method, monitor = run.method, run.recorder.monitor
     assert monitor is not None
     updates, training = [0.0] * (1 + rounds), [0.0] * (1 + rounds)
     for turn in range(1 + rounds):
         state: dict[str, Any] = {}
-        for task in range(run.setup.stream.n_tasks if turn else 2):
-            learner.begin_task(task)
+        for task in range(method.stream.n_tasks if turn else 2):
+            method.begin_task(task)
             start = clock.now()
-            for _ in range(learner.steps_per_task // 15):
-                learner.step()
+            for index in range(method.steps_per_task // 15):
+                method.step(index)
             middle = clock.now()
-            observed = monitor.observed(task, learner.buffer.during(task))
+            observed = monitor.observed(task, method.buffer.during(task))
             assert isinstance(observed, torch.Tensor)
-            context = Context("cil", task, "paper", learner.device, state=state)
+            context = Context("cil", task, "paper", method.device, state=state)
             corrected.fit(context, monitor.inputs(task, observed))
             training[turn] += 15 * (middle - start)
             updates[turn] += clock.now() - middle

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
 from benchmarks import Clock, Row, ratio, synthetic
+from nc_extension.classifiers import logistic
+from nc_extension.inputs.features_file import read_features
+from nc_extension.inputs.from_arrays import to_snapshot
 from nc_extension.measure.linear import Linear
-from nc_extension.readouts import logistic
 from nc_extension.readouts.probes import C, converged_probe, paper_probe
-from nc_extension.store.features_file import read_features
-from nc_extension.store.from_arrays import to_snapshot
 
 
 def compare(path: Path | None, clock: Clock, rounds: int) -> Iterator[Row]:

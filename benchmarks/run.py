@@ -8,9 +8,8 @@ from unittest.mock import patch
 
 from benchmarks import Clock, Row
 from nc_extension.config import resolve
+from nc_extension.hosts.setup import Setup
 from nc_extension.monitor import recorder
-from nc_extension.train.setup import Setup
-from nc_extension.train.trainer import Trainer
 
 STEPS = 201
 """Of each task of a shortened run. It takes the statistics twice."""
@@ -49,7 +48,7 @@ def _timed(
             setup.settings, n_iters=n_iters, n_epochs=None, nc_every=nc_every, run_dir=folder
         )
         setup = replace(setup, settings=settings)
-        with Trainer(setup, setup.network()) as run:
+        with setup.trainer(setup.network()) as run:
             timed = clock.timing(statistics)(run.recorder._in_training)
             run.recorder._in_training = timed  # type: ignore[method-assign]
             for _ in range(1 if warm_up else setup.stream.n_tasks):

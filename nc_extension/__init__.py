@@ -6,28 +6,36 @@ They load on first use, so that importing the package costs Mammoth's other runs
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from nc_extension import compat
+
 if TYPE_CHECKING:
     from nc_extension.analysis import analyze
+    from nc_extension.classifiers.corrected import CorrectedClassifier
+    from nc_extension.classifiers.recovery import RecoveryLoss
     from nc_extension.errors import InputError
     from nc_extension.hosts.attached import attach
     from nc_extension.hosts.saved import analyze_tasks
     from nc_extension.measure.values import Undefined
-    from nc_extension.report.load import load_metrics, load_runs
+    from nc_extension.methods.trained import load_model
+    from nc_extension.report.runs.load import load_metrics, load_runs
     from nc_extension.store.corrected_file import load_corrected_head
-    from nc_extension.train.trained import load_model
 
 _HOMES = {
+    "CorrectedClassifier": "classifiers.corrected",
     "InputError": "errors",
+    "RecoveryLoss": "classifiers.recovery",
     "Undefined": "measure.values",
     "analyze": "analysis",
     "analyze_tasks": "hosts.saved",
     "attach": "hosts.attached",
     "load_corrected_head": "store.corrected_file",
     "load_metrics": "report.load",
-    "load_model": "train.trained",
+    "load_model": "methods.trained",
     "load_runs": "report.load",
 }
 __all__ = list(_HOMES)
+
+compat.install()
 
 
 def __getattr__(name: str) -> Any:

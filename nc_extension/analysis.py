@@ -7,12 +7,12 @@ from typing import Any
 
 from nc_extension.config import Settings
 from nc_extension.errors import InputError
+from nc_extension.inputs.features_file import read_features, with_given
+from nc_extension.inputs.from_arrays import to_snapshot
 from nc_extension.measure.values import Metrics, Undefined
 from nc_extension.readouts.base import Context
 from nc_extension.readouts.scoring import measure_all
 from nc_extension.readouts.table import chosen
-from nc_extension.store.features_file import read_features, with_given
-from nc_extension.store.from_arrays import to_snapshot
 
 
 def analyze(

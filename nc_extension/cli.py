@@ -10,7 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from nc_extension.config import resolve
-from nc_extension.config.flags import Parser, add_settings, given_settings, normalise
+from nc_extension.config.flags import (
+    Parser,
+    add_settings,
+    describe_method,
+    given_settings,
+    normalise,
+    parse_method_flags,
+)
 from nc_extension.errors import InputError, report_errors
 from nc_extension.files import remembering, strict
 
@@ -28,11 +35,12 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _dispatch(argv: list[str]) -> None:
-    parser = _parser()
+    parser = _parser(argv)
     argv = normalise(argv, also=_flags_of(parser))
     if argv[:1] == ["sweep"]:  # its other flags belong to the runs
-        options, flags = parser.parse_known_args(argv)
-        _sweep(options, flags)
+        _sweep(*parser.parse_known_args(argv))
+    elif argv[:1] == ["train"]:  # its other flags are the method's own
+        _train(*parser.parse_known_args(argv))
     else:
         options = parser.parse_args(argv)
         options.run(options)
@@ -52,14 +60,14 @@ def _path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111  # Path's raises for an unknown ~user
 
 
-def _parser() -> Parser:
+def _parser(argv: list[str]) -> Parser:
     parser = Parser(prog="nc-extension", description="Shallow and deep forgetting, measured.")
     parser.add_argument("--version", action="version", version=version("nc-extension"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    train = commands.add_parser("train", help="run er_nc in the built-in loop")
+    train = commands.add_parser("train", help="run one of our methods in the built-in loop")
     add_settings(train)
-    train.set_defaults(run=_train)
+    describe_method(train, argv if argv[:1] == ["train"] else [])
 
     analyze = commands.add_parser(
         "analyze", help="every metric of a features file, or forgetting from one for each task"
@@ -114,8 +122,12 @@ def _parser() -> Parser:
     return parser
 
 
-def _train(options: argparse.Namespace) -> None:
-    settings = resolve(**given_settings(options))
+def _train(options: argparse.Namespace, flags: list[str]) -> None:
+    given, prog = given_settings(options), "nc-extension train"
+    own, rest = parse_method_flags(given, flags, prog)
+    if rest:
+        raise InputError(f"unrecognized arguments: {' '.join(rest)}; see {prog} --help")
+    settings = resolve(**given, **own)
     from nc_extension.hosts.builtin import train
     from nc_extension.monitor.console import closing_text
 

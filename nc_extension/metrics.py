@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nc_extension.data.labels import as_array, column, distinct_labels, find
 from nc_extension.errors import InputError
+from nc_extension.inputs.from_arrays import as_matrix
+from nc_extension.inputs.labels import as_array, column, distinct_labels, find
 from nc_extension.measure import collapse, gaps, separability
 from nc_extension.measure.geometry import Classes, Geometry
 from nc_extension.measure.moments import centre, pairs_within
 from nc_extension.measure.samples import Samples
-from nc_extension.store.from_arrays import as_matrix
 
 Array = Any
 """A tensor on any device, a NumPy array, or nested lists."""

@@ -570,10 +570,10 @@ def cka(cases):
     return values | {None: mean(values.values())}
 
 
-def carried_statistics(cases):
+def corrected_statistics(cases):
     """The corrected head's cell means and shared covariance, by docs/er-keep.md, from the
     features of the same samples at the end of each task."""
-    means, covariance = np.zeros((0, cases[0].x.shape[1])), 0
+    means, covariance, missed = np.zeros((0, cases[0].x.shape[1])), 0, 0
     for task, case in enumerate(cases):
         if task:
             current, stored = case.t == task, case.is_observed & (case.t < task)
@@ -584,7 +584,12 @@ def carried_statistics(cases):
             matrix, error = np.eye(len(drift.coef_)) + drift.coef_, new - old - drift.predict(old)
             means = means + drift.predict(means)
             covariance = matrix @ covariance @ matrix.T
-            covariance += np.cov(error.T, aweights=weights, bias=True) / 2
+            residual = np.cov(error.T, aweights=weights, bias=True)
+            covariance += residual / 2
+            missed = max(missed, residual.trace() / new[current | stored].var(0).sum())
+            if new.shape[1] < 128 and missed > 0.05:
+                pairs = sorted(set(zip(case.t[stored], case.y[stored], strict=True)))
+                means += [error[stored & (case.t == t) & (case.y == y)].mean(0) for t, y in pairs]
         cells = case.cells([task])
         own = np.average([c.covariance for c in cells], 0, [len(c.samples) for c in cells])
         covariance = (len(means) * covariance + len(cells) * own) / (len(means) + len(cells))

@@ -9,8 +9,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import NearestCentroid
 
 from nc_extension import analyze, metrics
+from nc_extension.classifiers import logistic
 from nc_extension.measure.moments import group_means
-from nc_extension.readouts import logistic, probes
+from nc_extension.readouts import probes
 from nc_extension.readouts.lda import shared_covariance
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")

@@ -11,9 +11,9 @@ from pytest import approx
 from safetensors.torch import save_file
 
 from nc_extension import InputError, analyze
+from nc_extension.inputs.from_arrays import to_snapshot
 from nc_extension.readouts import lda, pictures
 from nc_extension.readouts.base import Context
-from nc_extension.store.from_arrays import to_snapshot
 
 
 @pytest.mark.parametrize("scenario", ["cil", "til", "dil"])

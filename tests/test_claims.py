@@ -16,8 +16,8 @@ from nc_extension.report.claims.judge import judge
 from nc_extension.report.claims.paper import CLAIMS
 from nc_extension.report.claims.rule import Region
 from nc_extension.report.claims.tables import full_table, markdown
-from nc_extension.report.intervals import Estimate
-from nc_extension.report.study import Study
+from nc_extension.report.runs.intervals import Estimate
+from nc_extension.report.runs.study import Study
 
 SETTINGS = [
     *({"scenario": s, "buffer_percent": b} for s in ("cil", "til", "dil") for b in (0, 5)),
@@ -137,6 +137,49 @@ def test_effects_are_paired_over_the_shared_seeds(tmp_path):
     interval = stats.ttest_rel([1.5, 5.6, 9.4], [1, 5, 9]).confidence_interval()
     assert (row.effect, row.low, row.high) == approx((0.5, *interval))
     assert (row.verdict, row.n_seeds, row.setting) == ("holds", 3, "er_nc, CIL, buffer 5%")
+
+
+def two_seeds(folder, values, **settings):
+    for seed in (1, 2):
+        write_run(folder / f"{[*settings.values()]}-{seed}", values, seed=seed, **settings)
+
+
+@pytest.mark.parametrize(("left", "verdict"), [(9.9, "holds"), (10.1, "fails")])
+def test_to_prevent_is_to_remove_half(tmp_path, left, verdict):
+    names = ("deep_forgetting", "forgetting_features", "probe_all_forgetting")
+    two_seeds(tmp_path, dict.fromkeys(names, 20), buffer_percent=0)
+    two_seeds(tmp_path, dict.fromkeys(names, left), buffer_percent=5)
+    claims = ["small-buffer-deep", "small-buffer-features", "small-buffer-deep-all"]
+    rows = table_of(tmp_path).loc[claims]
+    assert (rows.verdict.tolist(), rows.effect.tolist()) == ([verdict] * 3, approx([left - 10] * 3))
+
+
+@pytest.mark.parametrize(("excess", "verdict"), [(-0.01, "holds"), (0.01, "fails")])
+def test_negligible_is_3_points_or_20_percent(tmp_path, excess, verdict):
+    values = {"shallow_forgetting": 13 + excess, "deep_forgetting": 10}
+    two_seeds(tmp_path, values, buffer_percent=100)
+    two_seeds(tmp_path, {"mean_norm_observed": [100, 110, 120 + excess]}, scenario="dil")
+    assert table_of(tmp_path).loc[["gap-closes", "norms-level"]].verdict.tolist() == [verdict] * 2
+
+
+def test_no_claim_has_a_tolerance_of_its_own():
+    bounds = {abs(bound) for claim in CLAIMS for bound in (claim.region.low, claim.region.high)}
+    assert bounds == {0, 0.5, 3, 20, np.inf}  # ranks are whole numbers, so within 0.5 is equal
+
+
+@pytest.mark.parametrize(
+    ("claim", "tested", "untested"),
+    [
+        ("small-buffer-deep", [0.1, 10], [10.1, 100]),
+        ("gap", [49.9], [50, 100]),
+        ("gap-closes", [100], [99.9]),
+    ],
+)
+def test_which_buffers_can_test_a_claim(tmp_path, claim, tested, untested):
+    for percent in (0, *tested, *untested):
+        two_seeds(tmp_path, {}, buffer_percent=percent)
+    (findings,) = (found for c, found in judge(Study.load(tmp_path)).items() if c.name == claim)
+    assert [f.group.buffer.percent for f in findings if f.group.buffer.percent] == tested
 
 
 def test_competition_does_not_count_against_a_small_buffer_in_the_feature_part(tmp_path):

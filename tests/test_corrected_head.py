@@ -1,24 +1,22 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
-from helpers import quick, run, same_tensors, summary
+from helpers import blobs, quick, run, same_tensors, summary
 from pytest import approx
 from safetensors.torch import load_file
-from sklearn.linear_model import Ridge
 
-from nc_extension import InputError, load_corrected_head, load_model
-from nc_extension.measure.samples import Samples
-from nc_extension.readouts import memory
-from nc_extension.readouts.corrected import fit_head
-from nc_extension.train.setup import Setup
-from nc_extension.train.trainer import Trainer
+from nc_extension import CorrectedClassifier, InputError, attach, load_corrected_head, load_model
+from nc_extension.classifiers.corrected import DOUBTFUL
+from nc_extension.hosts.setup import Setup
 
 
 def corrected_head_after(folder, corrupt, options):
     setup = Setup.load(quick(run_dir=str(folder), **options))
-    with Trainer(setup, setup.network()) as active:
+    with setup.trainer(setup.network()) as active:
         for task in range(setup.stream.n_tasks):
-            corrupt(setup.stream, active.learner.buffer.during(task), task)
+            corrupt(setup.stream, active.method.buffer.during(task), task)
             active.begin_task()
             while active.steps_left:
                 active.take_step()
@@ -45,7 +43,7 @@ def test_it_never_sees_test_data_or_past_data_outside_the_buffer(tmp_path, optio
 
 
 @pytest.mark.parametrize(
-    ("scenario", "percent", "gain"), [("cil", 0, 20), ("cil", 1, 10), ("til", 1, -1), ("dil", 1, 0)]
+    ("scenario", "percent", "gain"), [("cil", 0, 20), ("cil", 1, 10), ("til", 0, 3), ("dil", 1, 0)]
 )
 def test_it_wins_back_accuracy_and_predicts_from_python(tmp_path, scenario, percent, gain):
     options = {"scenario": scenario, "buffer_percent": percent, "n_iters": 200, "nc_every": 0}
@@ -63,32 +61,83 @@ def test_it_wins_back_accuracy_and_predicts_from_python(tmp_path, scenario, perc
             load_corrected_head(folder).predict(torch.zeros(1, 128))
 
 
-def test_drift_is_weighted_ridge_towards_the_identity():
-    rng = np.random.default_rng(0)
-    old, new, in_buffer = rng.normal(size=(60, 5)), rng.normal(size=(60, 5)), np.arange(60) < 10
-    weights = np.where(in_buffer, memory.BUFFER_WEIGHT / (10 + memory.HALF_TRUST), 1 / 50)
-    weights /= weights.sum()
-    alpha = memory.RIDGE * np.cov(old.T, aweights=weights, bias=True).diagonal().mean()
-    reference = Ridge(alpha).fit(old, new - old, sample_weight=weights)
-    drift = memory.Drift.fit(*map(torch.tensor, (old, new, in_buffer)))
-    assert drift.matrix.numpy() == approx(reference.coef_.T + np.eye(5))
-    assert drift.offset.numpy() == approx(reference.intercept_)
+@pytest.mark.parametrize(
+    ("width", "changes"),
+    [
+        (2, {}),
+        (10, {}),
+        (2, {"buffer_percent": 1}),
+        (2, {"buffer_percent": 100}),
+        (2, {"scenario": "dil"}),
+        (2, {"scenario": "til", "buffer_percent": 0}),
+    ],
+    ids=str,
+)
+def test_narrow_features_do_not_put_it_below_the_trained_head(tmp_path, width, changes):
+    options = {"bottleneck_dim": width, "n_iters": 200, "nc_every": 0} | changes
+    accuracy = summary(run(tmp_path, corrected_head=True, **options))["accuracy"]
+    assert np.mean(accuracy["corrected"][-1]) > np.mean(accuracy["head"][-1]) - 2
 
 
-def test_statistics_follow_an_affine_drift():
+def test_er_keep_with_narrow_features_keeps_up_with_er_nc(tmp_path):
+    def accuracy(model):
+        folder = run(tmp_path / model, model=model, bottleneck_dim=10, n_iters=200, nc_every=0)
+        return np.mean(summary(folder)["accuracy"]["head"][-1])
+
+    assert accuracy("er_keep") > accuracy("er_nc")
+
+
+@pytest.mark.parametrize("options", [{"corrected_head": True}, {"model": "er_keep"}])
+def test_a_resumed_run_remembers_that_its_drift_map_failed(tmp_path, options):
+    options = options | {"bottleneck_dim": 2, "n_tasks": 3, "n_iters": 200, "nc_every": 0}
+    setup = Setup.load(quick(run_dir=str(tmp_path / "broken"), **options))
+    with setup.trainer(setup.network()) as active:
+        for _ in range(2):
+            active.begin_task()
+            while active.steps_left:
+                active.take_step()
+            active.end_task()
+    saved = load_file(tmp_path / "broken" / "checkpoint.safetensors")
+    assert [value > DOUBTFUL for name, value in saved.items() if "drift_error" in name] == [True]
+    broken, whole = (run(tmp_path / name, **options) for name in ("broken", "whole"))
+    assert same_tensors(*(load_file(f / "checkpoint.safetensors") for f in (broken, whole)))
+
+
+def attached(**settings):
     torch.manual_seed(0)
-    labels, matrix = torch.arange(400) % 2, torch.eye(4) + 0.3 * torch.randn(4, 4)
-    past, current = torch.randn(400, 4) + 3 * labels[:, None], torch.randn(300, 4)
-    drift = memory.Drift.fit(current, current @ matrix + 7, torch.zeros(300, dtype=torch.bool))
-    carried = memory.Memory.of(Samples(past, labels, 0 * labels)).carried(drift)
-    truth = memory.Memory.of(Samples(past @ matrix + 7, labels, 0 * labels))
-    torch.testing.assert_close(vars(carried), vars(truth), atol=0.01, rtol=0)
-
-
-def test_dead_features_give_a_finite_head():
-    dead = Samples(torch.zeros(6, 3), torch.arange(6) % 2, torch.zeros(6).long())
-    drift = memory.Drift.fit(dead.features, dead.features, dead.labels == 0)
-    head = fit_head(
-        memory.Memory.of(dead).carried(drift), dead, torch.Generator(), multi_head=False
+    arrays = blobs()
+    train, test = (
+        [torch.tensor(arrays[f"{split}_{key}"]) for key in ("features", "labels", "tasks")]
+        for split in ("train", "test")
     )
-    assert head.probabilities(dead.features).numpy() == approx(0.5)
+    model = torch.nn.Sequential(torch.nn.Linear(12, 6), torch.nn.Linear(6, 9)).double()
+    return model, test, attach(model, "1", tuple(train), tuple(test), "run", **settings)
+
+
+def test_the_monitors_classifier_is_live_and_is_the_users_to_change():
+    model, (x, y, tasks), monitor = attached(corrected_head=True)
+    classifier = monitor.corrected
+    with monitor:
+        for task in range(3):
+            model[0].weight.data += 0.05 * torch.randn(6, 12)
+            measured = monitor.end_task()["corrected_pooled_accuracy", None]
+            logits = classifier(model[0](x[tasks <= task]))
+            assert logits.shape[1] == 3 * (task + 1)
+            assert 100 * (logits.argmax(1) == y[tasks <= task]).double().mean() == approx(measured)
+            assert measured > 70
+            kept = copy.deepcopy(classifier.state_dict())
+            classifier.half().means.zero_()
+    assert monitor.corrected is classifier
+    loaded = CorrectedClassifier(6)
+    loaded.load_state_dict(kept)
+    assert torch.equal(loaded.weight, load_corrected_head("run").weight)
+
+
+def test_the_monitor_says_why_it_has_no_classifier():
+    with pytest.raises(InputError, match="corrected_head=True"):
+        _ = attached()[2].corrected
+    with attached(corrected_head=True)[2] as monitor:
+        monitor.end_task()
+        monitor.end_task(buffer=None)
+        with pytest.raises(InputError, match="buffer was given as unknown"):
+            _ = monitor.corrected

@@ -9,11 +9,10 @@ import pytest
 from helpers import ROOT, flags, metrics, quick, run, same_run, summary
 
 from nc_extension import InputError, load_runs
+from nc_extension.hosts.setup import Setup
 from nc_extension.store.checkpoint import Checkpoint
 from nc_extension.store.metrics_file import MetricsFile, by_step, read_rows, rows_before
 from nc_extension.sweep.plan import Job
-from nc_extension.train.setup import Setup
-from nc_extension.train.trainer import Trainer
 
 SHORT = {"n_classes": 4, "n_tasks": 2, "n_iters": 6, "nc_every": 2, "checkpoint_every": 0}
 (RELEASED_KILLED,) = (ROOT / "tests/released/runs").glob("*-til-*")
@@ -54,7 +53,7 @@ def made(tmp_path_factory):
     folder = tmp_path_factory.mktemp("made")
     run(folder / "whole", **SHORT)
     setup = Setup.load(quick(run_dir=str(folder / "stopped"), **SHORT))
-    with pytest.raises(KeyboardInterrupt), Trainer(setup, setup.network()) as active:
+    with pytest.raises(KeyboardInterrupt), setup.trainer(setup.network()) as active:
         for task in range(2):
             active.begin_task()
             while active.steps_left:

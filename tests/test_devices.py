@@ -10,12 +10,10 @@ from helpers import ROOT, blobs, quick, run, summary
 from torch import nn
 
 import nc_extension as nc
+from nc_extension.classifiers import logistic
 from nc_extension.data.preprocess import Preprocess
+from nc_extension.hosts.setup import Setup
 from nc_extension.nets.device import fast_kernels
-from nc_extension.readouts import logistic
-from nc_extension.train.learner import Learner
-from nc_extension.train.setup import Setup
-from nc_extension.train.trainer import Trainer
 
 META = torch.device("meta")
 
@@ -27,11 +25,11 @@ def test_a_step_stays_on_the_device_and_reads_nothing_back(scenario, data_fits):
     setup = Setup.load(quick(backbone="resnet18", augment=True, scenario=scenario, batch_size=8))
     stream = setup.stream.on(META) if data_fits else setup.stream
     preprocess = Preprocess(setup.preprocess.recipe, channels_last=True).to(META)
-    learner = Learner(setup.network().to(META), preprocess, stream, setup.settings)
-    learner.begin_task(1)
-    learner.step()
-    assert all(p.grad.device == META for p in learner.net.parameters())
-    assert learner._rows.device == stream.train.store.device
+    method = replace(setup, preprocess=preprocess, stream=stream).method(setup.network().to(META))
+    method.begin_task(1)
+    method.step(0)
+    assert all(p.grad.device == META for p in method.net.parameters())
+    assert method._rows.device == stream.train.store.device
 
 
 @pytest.mark.parametrize("scenario", ["cil", "til"])
@@ -52,12 +50,11 @@ def test_one_graph_serves_every_task(scenario, monkeypatch):
     setup = Setup.load(quick(backbone="small-cnn", augment=True, scenario=scenario, compile=True))
     losses = []
     for settings in (setup.settings, replace(setup.settings, compile=False)):
-        learner = Learner(setup.network(), setup.preprocess, setup.stream, settings)
+        method = replace(setup, settings=settings).method(setup.network())
         for task in range(5):
-            learner.begin_task(task)
-            learner.step()
-            learner.step()
-        losses.append(learner.losses)
+            method.begin_task(task)
+            last_two = [method.step(0), method.step(1)]
+        losses.append(torch.stack(last_two))
     assert len(graphs) == 1
     assert torch.equal(*losses)
 
@@ -140,7 +137,7 @@ def test_analyze_fits_its_probe_in_full_precision(tf32, monkeypatch):
 def test_a_long_run_on_a_cpu_is_announced_before_its_first_step(capsys, n_iters, warns):
     options = {"dataset": "digits", "backbone": "small-cnn", "n_iters": n_iters}
     setup = Setup.load(quick(preset="cifar100", run_dir="run", **options))
-    with Trainer(setup, setup.network()):
+    with setup.trainer(setup.network()):
         assert ("On this CPU the run will take about" in capsys.readouterr().err) == warns
 
 

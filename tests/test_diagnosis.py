@@ -11,10 +11,10 @@ from planted import planted
 from pytest import approx
 
 import nc_extension as nc
-from nc_extension.report import diagnosis_figures, overview
-from nc_extension.report.advice import advise
-from nc_extension.report.diagnosis import Diagnosis
-from nc_extension.report.study import Study
+from nc_extension.report.figures import accuracy, forgetting
+from nc_extension.report.findings.advice import advise
+from nc_extension.report.findings.diagnosis import Diagnosis
+from nc_extension.report.runs.study import Study
 
 NAN = float("nan")
 
@@ -128,7 +128,7 @@ def test_the_bars_open_the_page_on_one_scale_and_agree_with_the_figure(cli, tmp_
     assert [part for part, *_ in drawn] == 2 * ["features", "competition", "head"]
     assert page.index('class="bar"') < page.index('class="answer"') < page.index("<table")
     study = Study.load(tmp_path)
-    (axes,) = diagnosis_figures.parts(study, study.groups).axes
+    (axes,) = forgetting.parts(study, study.groups).axes
     assert [(bar.get_x(), bar.get_width()) for bar in axes.patches] == expected
     assert [bar.get_label() for bar in axes.patches] == [part for part, *_ in drawn]
 
@@ -209,7 +209,7 @@ def test_the_bias_is_what_the_head_gives_the_newest_task_beyond_the_probe(tmp_pa
         "A bias towards the newest task can explain up to 12.3 of those points: the head gives "
         "that task 30% of a past task's test samples, and the probe 10%."
     ) in advise(study.groups[0]).text
-    figure = diagnosis_figures.confusion(study, study.groups)
+    figure = forgetting.confusion(study, study.groups)
     for axes, shares in zip(figure.axes, (head, probe), strict=False):
         np.testing.assert_allclose(axes.images[0].get_array(), 100 * np.array(shares))
 
@@ -251,7 +251,7 @@ def test_runs_of_an_earlier_release_take_nothing_from_the_line_of_the_others(tmp
     summary = json.loads((resumed / "summary.json").read_text())
     (resumed / "summary.json").write_text(json.dumps(summary | {"pooled": {"head": [80, 60, 40]}}))
     study = Study.load(tmp_path)
-    (axes,) = overview.accuracy_by_classes(study, study.groups).axes
+    (axes,) = accuracy.accuracy_by_classes(study, study.groups).axes
     assert {line.get_label(): line.get_xydata().tolist() for line in axes.lines} == {
         "er_nc": [[3, 80], [6, 60], [9, 40]],
         "der (not recorded)": [],
@@ -264,7 +264,7 @@ def test_accuracy_is_drawn_against_the_classes_that_each_task_brought(tmp_path):
         files = planted(classes=(6, 2, 2), spread=2, bias=bias)
         pooled[model] = nc.analyze_tasks(files, model, model=model).summary["pooled"]["head"]
     study = Study.load(tmp_path)
-    (axes,) = overview.accuracy_by_classes(study, study.groups).axes
+    (axes,) = accuracy.accuracy_by_classes(study, study.groups).axes
     assert {line.get_label(): list(line.get_ydata()) for line in axes.lines} == {
         model: approx(values) for model, values in pooled.items()
     }

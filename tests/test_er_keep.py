@@ -1,28 +1,33 @@
 import numpy as np
 import pytest
 import torch
-from helpers import MAIN, flags, metrics, printed, quick, run, same_run, summary, weights
+from helpers import (
+    MAIN,
+    flags,
+    metrics,
+    printed,
+    quick,
+    run,
+    same_run,
+    same_tensors,
+    summary,
+    weights,
+)
 from pretend import Pretend
 from pytest import approx
-from sklearn.decomposition import PCA
-from sklearn.metrics import r2_score
 
 from nc_extension import InputError, load_corrected_head, load_model
-from nc_extension.measure.samples import Samples
-from nc_extension.readouts.memory import Drift
-from nc_extension.train.keeper import replay_slots, unrecovered
-from nc_extension.train.setup import Setup
-from nc_extension.train.shapes import RANK, ShapedMemory
-from nc_extension.train.trainer import Trainer
+from nc_extension.hosts.setup import Setup
+from nc_extension.methods.er_keep import replay_slots
 
 KEEP = {"model": "er_keep", "n_classes": 6, "n_tasks": 3, "bottleneck_dim": 20, "nc_every": 0}
 
 
 @pytest.fixture(autouse=True)
-def few_stand_ins(monkeypatch, request):
+def few_synthetic_features(monkeypatch, request):
     if not request.node.get_closest_marker("mammoth"):
-        monkeypatch.setattr("nc_extension.train.shapes.TOTAL_DRAWS", 0)
-        monkeypatch.setattr("nc_extension.readouts.corrected.ITERATIONS", 8)
+        monkeypatch.setattr("nc_extension.classifiers.sampling.TOTAL_DRAWS", 0)
+        monkeypatch.setattr("nc_extension.classifiers.fitting.ITERATIONS", 8)
         monkeypatch.setattr("nc_extension.store.board.Board.pictures", lambda *_: None)
 
 
@@ -62,7 +67,7 @@ def test_it_resumes_exactly_between_and_within_tasks(tmp_path, stop):
     options = KEEP | {"backbone": "small-cnn", "augment": True, "optimizer": "adamw", "lr": 0.01}
     options |= {"n_iters": 10, "batch_size": 16, "measure": False}
     setup = Setup.load(quick(run_dir=str(tmp_path / "broken"), checkpoint_every=0, **options))
-    with Trainer(setup, setup.network()) as active:
+    with setup.trainer(setup.network()) as active:
         for step in range(stop):
             if step % 10 == 0:
                 active.begin_task()
@@ -81,13 +86,16 @@ def test_every_part_changes_the_head_and_measuring_does_not(tmp_path):
     assert torch.equal(whole, head("measured", measure=True, nc_every=3))
     for part in ("less_replay", "recovery", "shapes"):
         assert not torch.equal(whole, head(part, ablate=part))
+    for name, value in {"replay_power": 0.1, "recovery_weight": 1, "shape_rank": 18}.items():
+        assert not torch.equal(whole, head(name, **{name: value}))
+        assert load_model(tmp_path / name).net.classifier.corrected
     with pytest.raises(InputError, match="--ablate is for er_keep"):
         quick(ablate="shapes")
 
 
 def test_the_correction_leaves_the_trained_rows_for_the_next_task(tmp_path):
     setup = Setup.load(quick(run_dir=str(tmp_path), measure=False, **KEEP))
-    with Trainer(setup, net := setup.network()) as active:
+    with setup.trainer(net := setup.network()) as active:
         active.begin_task()
         active.take_step()
         trained = net.classifier.weight[:2].clone()
@@ -102,7 +110,7 @@ def test_on_a_pretend_device_no_step_waits_and_the_head_is_the_cpus(tmp_path, ki
     options = KEEP | {"scenario": scenario, "n_iters": 4, "measure": False, "fast_kernels": "off"}
     with Pretend(kind) as device:
         setup = Setup.load(quick(run_dir=str(tmp_path / "there"), device=kind, **options))
-        with Trainer(setup, setup.network()) as active:
+        with setup.trainer(setup.network()) as active:
             while active.task < 3:
                 active.begin_task()
                 device.waits.clear()
@@ -117,57 +125,33 @@ def test_on_a_pretend_device_no_step_waits_and_the_head_is_the_cpus(tmp_path, ki
         ).norm() <= 0.01 * expected.float().norm() + 0.02
 
 
+def test_the_recovery_map_is_trained_and_starts_again_in_each_task():
+    setup = Setup.load(quick(**KEEP))
+    method, identity = setup.method(setup.network()), torch.eye(20)
+    method.begin_task(1)
+    frozen = {name: value.clone() for name, value in method.previous.state_dict().items()}
+    for index in range(3):
+        method.step(index)
+    moved = (method.recovery.projection - identity).fill_diagonal_(0)  # decay moves the diagonal
+    assert moved.abs().max() > 1e-3
+    assert same_tensors(frozen, method.previous.state_dict())
+    assert not same_tensors(frozen, method.extractor.state_dict())
+    method.begin_task(2)
+    assert torch.equal(method.recovery.projection, identity)
+    assert same_tensors(method.previous.state_dict(), method.extractor.state_dict())
+
+
+def test_it_reads_its_features_without_the_monitor(tmp_path, monkeypatch):
+    monkeypatch.delattr("nc_extension.monitor.subject.Subject.read")
+    assert summary(run(tmp_path, measure=False, n_iters=2, **KEEP))["status"] == "complete"
+
+
 def test_replay_grows_with_the_buffer_up_to_an_equal_share():
     assert replay_slots(60, 4, n_stored=4000, n_new=1000) == 48
     assert replay_slots(60, 2, n_stored=250, n_new=1000) == 20  # each weighs (1/8)^⅔ = 1/4
+    assert replay_slots(60, 2, n_stored=250, n_new=1000, power=1) == 12
     assert replay_slots(60, 1, n_stored=1, n_new=10**6) == 1
     assert replay_slots(60, 1, n_stored=10**6, n_new=1) == 59
-
-
-def test_what_is_unrecovered_is_one_less_r_squared():
-    torch.manual_seed(0)
-    new, old, projection = torch.randn(30, 4) + 5, torch.randn(30, 4) - 2, torch.randn(4, 4)
-    guess = new @ projection
-    r2 = r2_score(old, guess - guess.mean(0) + old.mean(0), multioutput="variance_weighted")
-    assert float(unrecovered(new, old, projection)) == approx(1 - r2, rel=1e-5)
-    assert unrecovered(new, torch.ones(30, 4), projection) == 0
-
-
-def two_shaped_classes(n=2000, d=24):
-    torch.manual_seed(0)
-    labels, mixing = torch.arange(n) % 2, torch.randn(2, d, d) * 0.8 ** torch.arange(d)[:, None]
-    features = (torch.randn(n, 1, d) @ mixing[labels])[:, 0] + 3 * labels[:, None]
-    return Samples(features, labels, 0 * labels)
-
-
-def test_shapes_are_principal_axes_and_the_rest_is_shared():
-    samples = two_shaped_classes()
-    memory, rests = ShapedMemory.of(samples), []
-    for label, axes in enumerate(memory.axes.numpy()):
-        own = samples.features[samples.labels == label].double().numpy()
-        pca = PCA(RANK, svd_solver="full").fit(own)
-        top = pca.components_.T * pca.explained_variance_ @ pca.components_ * 999 / 1000
-        assert axes.T @ axes == approx(top, abs=1e-9)
-        rests.append(np.cov(own.T, bias=True) - top)
-    assert memory.rest.covariance.numpy() == approx(np.mean(rests, 0), abs=1e-9)
-
-
-def test_stand_ins_have_each_class_shape_after_an_affine_drift(monkeypatch):
-    monkeypatch.setattr("nc_extension.train.shapes.TOTAL_DRAWS", 20_000)
-    past, matrix = two_shaped_classes(), torch.eye(24) + 0.2 * torch.randn(24, 24)
-    current = torch.randn(500, 24)
-    drift = Drift.fit(current, current @ matrix + 7, torch.zeros(500, dtype=torch.bool))
-    nothing = past[past.labels < 0]
-    drawn = ShapedMemory.of(past).carried(drift).stand_ins(nothing, torch.Generator())
-    for label in (0, 1):
-        truth = past.features[past.labels == label] @ matrix + 7
-        assert (drawn[label].mean(0) - truth.mean(0)).abs().max() < 0.1
-        assert (drawn[label].T.cov() - truth.T.cov()).norm() < 0.05 * truth.T.cov().norm()
-
-
-def test_one_sample_of_dead_features_gives_finite_stand_ins():
-    dead = Samples(torch.zeros(2, 3), torch.arange(2), torch.zeros(2).long())
-    assert ShapedMemory.of(dead).stand_ins(dead, torch.Generator()).isfinite().all()
 
 
 @pytest.mark.mammoth

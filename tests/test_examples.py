@@ -7,8 +7,8 @@ import torch
 from helpers import ROOT, metrics, summary
 
 from nc_extension import load_runs
-from nc_extension.report.study import Study
-from nc_extension.report.summary import headline_table
+from nc_extension.report.runs.study import Study
+from nc_extension.report.tables.final_values import headline_table
 
 
 def run_example(name):
@@ -25,6 +25,13 @@ def test_the_pytorch_loop_gives_the_same_values_live_and_afterwards(monkeypatch)
     study = Study.load(out)
     table = headline_table(study, study.groups).to_string()
     assert table.count(f"{runs.shallow_forgetting.iloc[0]:.1f}") == 2
+
+
+def test_the_loop_with_no_buffer_keeps_its_old_classes_and_its_classifier():
+    names = run_example("own_loop_no_buffer.py")
+    assert names["accuracy"]["corrected classifier"] > 80 > 25 > names["accuracy"]["trained head"]
+    features = names["body"](names["x"])
+    assert torch.equal(names["loaded"](features), names["classifier"](features))
 
 
 @pytest.mark.skipif(not find_spec("avalanche"), reason="needs avalanche-lib")

@@ -6,8 +6,7 @@ import pytest
 import torch
 from helpers import LEARN, MAIN, config, flags, learned, logged, quick, run, summary, wait_until
 
-from nc_extension.train.learner import Learner
-from nc_extension.train.setup import Setup
+from nc_extension.hosts.setup import Setup
 
 pytestmark = pytest.mark.gpu
 SCENARIOS = ["cil", "til", "dil"]
@@ -36,15 +35,15 @@ def test_options_learn(tmp_path, changes):
 
 def test_a_step_never_waits_for_the_device():
     setup = Setup.load(quick(device="cuda", backbone="resnet18", augment=True, fast_kernels="on"))
-    learner = Learner(setup.network(), setup.preprocess, setup.stream, setup.settings)
-    learner.begin_task(1)
-    learner.step()
+    method = setup.method(setup.network())
+    method.begin_task(1)
+    losses = [method.step(0)]
     torch.cuda.set_sync_debug_mode("error")
     try:
-        learner.step()
+        losses.append(method.step(1))
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert learner.losses[:2].isfinite().all()
+    assert torch.stack(losses).isfinite().all()
 
 
 def test_resume(launch, cli, tmp_path):

@@ -16,7 +16,7 @@ from nc_extension.config import resolve
 from nc_extension.config.identity import identity, run_name
 from nc_extension.data import catalog
 from nc_extension.hosts.builtin import train
-from nc_extension.store.place import locate
+from nc_extension.hosts.place import locate
 from nc_extension.sweep.plan import parse_grid, plan
 
 TINY = {"preset": None, "backbone": "mlp", "n_tasks": 1, "n_iters": 1, "measure": False}

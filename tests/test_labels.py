@@ -8,10 +8,10 @@ from helpers import noise, quick
 from pytest import approx
 
 from nc_extension import InputError, metrics
-from nc_extension.data import labels as rules
 from nc_extension.data.arrays import read_arrays
 from nc_extension.data.stream import split_into_tasks
-from nc_extension.hosts.arguments import stream_of
+from nc_extension.inputs import labels as rules
+from nc_extension.inputs.tasks import stream_of
 
 SAME_NUMBERS = [
     lambda y: y,

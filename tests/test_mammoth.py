@@ -27,7 +27,7 @@ from helpers import (
     write_idx,
 )
 
-from nc_extension.train.setup import Setup
+from nc_extension.hosts.setup import Setup
 
 pytestmark = pytest.mark.mammoth
 PAIRS = [

@@ -14,8 +14,7 @@ from safetensors.torch import save_file
 
 from nc_extension import InputError
 from nc_extension.config import resolve
-from nc_extension.train.learner import Learner
-from nc_extension.train.setup import Setup
+from nc_extension.hosts.setup import Setup
 
 WRITERS = {"cifar100": write_cifar100, "tiny-imagenet": write_tiny_imagenet, "cub200": write_cub200}
 
@@ -48,11 +47,10 @@ def test_each_preset_builds_its_architecture_and_takes_a_step(
     )
     if settings.dataset == "cifar100":
         assert setup.stream.train.store.shape[1:] == (32, 32, 3)  # resized by the batch
-    learner, first = Learner(net, setup.preprocess, setup.stream, settings), next(net.parameters())
+    method, first = setup.method(net), next(net.parameters())
     before = first.clone()
-    learner.begin_task(0)
-    learner.step()
-    assert learner.losses.isfinite().all()
+    method.begin_task(0)
+    assert method.step(0).isfinite()
     assert not torch.equal(first, before)
 
 

@@ -10,9 +10,9 @@ from made_up import write_run
 from pytest import approx
 from scipy import stats
 
-from nc_extension.report import latex
-from nc_extension.report.paper_table import paper_tables
-from nc_extension.report.study import Study
+from nc_extension.report.runs.study import Study
+from nc_extension.report.tables import latex
+from nc_extension.report.tables.paper_table import paper_tables
 
 
 @pytest.fixture(autouse=True)

@@ -14,12 +14,12 @@ from pytest import approx
 from torch import nn
 
 import nc_extension as nc
+from nc_extension.hosts.folder import LocatedFolder
 from nc_extension.measure.confusion import task_confusion
 from nc_extension.measure.matrices import pooled_accuracy
 from nc_extension.measure.parts import PARTS, forgetting_parts
 from nc_extension.measure.values import Undefined
 from nc_extension.readouts import probes
-from nc_extension.store.folder import RunFolder
 
 SCENARIOS = ["cil", "til", "dil"]
 FEATURES, COMPETITION, HEAD = PARTS.values()
@@ -142,7 +142,7 @@ def test_the_closing_summary_prints_the_parts_and_last_and_avg(cli, tmp_path):
 
 def test_a_kill_just_after_the_last_checkpoint_keeps_the_parts(tmp_path, monkeypatch):
     whole = run(tmp_path / "whole", **SHORT)
-    save = RunFolder.save_summary
+    save = LocatedFolder.save_summary
 
     def die(folder, status, results, **more):
         if results.parts:
@@ -150,7 +150,7 @@ def test_a_kill_just_after_the_last_checkpoint_keeps_the_parts(tmp_path, monkeyp
         save(folder, status, results, **more)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(RunFolder, "save_summary", die)
+        patch.setattr(LocatedFolder, "save_summary", die)
         run(tmp_path / "broken", **SHORT)
     assert FEATURES not in summary(tmp_path / "broken")
     broken = run(tmp_path / "broken", **SHORT)
@@ -161,7 +161,7 @@ def test_a_summary_that_disagrees_on_a_part_is_damaged(tmp_path):
     folder = run(tmp_path / "run", **SHORT)
     (folder / "summary.json").write_text(json.dumps(summary(folder) | {FEATURES: 77}))
     with pytest.raises(nc.InputError, match="disagree on forgetting_features"):
-        _ = RunFolder(quick(run_dir=str(folder), **SHORT)).complete
+        _ = LocatedFolder(quick(run_dir=str(folder), **SHORT)).complete
 
 
 def test_a_refit_that_runs_out_of_iterations_is_recorded_and_said(cli, monkeypatch, capsys):

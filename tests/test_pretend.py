@@ -11,11 +11,10 @@ from pretend import DeviceError, Pretend, is_on_device
 from torch import nn
 
 import nc_extension as nc
+from nc_extension.hosts.setup import Setup
+from nc_extension.methods.er_nc import ErNc
 from nc_extension.metrics import snr as snr_of
 from nc_extension.monitor import recorder
-from nc_extension.train.learner import Learner
-from nc_extension.train.setup import Setup
-from nc_extension.train.trainer import Trainer
 
 SHORT = {"n_classes": 4, "n_tasks": 2, "n_iters": 6, "nc_every": 4, "fast_kernels": "off"}
 EVERYTHING = SHORT | {
@@ -31,8 +30,8 @@ EVERYTHING = SHORT | {
 @pytest.fixture(autouse=True)
 def _quicker(monkeypatch):
     monkeypatch.setattr("nc_extension.store.board.Board.pictures", lambda *_: None)
-    monkeypatch.setattr("nc_extension.readouts.corrected.ITERATIONS", 3)
-    monkeypatch.setattr("nc_extension.readouts.corrected.TOTAL_DRAWS", 0)
+    monkeypatch.setattr("nc_extension.classifiers.fitting.ITERATIONS", 3)
+    monkeypatch.setattr("nc_extension.classifiers.sampling.TOTAL_DRAWS", 0)
 
 
 @pytest.mark.parametrize(
@@ -136,16 +135,16 @@ def test_a_run_gives_the_cpus_numbers(tmp_path, homes, scenario, probe, kind, fr
 
 def test_resuming(tmp_path, monkeypatch):
     options = SHORT | {"device": "cuda", "corrected_head": True, "optimizer": "adam", "lr": 0.01}
-    step, steps = Learner.step, iter(range(100))
+    step, steps = ErNc.step, iter(range(100))
 
-    def stopping(learner):
+    def stopping(method, index):
         if next(steps) == 9:
             raise KeyboardInterrupt
-        step(learner)
+        return step(method, index)
 
     with Pretend():
         whole = run(tmp_path / "whole", **options)
-        monkeypatch.setattr(Learner, "step", stopping)
+        monkeypatch.setattr(ErNc, "step", stopping)
         with pytest.raises(KeyboardInterrupt):
             run(tmp_path / "broken", checkpoint_every=0, **options)
         assert same_run(whole, run(tmp_path / "broken", **options))
@@ -205,11 +204,11 @@ def waits_in_the_last_task(folder, **changes):
     settings = quick(device="cuda", run_dir=str(folder), track_population=True, **changes)
     with Pretend() as device:
         setup = Setup.load(settings)
-        with Trainer(setup, setup.network()) as trainer:
+        with setup.trainer(setup.network()) as trainer:
             record, counts = trainer.recorder, []
             record.task = settings.n_tasks - 1
             trainer.begin_task()
-            stored = trainer.learner.buffer.during(record.task)
+            stored = trainer.method.buffer.during(record.task)
             for call in (
                 trainer.take_step,
                 record._in_training,

@@ -11,8 +11,8 @@ from torchvision.transforms.functional import center_crop
 
 import nc_extension as nc
 from nc_extension.data.preprocess import Preprocess, Recipe
-from nc_extension.report.groups import group_by_seed
-from nc_extension.report.load import find_runs
+from nc_extension.report.runs.groups import group_by_seed
+from nc_extension.report.runs.load import find_runs
 
 TINY = {"n_classes": 4, "n_tasks": 2, "measure": False}
 

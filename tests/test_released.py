@@ -15,13 +15,13 @@ import pandas as pd
 import pytest
 import torch
 from helpers import summary
+from nc_extension.report.catalog import OVERVIEW
+from nc_extension.report.study import Study
 from safetensors import safe_open
 
 import nc_extension as nc
 from nc_extension.report import answer, page
-from nc_extension.report.catalog import OVERVIEW
 from nc_extension.report.claims.judge import judge
-from nc_extension.report.study import Study
 
 RELEASED = Path(__file__).parent / "released"
 COMPLETE = Path("runs/er_nc-digits-cil-buf18-seed1000-6ff0673f")
@@ -34,6 +34,12 @@ COMMANDS = {COMPLETE: LINES[0].split(), KILLED: LINES[1].split()}
 def runs(tmp_path):
     """A copy, where the command would look for them."""
     return shutil.copytree(RELEASED / "runs", tmp_path / "runs")
+
+
+@pytest.fixture
+def drift_on_trust(monkeypatch):
+    """These runs have 8 features, whose drift map the release never checked against the buffer."""
+    monkeypatch.setattr("nc_extension.classifiers.corrected.WIDE", 0)
 
 
 def contents(folder):
@@ -72,7 +78,7 @@ def test_the_same_command_finds_the_complete_run(runs, cli):
     assert contents(runs) == before
 
 
-def test_the_same_command_resumes_the_killed_run(runs, cli):
+def test_the_same_command_resumes_the_killed_run(runs, cli, drift_on_trust):
     with safe_open(KILLED / "checkpoint.safetensors", "pt") as file:
         assert "learner.optimizer.0.exp_avg" in list(file.keys())
     before = values(KILLED / "metrics.csv")
@@ -99,12 +105,23 @@ def test_the_same_command_resumes_the_killed_run(runs, cli):
     assert set(nc.load_model(KILLED).predict_corrected(images, [2] * 40).tolist()) == {4, 5}
 
 
-def test_the_same_command_gives_the_same_run_afresh(cli):
+def test_the_same_command_gives_the_same_run_afresh(cli, drift_on_trust):
     assert cli(*COMMANDS[COMPLETE]).status == 0
     assert_holds(values(COMPLETE / "metrics.csv"), values(RELEASED / COMPLETE / "metrics.csv"))
     saved = np.load(RELEASED / "predictions.npz")
     found = nc.load_corrected_head(COMPLETE).probabilities(torch.tensor(saved["features"]))
     assert np.abs(found.numpy() - saved["probabilities"]).mean() < 1e-3
+
+
+@pytest.mark.parametrize("folder", [COMPLETE, KILLED], ids=["afresh", "resumed"])
+def test_checking_the_drift_changes_only_the_corrected_head_and_for_the_better(runs, cli, folder):
+    shutil.rmtree(COMPLETE)
+    assert cli(*COMMANDS[folder]).status == 0
+    found = values(folder / "metrics.csv")
+    released = values(RELEASED / ("resumed.csv" if folder == KILLED else folder / "metrics.csv"))
+    assert_holds(found, {key: v for key, v in released.items() if "corrected" not in key[1]})
+    final = 60, "corrected_accuracy", None
+    assert found[final] > released[final] + 1
 
 
 def test_they_load_as_tables(runs):
@@ -126,6 +143,7 @@ def test_they_are_reported_and_left_as_they_were(runs, cli):
         shown = row[: header.index(depth) + len(depth)].split()[-1]  # columns align right
         assert shown == f"{summary(COMPLETE)[f'{depth}_forgetting']:.1f}"
     assert "stored without the three parts" in result.out
+    assert f"The corrected head of {COMPLETE.name} is from an earlier release" in result.out
     assert "in the features" not in result.out + (runs / "report" / "index.html").read_text()
     assert len(pd.read_csv(runs / "report" / "summary.csv")) == 1
     assert list((runs / "report").glob("*.png"))

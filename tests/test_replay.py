@@ -6,17 +6,16 @@ from pytest import approx
 from torchvision.transforms import functional as TF
 
 from nc_extension.data.preprocess import Preprocess, Recipe
-from nc_extension.monitor.matching import InputIndex
+from nc_extension.hosts.setup import Setup
+from nc_extension.inputs.matching import InputIndex
+from nc_extension.methods.buffer import Buffer, quotas
+from nc_extension.methods.sampler import plan_batches
 from nc_extension.nets.heads import TaskMask, start_head
-from nc_extension.train.buffer import Buffer, quotas
-from nc_extension.train.learner import Learner
-from nc_extension.train.sampler import plan_batches
-from nc_extension.train.setup import Setup
 
 
-def learner_for(**changes):
+def method_for(**changes):
     setup = Setup.load(quick(**changes))
-    return Learner(setup.network(), setup.preprocess, setup.stream, setup.settings)
+    return setup.method(setup.network())
 
 
 def test_class_order_follows_the_seed_and_first_tasks_get_the_extra_class():
@@ -68,10 +67,10 @@ def test_batches_are_balanced(seed):
 
 @pytest.mark.parametrize(("scenario", "touched"), [("til", [4, 5]), ("cil", [0, 1, 2, 3, 4, 5])])
 def test_which_head_rows_get_a_gradient(scenario, touched):
-    learner = learner_for(scenario=scenario, buffer_size=0)
-    learner.begin_task(2)
-    learner.step()
-    head = learner.net.classifier
+    method = method_for(scenario=scenario, buffer_size=0)
+    method.begin_task(2)
+    method.step(0)
+    head = method.net.classifier
     assert head.weight.grad.any(1).nonzero().flatten().tolist() == touched
     assert head.bias.grad.nonzero().flatten().tolist() == touched
 
@@ -90,28 +89,28 @@ def test_new_heads_are_redrawn_and_norm_matched():
 
 
 def test_dil_keeps_its_head():
-    learner = learner_for(scenario="dil", head_init="norm_matched")
-    before = learner.net.classifier.weight.clone()
-    learner.begin_task(1)
-    assert torch.equal(learner.net.classifier.weight, before)
+    method = method_for(scenario="dil", head_init="norm_matched")
+    before = method.net.classifier.weight.clone()
+    method.begin_task(1)
+    assert torch.equal(method.net.classifier.weight, before)
 
 
 def test_steps_equal_a_plain_loop():
     """Against unfused SGD on sliced logits, with no channels-last."""
-    learner, plain = (
-        learner_for(backbone="small-cnn"),
-        learner_for(backbone="small-cnn", fast_kernels="off"),
+    method, plain = (
+        method_for(backbone="small-cnn"),
+        method_for(backbone="small-cnn", fast_kernels="off"),
     )
-    for each in (learner, plain):
+    for each in (method, plain):
         each.begin_task(1)
     optimizer = torch.optim.SGD(plain.net.parameters(), lr=0.1, weight_decay=1e-4)
     for step in range(3):
-        learner.step()
+        method.step(step)
         inputs = plain.stream.train.store[plain._rows[step]].permute(0, 3, 1, 2) / 255
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(plain.net(inputs)[:, :4], plain._labels[step]).backward()
         optimizer.step()
-    torch.testing.assert_close(learner.net.state_dict(), plain.net.state_dict(), atol=2e-3, rtol=0)
+    torch.testing.assert_close(method.net.state_dict(), plain.net.state_dict(), atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize(("crop", "padding"), [((9, 12), 2), ((6, 7), 0)])

@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 
+import numpy as np
 import pandas as pd
 import pytest
 from helpers import metrics, run, summary
@@ -13,12 +14,13 @@ from pytest import approx
 from scipy import stats
 
 from nc_extension import InputError, load_metrics, load_runs
-from nc_extension.report import answer, latex
-from nc_extension.report.baseline import against_baseline
-from nc_extension.report.catalog import KINDS, OVERVIEW
-from nc_extension.report.drawing import STYLE
-from nc_extension.report.study import Study
-from nc_extension.report.summary import headline_table
+from nc_extension.report.figures.catalog import KINDS, OVERVIEW
+from nc_extension.report.figures.drawing import STYLE
+from nc_extension.report.findings import sentences
+from nc_extension.report.runs.baseline import against_baseline
+from nc_extension.report.runs.study import Study
+from nc_extension.report.tables import latex
+from nc_extension.report.tables.final_values import headline_table
 
 KIND = {kind.name: kind for kind in (OVERVIEW, *KINDS)}
 ODD = r"<b>$x_$ & 50% \ {é} [α] 雪"
@@ -44,7 +46,9 @@ def legend(figure):
 def trained(tmp_path_factory):
     out = tmp_path_factory.mktemp("runs")
     for percent in (0, 5, 100):
-        run(out / str(percent), buffer_percent=percent, n_tasks=3, n_classes=6, n_iters=25)
+        layers = "body.1" if percent == 5 else None
+        options = {"buffer_percent": percent, "layers": layers}
+        run(out / str(percent), n_tasks=3, n_classes=6, n_iters=25, **options)
     run(out / "narrow", bottleneck_dim=2, n_tasks=3, n_classes=6, n_iters=25)
     return out
 
@@ -61,10 +65,61 @@ def two_methods(tmp_path_factory):
     return out
 
 
-@pytest.mark.parametrize("name", sorted(KIND.keys() - {"forgetting-by-depth"}))
-def test_every_kind_of_figure_is_drawn_from_real_runs(trained, name):
-    figure = draw(name, trained)[0]
-    assert any(axes.has_data() for axes in figure.axes)
+CURVES = "nc1_ratio nc2_cos_mean nc2_cos_std nc3_distance nc4_agreement"
+# For each figure, a run that it shows, and that run's final metrics or pictures that it must hold.
+SHOWN = {
+    "overview": ("5", "head_accuracy probe_accuracy shallow_forgetting deep_forgetting"),
+    "forgetting-parts": ("5", "forgetting_features forgetting_competition forgetting_head"),
+    "accuracy-by-classes": ("5", "head_pooled_accuracy"),
+    "task-confusion": ("5", "confusion_head confusion_probe"),
+    "forgetting": ("0", "shallow_forgetting deep_forgetting"),
+    "accuracy": ("0", "head_accuracy probe_accuracy"),
+    "accuracy-over-tasks": ("5", "head_accuracy probe_accuracy"),
+    "accuracy-matrices": ("5", "head_accuracy/0 probe_accuracy/1"),
+    "forgetting-by-depth": ("5", "deep_forgetting deep_forgetting@body.1"),
+    "boundary": ("5", "plane_points"),
+    "collapse": ("5", f"{CURVES} nc1_ratio/0"),
+    "collapse-by-method": ("narrow", CURVES),
+    "collapse-by-buffer": ("100", CURVES),
+    "rank": ("5", "means_rank"),
+    "projection": ("0", "projection_norm/0 projection_norm/2"),
+    "snr-decay": ("0", "snr/0"),
+    "separability": ("5", "snr variance_ratio inactive_ratio mean_norm_observed mixture_weight"),
+    "gap": ("5", "mean_gap cov_gap cov_rank_population lda_population lda_buffer"),
+    "gram": ("0", "gram"),
+    "norms": ("5", "mean_norm_observed mean_norm_population"),
+}
+
+
+def drawn_numbers(figure):
+    parts = []
+    for axes in figure.axes:
+        parts += [line.get_xydata() for line in axes.lines]
+        parts += [points.get_offsets() for points in axes.collections]
+        parts += [image.get_array() for image in axes.images]
+        parts += [
+            bar.get_width() for bars in axes.containers for bar in getattr(bars, "patches", ())
+        ]
+    return np.concatenate([np.ravel(np.asarray(part, dtype=float)) for part in parts])
+
+
+def stored_numbers(folder, name):
+    pictures = np.load(folder / f"pictures-task{1 if name == 'gram' else 2}.npz")
+    if name in pictures:
+        return pictures[name].ravel() * (100 if name.startswith("confusion") else 1)
+    metric, _, task = name.partition("/")
+    rows = metrics(folder).fillna({"task": -1})
+    return [rows[(rows.metric == metric) & (rows.task == int(task or -1))].value.iloc[-1]]
+
+
+@pytest.mark.parametrize("name", KIND)
+def test_every_kind_of_figure_shows_the_values_of_real_runs(trained, name):
+    figure, (folder, quantities) = draw(name, trained)[0], SHOWN[name]
+    drawn = drawn_numbers(figure)
+    for quantity in quantities.split():
+        for value in stored_numbers(trained / folder, quantity):
+            length = abs(value) if name == "forgetting-parts" else value  # a gain points left
+            assert np.isclose(drawn, length, rtol=1e-5).any(), quantity
     assert "digits" in figure.get_suptitle()
 
 
@@ -80,7 +135,7 @@ def test_pandas_loaders(trained):
 def test_the_answer_says_which_is_better_and_why(two_methods):
     study = Study.load(two_methods)
     low, high = stats.ttest_rel(HEADS["der"], HEADS["er_nc"]).confidence_interval()
-    assert answer.rankings(study, []) == [
+    assert sentences.rankings(study, []) == [
         "CIL, buffer 5%: der is better than er_nc, by 5.0 points of final accuracy "
         f"(95% interval {low:.1f} to {high:.1f}, 3 paired seeds). The lead comes mostly from its "
         "head: +1.0 from what the features hold, and +4.0 from how much of that the head uses. "
@@ -96,14 +151,14 @@ def test_no_method_is_called_better_without_evidence(tmp_path, heads, words):
     for seed, head in enumerate(heads):
         write_run(tmp_path / f"a{seed}", seed=seed)
         write_run(tmp_path / f"b{seed}", {"head_accuracy": head}, seed=seed, lr=0.5)
-    (sentence,) = answer.rankings(Study.load(tmp_path), [])
+    (sentence,) = sentences.rankings(Study.load(tmp_path), [])
     assert words in sentence and "better" not in sentence
 
 
 def test_a_corrected_head_is_compared_too(tmp_path):
     write_run(tmp_path / "a", {"corrected_accuracy": 55})
     write_run(tmp_path / "b", {"head_accuracy": 50}, model="der")
-    (sentence,) = answer.rankings(Study.load(tmp_path), [])
+    (sentence,) = sentences.rankings(Study.load(tmp_path), [])
     assert "der is ahead of er_nc by 10.0" in sentence
     assert "With its corrected head, er_nc is 5.0 above der with its own head" in sentence
 
@@ -122,6 +177,19 @@ def test_a_baseline_is_paired_at_each_buffer_unless_it_names_one(two_methods):
         differences("ewc")
     with pytest.raises(InputError, match="'er_nc lr=1' matches no run"):  # one word, by its quotes
         differences("er_nc lr=1")
+
+
+def test_each_run_is_paired_with_the_baseline_that_differs_from_it_least(tmp_path):
+    for rate, head in ((0.1, 40), (0.5, 30)):
+        write_run(tmp_path / f"base{rate}", {"head_accuracy": head}, lr=rate)
+        write_run(tmp_path / f"kept{rate}", {"head_accuracy": 45}, lr=rate, model="er_keep")
+    write_run(tmp_path / "between", lr=0.3, model="er_keep")
+    pairs, left_out = against_baseline(Study.load(tmp_path), ["er_nc"])
+    leads = {pair.group["lr"]: pair.difference("head_accuracy").mean for pair in pairs}
+    assert leads == {0.1: 5, 0.5: 15}
+    assert [(note.run, note.reason) for note in left_out] == [
+        ("between", "several baselines fit it; name more settings")
+    ]
 
 
 def test_a_run_that_the_baseline_cant_pair_is_named(tmp_path):

@@ -11,12 +11,12 @@ from made_up import write_run
 from pytest import approx
 
 from nc_extension import InputError, load_metrics, load_runs
-from nc_extension.report import notes
-from nc_extension.report.study import Study
+from nc_extension.report.findings import caveats
+from nc_extension.report.runs.study import Study
 
 
 def said(study):
-    return "\n".join(notes.in_words([*study.left_out, *notes.left_out_in_part(study)]))
+    return "\n".join(caveats.in_words([*study.left_out, *caveats.left_out_in_part(study)]))
 
 
 def names(study):

@@ -8,10 +8,9 @@ import torch
 from helpers import flags, logged, metrics, quick, run, same_run, summary, wait_until
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
+from nc_extension.hosts.folder import LocatedFolder
+from nc_extension.hosts.setup import Setup
 from nc_extension.store.checkpoint import Checkpoint
-from nc_extension.store.folder import RunFolder
-from nc_extension.train.setup import Setup
-from nc_extension.train.trainer import Trainer
 
 
 def test_sigkill_at_arbitrary_points(launch, tmp_path):
@@ -47,7 +46,7 @@ def test_logged_to_150_and_resumed_from_earlier(tmp_path, saved_at):
         setup = Setup.load(quick(run_dir=str(folder), **options))
         net = setup.network()
         net.body.append(torch.nn.Dropout(0.3))
-        with Trainer(setup, net) as active:
+        with setup.trainer(net) as active:
             while active.task < 2:
                 active.begin_task()
                 while active.steps_left:
@@ -88,7 +87,7 @@ def test_signals_exit_non_zero(launch, tmp_path, number):
 
 
 def test_two_processes_cannot_share_a_folder(launch):
-    folder = RunFolder(quick(run_dir="run"))
+    folder = LocatedFolder(quick(run_dir="run"))
     folder.claim({})
     result = launch("nc_extension", "train", *flags(run_dir="run"))
     assert (result.status, "another process" in result.out) == (2, True)

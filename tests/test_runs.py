@@ -18,10 +18,10 @@ from helpers import (
 from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from nc_extension.hosts.setup import Setup
 from nc_extension.monitor import console
 from nc_extension.readouts.table import FORGETTING, NAMES
 from nc_extension.store.board import tag
-from nc_extension.train.setup import Setup
 
 WITH_BATCH_NORM = {"backbone": "small-cnn", "augment": True, "n_iters": 12, "nc_every": 5}
 

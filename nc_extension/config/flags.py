@@ -1,17 +1,20 @@
-"""Command-line flags, derived from the fields of `Settings`."""
+"""Command-line flags, derived from the fields of `Settings` and of each method's `Options`."""
 
 import argparse
 import re
-from collections.abc import Collection
-from dataclasses import fields
+from collections.abc import Collection, Mapping
+from dataclasses import Field, fields
 from types import NoneType
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
+from nc_extension.config.models import OUR_MODELS, method_fields, refuse_anothers_setting
+from nc_extension.config.options import Role
 from nc_extension.config.presets import PRESETS
 from nc_extension.config.settings import Settings
 from nc_extension.config.spelling import respelled
 from nc_extension.errors import InputError
 
+Flags = Mapping[str, Field[Any]]
 FLAGS = {item.name: item for item in fields(Settings) if "help" in item.metadata}
 _FLAG = re.compile("[-–—]+[A-Za-z]")
 """Word processors turn two hyphens into a dash."""
@@ -27,7 +30,7 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message}; see {self.prog} --help")
 
 
-def normalise(argv: list[str], also: Collection[str] = ()) -> list[str]:
+def normalise(argv: list[str], also: Collection[str] = (), flags: Flags = FLAGS) -> list[str]:
     """A command line with our flags and their values in one spelling, and other words as they are.
 
     `also` names further flags, whose values are left alone.
@@ -41,10 +44,10 @@ def normalise(argv: list[str], also: Collection[str] = ()) -> list[str]:
         word = rest.pop(0)
         typed, equals, value = word.partition("=")
         name = flag_name(typed) if _FLAG.match(typed) else ""
-        if name not in FLAGS:
+        if name not in flags:
             words.append(f"--{name}{equals}{value}" if name in also else word)
             continue
-        annotation, values = FLAGS[name].type, [value] if equals else []
+        annotation, values = flags[name].type, [value] if equals else []
         while rest and not _FLAG.match(rest[0]) and _takes_more(name, values):
             values.append(rest.pop(0))
         if not values and (annotation is bool or "on" in get_args(annotation)):
@@ -64,15 +67,25 @@ def flag_name(typed: str) -> str:
 
 
 def add_settings(parser: argparse.ArgumentParser, skip: frozenset[str] = frozenset()) -> None:
-    """Add a flag for each setting. One that isn't given stays out of the parsed namespace."""
-    group = parser.add_argument_group("nc-extension settings (defaults come from the preset)")
-    for name, item in FLAGS.items():
-        if name in skip:
-            continue
-        text = item.metadata["help"] + (f": {', '.join(PRESETS)}" if name == "preset" else "")
-        group.add_argument(
-            f"--{name}", default=argparse.SUPPRESS, help=text, **_conversion(item.type)
-        )
+    """Add a flag for each setting, by role. One that isn't given stays out of the namespace."""
+    for role in Role:
+        group = parser.add_argument_group(role.value)
+        for name, item in FLAGS.items():
+            if item.metadata["role"] is role and name not in skip:
+                _add_flag(group, item)
+
+
+def describe_method(parser: argparse.ArgumentParser, argv: list[str]) -> None:
+    """If `argv` asks for help and names one of our methods, list that method's own settings."""
+    parser.description = (
+        "Defaults come from the preset. To see a method's own settings, give --model with --help."
+    )
+    if not {"-h", "--help"} & set(argv):
+        return
+    model = _parse(argv, FLAGS, parser.prog)[0].get("model", "").replace("-", "_")
+    group = parser.add_argument_group(f"{model}'s own settings")
+    for item in method_fields(model).values():
+        _add_flag(group, item, f" (default: {item.default})")
 
 
 def given_settings(namespace: argparse.Namespace) -> dict[str, Any]:
@@ -81,10 +94,39 @@ def given_settings(namespace: argparse.Namespace) -> dict[str, Any]:
 
 def parse_known(argv: list[str], prog: str) -> tuple[dict[str, Any], list[str]]:
     """Split a command line into the settings it gives and the words that aren't ours."""
+    given, rest = _parse(argv, FLAGS, prog)
+    own, rest = parse_method_flags(given, rest, prog)
+    return given | own, rest
+
+
+def parse_method_flags(
+    given: dict[str, Any], rest: list[str], prog: str
+) -> tuple[dict[str, Any], list[str]]:
+    """Take the chosen method's own settings out of the words that the shared flags left over."""
+    model = given.get("model", Settings.model).replace("-", "_")
+    if not rest or model not in OUR_MODELS:
+        return {}, rest
+    own, rest = _parse(rest, method_fields(model), prog)
+    for word in filter(_FLAG.match, rest):
+        refuse_anothers_setting(flag_name(word.partition("=")[0]), model)
+    return own, rest
+
+
+def _parse(argv: list[str], flags: Flags, prog: str) -> tuple[dict[str, Any], list[str]]:
     parser = Parser(prog=prog, add_help=False)
-    add_settings(parser)
-    namespace, rest = parser.parse_known_args(normalise(argv))
-    return given_settings(namespace), rest
+    for item in flags.values():
+        _add_flag(parser, item)
+    namespace, rest = parser.parse_known_args(normalise(argv, flags=flags))
+    return vars(namespace), rest
+
+
+def _add_flag(group: Any, item: Field[Any], remark: str = "") -> None:
+    if item.name == "preset":
+        remark = f": {', '.join(PRESETS)}"
+    text = (item.metadata["help"] + remark).replace("%", "%%")
+    group.add_argument(
+        f"--{item.name}", default=argparse.SUPPRESS, help=text, **_conversion(item.type)
+    )
 
 
 def _conversion(annotation: Any) -> dict[str, Any]:

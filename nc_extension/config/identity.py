@@ -6,10 +6,11 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from nc_extension.config.models import method_options
 from nc_extension.config.settings import Settings
 from nc_extension.errors import InputError
 from nc_extension.files import remembered
@@ -20,13 +21,43 @@ def identity(settings: Settings) -> dict[str, Any]:
     values = {
         item.name: getattr(settings, item.name)
         for item in fields(settings)
-        if item.metadata.get("identity", True) and getattr(settings, item.name) != item.default
+        if item.metadata["identity"] and getattr(settings, item.name) != item.default
     }
+    values |= values.pop("method_settings", {})
     if settings.data_path is not None:
         values["data"] = _digest(Path(settings.data_path), "--data_path")
     if settings.weights not in ("scratch", "pretrained"):
         values["weights"] = _digest(Path(settings.weights), "--weights")
     return json.loads(json.dumps(values, sort_keys=True))
+
+
+@dataclass(frozen=True)
+class RunIdentity:
+    """All that the store is told of a run."""
+
+    path: Path
+    """Its folder."""
+    values: dict[str, Any]
+    """What `identity` gives. A folder that holds other values is never written to."""
+    settings: dict[str, Any]
+    """Every setting by name, with all of the method's own under `method_settings`."""
+    unknown: frozenset[str] = frozenset()
+    """The settings that nobody gave, such as the learning rate of a user's own loop."""
+
+    @classmethod
+    def of(
+        cls, settings: Settings, path: Path, unknown: frozenset[str] = frozenset()
+    ) -> "RunIdentity":
+        every = asdict(settings)
+        if settings.is_ours:
+            options = method_options(settings.model, settings.method_settings)
+            every["method_settings"] = asdict(options) or None
+        return cls(path.absolute(), identity(settings), every, unknown)
+
+    @property
+    def recorded(self) -> dict[str, Any]:
+        """The settings as config.json holds them, with null for the unknown ones."""
+        return self.settings | dict.fromkeys(self.unknown)
 
 
 def run_name(settings: Settings) -> str:

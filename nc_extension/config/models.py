@@ -1,11 +1,65 @@
 """Our own methods, and the published settings of Mammoth's."""
 
-from dataclasses import dataclass, field
+from dataclasses import Field, asdict, dataclass, field, fields
+from importlib import import_module
+from typing import Any
+
+from nc_extension.config.options import check_values, with_floats
+from nc_extension.errors import InputError
 
 OUR_MODELS = ("er_nc", "er_keep")
-"""The methods that the built-in loop trains. The first is the default."""
-PREDICT_BY_CORRECTED_HEAD = ("er_keep",)
-"""The methods whose own prediction is the corrected head's."""
+"""Our own methods, each in methods/<name>.py. Adding a name here registers it on both hosts."""
+
+
+def method_class(model: str) -> Any:
+    """Import one of our methods. That loads torch, so it waits until the method is needed."""
+    module = import_module(f"nc_extension.methods.{model}")
+    for value in vars(module).values():
+        if isinstance(value, type) and vars(value).get("NAME") == model:
+            return value
+    raise InputError(f"{module.__file__} has no Method whose NAME is {model!r}; set its NAME")
+
+
+def method_fields(model: str) -> dict[str, Field[Any]]:
+    """Return the declarations of a method's own settings. Other people's models have none."""
+    if model not in OUR_MODELS:
+        return {}
+    return {item.name: item for item in fields(method_class(model).Options)}
+
+
+def method_options(model: str, given: dict[str, Any] | None) -> Any:
+    """Return a method's own settings: those that are given, over its defaults."""
+    kind = method_class(model).Options
+    options = kind(**with_floats(kind, given or {}))
+    check_values(options)
+    return options
+
+
+def changed_options(model: str, given: dict[str, Any]) -> dict[str, Any]:
+    """Check a method's own settings, and return those that are not at their defaults."""
+    declared = method_fields(model)
+    for name in sorted(given.keys() - declared.keys()):
+        refuse_anothers_setting(name, model)
+        raise InputError(f"{name} is not a setting; see nc-extension train --help")
+    values = asdict(method_options(model, given))
+    return {name: value for name, value in values.items() if value != declared[name].default}
+
+
+def refuse_anothers_setting(name: str, model: str) -> None:
+    owners = [other for other in OUR_MODELS if name in method_fields(other)]
+    if owners and model not in owners:
+        raise InputError(f"--{name} is for {' and '.join(owners)}, not {model}; leave it out")
+
+
+def check_ablation(model: str, part: str) -> None:
+    """Refuse an --ablate that names no part of this method."""
+    parts = {name: method_class(name).PARTS for name in OUR_MODELS}
+    if not parts.get(model):
+        owners = " and ".join(name for name in parts if parts[name])
+        raise InputError(f"--ablate is for {owners}, not {model}; leave it out")
+    if part not in parts[model]:
+        choices = ", ".join(["nothing", *parts[model]])
+        raise InputError(f"--ablate {part} is unknown; choose from {choices}")
 
 
 @dataclass(frozen=True)

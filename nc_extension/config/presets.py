@@ -6,6 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from nc_extension.config.models import published
+from nc_extension.config.options import with_floats
 from nc_extension.config.settings import Settings
 from nc_extension.errors import InputError
 
@@ -78,14 +79,15 @@ _ALTERNATIVES = (("n_epochs", "n_iters"), ("buffer_size", "buffer_percent"))
 def resolve(**given: Any) -> Settings:
     """The settings of a run: what is given, over the preset, over the defaults.
 
-    The keywords are the fields of `Settings`, as docs/settings.md lists them.
+    The keywords are the fields of `Settings` and the method's own, as docs/settings.md lists them.
 
     >>> settings = resolve(preset="digits", buffer_size=50)
     >>> settings.backbone, settings.buffer_size, settings.buffer_percent
     ('mlp', 50, None)
     """
-    if unknown := given.keys() - {item.name for item in fields(Settings)}:
-        raise InputError(f"{min(unknown)} is not a setting; see nc-extension train --help")
+    shared = {item.name for item in fields(Settings)}
+    own = {name: given.pop(name) for name in given.keys() - shared}
+    given["method_settings"] = (given.get("method_settings") or {}) | own
     if "dataset" in given:
         given["dataset"] = given["dataset"].replace("_", "-").removeprefix("nc-")
     elif given.get("data_path"):
@@ -109,10 +111,7 @@ def resolve(**given: Any) -> Settings:
         values["class_order"] = _class_list(values["class_order"])
     if values.get("backbone", "").startswith("timm:"):
         values.setdefault("weights", "pretrained")
-    for item in fields(Settings):  # 5 and 5.0 are one run
-        if item.type in (float, float | None) and values.get(item.name) is not None:
-            values[item.name] = float(values[item.name])
-    return Settings(**values)
+    return Settings(**with_floats(Settings, values))
 
 
 def _class_list(order: Any) -> str:

@@ -37,7 +37,7 @@ def respelled(name: str, annotation: Any, text: str) -> str:
         return text.strip().removesuffix("%").strip()
     if name in ("model", "device"):
         return re.sub("^gpu", "cuda", text.strip().lower())
-    if name == "readouts":
+    if name in ("readouts", "ablate"):
         return text.lower().replace("-", "_")
     if name == "weights" and text.lower() in ("pretrained", "scratch"):
         return text.lower()

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from nc_extension.data import npz
 from nc_extension.data.images import Images
-from nc_extension.data.labels import column, encode
 from nc_extension.data.pixels import Extent, Scale, losses, own_scale, usual_scale
 from nc_extension.errors import InputError, some
+from nc_extension.inputs import npz
+from nc_extension.inputs.labels import column, encode
 
 ROLES = {"x": "x|images?|imgs?|data|inputs?", "y": "y|labels?|targets?"}
 SPLITS = {"train": "train|training", "test": "test|testing", "val": "val|valid|validation"}

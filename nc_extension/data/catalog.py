@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from nc_extension.config import Settings
 from nc_extension.config.identity import file_digest
+from nc_extension.config.parts import DatasetSettings
 from nc_extension.data import official
 from nc_extension.data.arrays import read_arrays
 from nc_extension.data.cache import cached
@@ -93,7 +93,7 @@ BENCHMARKS = {
 }
 
 
-def load_dataset(settings: Settings) -> tuple[Images, Recipe]:
+def load_dataset(settings: DatasetSettings) -> tuple[Images, Recipe]:
     """The run's images, downloaded if need be."""
     if settings.dataset == "digits":
         return official.digits(), Recipe((0.0,), (1.0,), crop=(8, 8), padding=1)
@@ -105,7 +105,7 @@ def load_dataset(settings: Settings) -> tuple[Images, Recipe]:
     return images, recipe
 
 
-def find_dataset(settings: Settings) -> tuple[Images, Recipe] | None:
+def find_dataset(settings: DatasetSettings) -> tuple[Images, Recipe] | None:
     """The run's images, if they are read from files and those are here."""
     if settings.data_path is not None:
         return _custom(Path(settings.data_path), _root(settings), settings.image_size)
@@ -114,7 +114,7 @@ def find_dataset(settings: Settings) -> tuple[Images, Recipe] | None:
     return None
 
 
-def _root(settings: Settings) -> Path:
+def _root(settings: DatasetSettings) -> Path:
     return Path(settings.data_root or os.environ.get("NC_DATA_ROOT") or "data").expanduser()
 
 

@@ -14,9 +14,10 @@ from PIL import ExifTags, Image, ImageFile, ImageOps
 from tqdm import tqdm
 
 from nc_extension.data.cache import cached
-from nc_extension.data.images import Images, check_size
+from nc_extension.data.images import Images
 from nc_extension.data.pixels import SAMPLE_SIZE, Extent, Scale, losses, own_scale, usual_scale
 from nc_extension.errors import InputError
+from nc_extension.inputs.limits import check_size
 
 MAX_PIXELS = 150_000_000
 """Of one image, checked from its header before anything is decoded."""

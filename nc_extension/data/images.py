@@ -6,10 +6,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from nc_extension import seeds
-from nc_extension.errors import InputError
-
-MAX_BYTES = 32 * 2**30
-"""Of a whole decoded dataset, and of an unpacked array. Tiny ImageNet takes 1.3 GiB."""
 
 
 @dataclass(frozen=True)
@@ -47,11 +43,3 @@ def held_out(labels: np.ndarray, share: float, seed: int) -> np.ndarray:
         count = min(max(round(share * len(rows)), 1), len(rows) - 1)
         mask[rng.permutation(rows)[:count]] = True
     return mask
-
-
-def check_size(n_bytes: int, what: str, mend: str) -> None:
-    if n_bytes > MAX_BYTES:
-        raise InputError(
-            f"{what} would take {n_bytes / 2**30:.0f} GiB, over the limit of "
-            f"{MAX_BYTES // 2**30} GiB; {mend}"
-        )

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from nc_extension.data import npz
 from nc_extension.data.cache import cached
 from nc_extension.data.decode import Listing, fit
 from nc_extension.data.images import Images
-from nc_extension.data.labels import column, encode
 from nc_extension.errors import InputError
+from nc_extension.inputs import npz
+from nc_extension.inputs.labels import column, encode
 
 CUB_SIDE = 256
 """CUB-200 is stored at this size, and cropped to 224."""

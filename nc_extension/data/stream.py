@@ -1,76 +1,19 @@
-"""A dataset as a sequence of tasks."""
+"""Cutting a dataset into a sequence of tasks."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from nc_extension import seeds
-from nc_extension.config import Settings
+from nc_extension.config.parts import TaskSettings
 from nc_extension.data.images import Images, held_out
-from nc_extension.data.labels import MAX_CLASSES, counting_order
 from nc_extension.errors import InputError, some
-from nc_extension.measure.device import take
+from nc_extension.inputs.labels import MAX_CLASSES, counting_order
+from nc_extension.inputs.stream import Split, Stream
 
 
-@dataclass(frozen=True)
-class Split:
-    """n samples. They point into `store`, so that a memory-mapped dataset is never copied."""
-
-    store: Tensor  # (N, H, W, C)
-    rows: Tensor  # (n,) into the store
-    labels: Tensor  # (n,) the head's output: the class, or in DIL its position in the task
-    tasks: Tensor  # (n,)
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def images(self, samples: Tensor) -> Tensor:
-        return take(self.store, self.rows[samples])
-
-    def batches(self, samples: Tensor, size: int) -> Iterator[Tensor]:
-        return map(self.images, samples.split(size))
-
-    def of_task(self, task: int) -> Tensor:
-        return (self.tasks == task).nonzero().flatten()
-
-
-@dataclass(frozen=True)
-class Stream:
-    train: Split
-    test: Split
-    class_order: list[int]
-    """The dataset's own ids of the classes, in the order they are learned."""
-    class_names: list[str]
-    """In the same order."""
-    digest: str | None = None
-    """Of the whole dataset's pixels and labels, if it was read from files."""
-
-    @property
-    def n_tasks(self) -> int:
-        return int(self.train.tasks.max()) + 1
-
-    @property
-    def n_outputs(self) -> int:
-        return int(self.train.labels.max()) + 1
-
-    def outputs_of(self, task: int) -> slice:
-        labels = self.train.labels[self.train.tasks == task]
-        return slice(int(labels.min()), int(labels.max()) + 1)
-
-    def on(self, device: torch.device) -> "Stream":
-        """With the images on `device`, unless they'd take over half of its free memory."""
-        n_bytes = self.train.store.nbytes + self.test.store.nbytes
-        if device.type == "cuda" and n_bytes > torch.cuda.mem_get_info(device)[0] / 2:
-            return self
-        train, test = (replace(s, store=s.store.to(device)) for s in (self.train, self.test))
-        return replace(self, train=train, test=test)
-
-
-def split_into_tasks(images: Images, settings: Settings) -> Stream:
+def split_into_tasks(images: Images, settings: TaskSettings) -> Stream:
     """Put the classes in the given order, or else the seed's, and cut them into blocks."""
     available = len(images.class_names)
     n_classes, n_tasks = settings.n_classes or available, settings.n_tasks
@@ -125,7 +68,7 @@ def _given_order(text: str, names: list[str]) -> np.ndarray:
     return np.array([ids[item] for item in items])
 
 
-def arrange(images: Images, blocks: list[np.ndarray], settings: Settings) -> Stream:
+def arrange(images: Images, blocks: list[np.ndarray], settings: TaskSettings) -> Stream:
     """The stream whose task t has the classes `blocks[t]`."""
     order = np.concatenate(blocks)
     position = np.full(len(images.class_names), -1)

@@ -8,19 +8,18 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from nc_extension.errors import EXPECTED, InputError, explained, one_line, warn
-from nc_extension.hosts.arguments import NOT_GUESSED, as_tensor, settings_of, stream_of
+from nc_extension.classifiers.corrected import CorrectedClassifier
+from nc_extension.errors import EXPECTED, InputError, explained, one_line
+from nc_extension.hosts.arguments import NOT_GUESSED, settings_of
+from nc_extension.hosts.folder import LocatedFolder
+from nc_extension.inputs.buffers import BufferReader, GivenBuffer
+from nc_extension.inputs.tasks import stream_of
 from nc_extension.measure.linear import allowed_labels
 from nc_extension.measure.samples import Cells
-from nc_extension.measure.values import Metrics, Undefined
-from nc_extension.monitor.matching import CHUNK, InputIndex
+from nc_extension.measure.values import Metrics
+from nc_extension.monitor.provenance import Origin
 from nc_extension.monitor.recorder import Recorder
-from nc_extension.monitor.subject import Stored, Subject
-from nc_extension.store.folder import RunFolder
-from nc_extension.store.provenance import Origin
-
-Buffer = Any
-"""Indices into `train`, a mask over it, the stored inputs themselves, or None for unknown."""
+from nc_extension.monitor.subject import Subject
 
 
 def attach(
@@ -86,7 +85,7 @@ def attach(
         )
     if chosen.layer_names != ("auto",):
         subject.layers(chosen.layer_names)  # refuses an unknown name now, and not after a task
-    folder = RunFolder(chosen, unknown=NOT_GUESSED - settings.keys())
+    folder = LocatedFolder(chosen, unknown=NOT_GUESSED - settings.keys())
     return AttachedMonitor(Recorder(subject, stream, folder, Origin("attached")), subject)
 
 
@@ -142,7 +141,21 @@ class AttachedMonitor:
 
     def __init__(self, recorder: Recorder, subject: Subject) -> None:
         self._recorder, self._subject = recorder, subject
-        self._index, self._open = InputIndex(recorder.stream.train), False
+        self._buffers, self._open = BufferReader(recorder.stream.train), False
+        self._corrected = CorrectedClassifier()
+        recorder.classifiers["corrected"] = self._corrected
+
+    @property
+    def corrected(self) -> CorrectedClassifier:
+        """The corrected head as an `nn.Module`, which each `end_task` brings up to date.
+
+        It takes the input of the model's head. Changing it does not change what the run measures.
+        """
+        if "corrected" not in self._recorder.settings.further_readouts:
+            raise InputError("this run has no corrected head; give attach corrected_head=True")
+        if reason := self._recorder.results.undefined.get("corrected_accuracy"):
+            raise InputError(f"the corrected head is undefined in this run: {reason}")
+        return self._corrected
 
     @property
     def results(self) -> dict[str, Any]:
@@ -160,16 +173,16 @@ class AttachedMonitor:
         self._open = False
         self._recorder.__exit__(*failure)
 
-    def step(self, buffer: Buffer = ()) -> None:
+    def step(self, buffer: GivenBuffer = ()) -> None:
         """Call after each optimiser step. `buffer` is only looked at when statistics are due."""
         self._check_turn()
-        self._subject.stored = lambda: self._stored(buffer)
+        self._subject.stored = lambda: self._buffers.read(buffer, self._recorder.task)
         self._recorder.step()
 
-    def end_task(self, buffer: Buffer = ()) -> Metrics:
+    def end_task(self, buffer: GivenBuffer = ()) -> Metrics:
         """Call after each task, before the buffer changes. Returns every metric by (name, task)."""
         self._check_turn()
-        return self._recorder.end_task(self._stored(buffer))
+        return self._recorder.end_task(self._buffers.read(buffer, self._recorder.task))
 
     def _check_turn(self) -> None:
         if not self._open:
@@ -177,29 +190,3 @@ class AttachedMonitor:
         if self._recorder.finished:
             n_tasks = self._recorder.stream.n_tasks
             raise InputError(f"all {n_tasks} tasks have ended; leave the with block")
-
-    def _stored(self, buffer: Buffer) -> Stored:
-        if buffer is None:
-            return Undefined("the buffer was given as unknown")
-        train, values = self._recorder.stream.train, as_tensor(buffer, "buffer").cpu()
-        if not values.numel():
-            return torch.empty(0, dtype=torch.long)
-        one = train.images(torch.arange(1))
-        if values.ndim > 1 and values.shape[1:] == one.shape[1:]:
-            cast = values.to(one.dtype)  # to bytes, inputs in 0..1 would pass for empty slots
-            found = self._index.find(cast.split(CHUNK), self._recorder.task)
-            if found is not None and (cast.is_floating_point() or (cast == values).all()):
-                return found
-            warn("The buffer holds inputs that train lacks, so its statistics are left out. "
-                 "Store them as train has them, or give indices.")  # fmt: skip
-            return Undefined("the buffer holds inputs that are not in the training set")
-        if values.dtype == torch.bool and values.shape == (len(train),):
-            return values.nonzero().flatten()
-        values = values.flatten() if values.shape[1:] == (1,) else values
-        are_indices = values.ndim <= 1 and values.dtype != torch.bool and (values % 1 == 0).all()
-        if not are_indices or not 0 <= values.min() <= values.max() < len(train):
-            raise InputError(
-                f"buffer must hold indices into the {len(train)} training samples, or inputs of "
-                f"shape {tuple(one.shape[1:])}"
-            )
-        return values.long().flatten()

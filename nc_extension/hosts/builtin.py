@@ -1,16 +1,17 @@
 """The built-in loop, for our own methods without Mammoth."""
 
+from typing import cast
+
 from nc_extension.config import OUR_MODELS, Settings
 from nc_extension.errors import InputError
 from nc_extension.files import remembering
+from nc_extension.hosts.folder import LocatedFolder
+from nc_extension.hosts.setup import Setup
 from nc_extension.monitor.console import say
-from nc_extension.store.folder import RunFolder
-from nc_extension.train.setup import Setup
-from nc_extension.train.trainer import Trainer
 
 
 @remembering()
-def train(settings: Settings) -> RunFolder:
+def train(settings: Settings) -> LocatedFolder:
     """Run to the end, carrying on from a checkpoint if there is one. `.path` is its folder.
 
     >>> from nc_extension.config import resolve
@@ -19,18 +20,18 @@ def train(settings: Settings) -> RunFolder:
     'complete'
     """
     check_model(settings)
-    folder = RunFolder(settings)
+    folder = LocatedFolder(settings)
     if folder.complete:
         say("This run is already complete.")
         return folder
     setup = Setup.load(settings)
-    with Trainer(setup, setup.network()) as run:
+    with setup.trainer(setup.network()) as run:
         while run.task < setup.stream.n_tasks:
             run.begin_task()
             while run.steps_left:
                 run.take_step()
             run.end_task()
-    return run.recorder.folder
+    return cast(LocatedFolder, run.recorder.folder)
 
 
 def check_model(settings: Settings) -> None:

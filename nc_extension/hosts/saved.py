@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from nc_extension.config import Settings
-from nc_extension.data.stream import Split, Stream
 from nc_extension.errors import InputError
 from nc_extension.hosts.arguments import NOT_GUESSED, settings_of
+from nc_extension.hosts.folder import LocatedFolder
+from nc_extension.inputs.series import FeatureSeries
+from nc_extension.inputs.stream import Split, Stream
+from nc_extension.monitor.provenance import Origin
 from nc_extension.monitor.recorder import Recorder
-from nc_extension.store.folder import RunFolder
-from nc_extension.store.provenance import Origin
-from nc_extension.store.series import Series
 
 NEED_A_NETWORK = ("layers", "corrected_head", "track_population")
 
@@ -25,7 +25,7 @@ def analyze_tasks(
     *,
     tags: Mapping[str, Any] | None = None,
     **settings: Any,
-) -> RunFolder:
+) -> LocatedFolder:
     """Forgetting and every other metric, into a new run folder. `.summary` is its summary.json.
 
     `files` has the features from each task's end, in order: a path, or a dictionary with the keys
@@ -40,11 +40,11 @@ def analyze_tasks(
     >>> analyze_tasks([first, collapsed], "runs/over").summary["deep_forgetting"]
     50.0
     """
-    series = Series(files, settings)
+    series = FeatureSeries(files, settings)
     given = {"model": "saved", "dataset": "own"} | settings | series.choices
     chosen = settings_of(given, len(series), run_dir, given.get("layers") or (), tags)
     _check(chosen, series)
-    folder = RunFolder(chosen, unknown=(NOT_GUESSED | {"backbone"}) - settings.keys())
+    folder = LocatedFolder(chosen, unknown=(NOT_GUESSED | {"backbone"}) - settings.keys())
     if folder.complete:
         raise InputError(f"{folder.path} holds a complete run; give another --run_dir")
     with Recorder(None, _stream(series), folder, Origin("saved")) as recorder:
@@ -53,7 +53,7 @@ def analyze_tasks(
     return folder
 
 
-def _check(settings: Settings, series: Series) -> None:
+def _check(settings: Settings, series: FeatureSeries) -> None:
     if any(getattr(settings, name) for name in NEED_A_NETWORK) or not settings.measure:
         raise InputError(f"{', '.join(NEED_A_NETWORK)} and measure need the network; use attach")
     on_all = settings.probe_classes == "all" or "probe_all" in settings.further_readouts
@@ -68,7 +68,7 @@ def _check(settings: Settings, series: Series) -> None:
             raise InputError(f"{source.name} is in {home}; give a new folder as --run_dir")
 
 
-def _stream(series: Series) -> Stream:
+def _stream(series: FeatureSeries) -> Stream:
     """The training rows' labels and tasks, with no inputs."""
     labels, tasks = series.last_rows
     rows = Split(torch.empty(0), torch.arange(len(labels)), labels, tasks)

@@ -82,3 +82,10 @@ def pairs_within(groups: Tensor) -> Tensor:
 def squared_distances(a: Tensor, b: Tensor) -> Tensor:
     """(len(a), len(b)), from differences rather than from the expanded square."""
     return torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist").square()
+
+
+def shrink(covariance: Tensor, amount: float, d: int = 0) -> Tensor:
+    """(1 − amount) Σ + amount · (Tr Σ / d) I."""
+    shrunk, share = (1 - amount) * covariance, len(covariance) / (d or len(covariance))
+    shrunk.diagonal().add_(amount * share * covariance.diagonal().mean())
+    return shrunk

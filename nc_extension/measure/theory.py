@@ -7,7 +7,7 @@ the centred means in training. Arguments may be numbers or arrays.
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-Array = NDArray[np.float64]
+Curve = NDArray[np.float64]
 
 
 def decay_factor(lr: float, weight_decay: float) -> float:
@@ -19,7 +19,7 @@ def decay_factor(lr: float, weight_decay: float) -> float:
     return 1 - lr * weight_decay
 
 
-def ood_mean(initial: ArrayLike, steps: ArrayLike, v: float) -> Array:
+def ood_mean(initial: ArrayLike, steps: ArrayLike, v: float) -> Curve:
     """Theorem 1: an out-of-distribution mean is vᵗ times its first component in S⊥.
 
     >>> ood_mean(8, steps=[0, 1, 2], v=0.5).tolist()
@@ -28,7 +28,7 @@ def ood_mean(initial: ArrayLike, steps: ArrayLike, v: float) -> Array:
     return np.asarray(initial, dtype=float) * v ** np.asarray(steps, dtype=float)
 
 
-def ood_variance(beta: ArrayLike, steps: ArrayLike, v: float) -> Array:
+def ood_variance(beta: ArrayLike, steps: ArrayLike, v: float) -> Curve:
     """Theorem 1: its variance grows as β + v²ᵗ.
 
     >>> float(ood_variance(beta=3, steps=1, v=0.5))
@@ -37,7 +37,7 @@ def ood_variance(beta: ArrayLike, steps: ArrayLike, v: float) -> Array:
     return np.asarray(beta, dtype=float) + ood_mean(1, steps, v) ** 2
 
 
-def snr_without_replay(beta: ArrayLike, steps: ArrayLike, v: float) -> Array:
+def snr_without_replay(beta: ArrayLike, steps: ArrayLike, v: float) -> Curve:
     """Theorem 2: (β / v²ᵗ + 1)⁻¹.
 
     >>> float(snr_without_replay(beta=3, steps=0, v=0.99))
@@ -48,7 +48,7 @@ def snr_without_replay(beta: ArrayLike, steps: ArrayLike, v: float) -> Array:
 
 def snr_with_replay(
     beta: ArrayLike, steps: ArrayLike, v: float, pi: ArrayLike, delta: ArrayLike = 0.0
-) -> Array:
+) -> Curve:
     """Theorem 3: (r²β + v²ᵗ) / (r²δ + β + v²ᵗ), with r = π / (1 − π).
 
     `pi` is the two classes' mean mixture weight, and `delta` the variance of collapsed data.

@@ -10,14 +10,14 @@ from statistics import fmean
 
 from tqdm import tqdm
 
-from nc_extension.config import Settings
+from nc_extension.config.parts import ProgressSettings
 from nc_extension.config.presets import LAPTOP_PRESETS
-from nc_extension.data.stream import Stream
+from nc_extension.inputs.stream import Stream
 from nc_extension.measure.matrices import mean_over_task_ends
 from nc_extension.measure.parts import PARTS
-from nc_extension.store.folder import RunFolder
-from nc_extension.store.provenance import Origin
+from nc_extension.monitor.provenance import Origin
 from nc_extension.store.results import Results
+from nc_extension.store.run_folder import RunFolder
 
 NEAR_CHANCE = 1.15
 
@@ -32,7 +32,9 @@ class Progress:
     A user's own loop gets neither, since its steps are unknown.
     """
 
-    def __init__(self, settings: Settings, stream: Stream, origin: Origin, first_step: int) -> None:
+    def __init__(
+        self, settings: ProgressSettings, stream: Stream, origin: Origin, first_step: int
+    ) -> None:
         self._settings, self._stream, self._n_tasks = settings, stream, stream.n_tasks
         self._total, self._first_step = (origin.steps_per_task or 0) * stream.n_tasks, first_step
         hidden = None if self._total else True  # None: only on a terminal

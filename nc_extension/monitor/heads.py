@@ -54,7 +54,7 @@ def head_weights(heads: list[nn.Module], features: Tensor, logits: Tensor) -> He
         return HeadWeights(weight, bias if has_bias else None, exact)
     if not has_bias and scaled((x @ normalize(weight).double().T)[:, :width]):
         return HeadWeights(normalize(weight))
-    # In DIL, er_keep's head predicts by several rows for each label, and its weight is their mean.
+    # In DIL, a KeptHead predicts by several rows for each label, and its weight is their mean.
     mixes = getattr(heads[0], "mixes_rows", False)
     if mixes or scaled(linear) or shifted(linear.sigmoid()):
         return HeadWeights(weight, bias if has_bias else None)

@@ -9,21 +9,22 @@ import torch
 from torch import Tensor
 
 from nc_extension import seeds
-from nc_extension.config import Settings
-from nc_extension.data.stream import Split, Stream
+from nc_extension.config.parts import MeasuringSettings
 from nc_extension.errors import InputError
+from nc_extension.inputs.buffers import Stored
+from nc_extension.inputs.stream import Split, Stream
 from nc_extension.measure.device import take
 from nc_extension.measure.linear import allowed_labels, restricted_argmax
 from nc_extension.measure.samples import Cells, Samples
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.values import Undefined
 from nc_extension.monitor.heads import head_weights
-from nc_extension.monitor.subject import Batch, Reading, Stored, Subject
+from nc_extension.monitor.subject import Batch, Reading, Subject
 from nc_extension.readouts.base import Inputs, Weights
 
 
 class Monitor:
-    def __init__(self, subject: Subject, stream: Stream, settings: Settings) -> None:
+    def __init__(self, subject: Subject, stream: Stream, settings: MeasuringSettings) -> None:
         self.subject, self.stream, self.settings = subject, stream, settings
         self._batch_size = subject.batch_size(stream.train.images(torch.arange(1)))
         self._task_labels = Cells.of(stream.train.labels, stream.train.tasks).task_labels()

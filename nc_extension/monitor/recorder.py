@@ -1,29 +1,32 @@
-"""The one life of a run, whoever takes the steps: begin, step, end a task, close."""
+"""Starts a run, records each step and task, and closes it, whoever takes the steps."""
 
+from dataclasses import replace
 from types import TracebackType
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from nc_extension.data.stream import Stream
+from nc_extension.config.parts import MeasuringSettings, ProgressSettings
 from nc_extension.errors import RunError, one_line
+from nc_extension.inputs.buffers import Stored
+from nc_extension.inputs.stream import Stream
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.table import measure
 from nc_extension.measure.values import Metrics
 from nc_extension.monitor.console import Progress, say
 from nc_extension.monitor.monitor import Monitor
-from nc_extension.monitor.subject import Stored, Subject
+from nc_extension.monitor.provenance import Origin, about
+from nc_extension.monitor.subject import Subject
 from nc_extension.readouts.base import Context, Weights
 from nc_extension.readouts.depth import measure_depth
 from nc_extension.readouts.pictures import pictures_of
 from nc_extension.readouts.refits import refit_probes
 from nc_extension.readouts.scoring import measure_all
 from nc_extension.readouts.table import chosen
-from nc_extension.store.checkpoint import Checkpoint
-from nc_extension.store.folder import RunFolder
-from nc_extension.store.provenance import Origin, about
+from nc_extension.store.checkpoint import METHOD_MEMORY, NET, WITHIN_TASK, Checkpoint
 from nc_extension.store.results import Results
+from nc_extension.store.run_folder import RunFolder
 
 LOSS_EVERY = 100
 """Steps between looks at the loss. Looking waits for the device, so it isn't done at each step."""
@@ -46,7 +49,8 @@ class Recorder:
         resumable: bool = False,
     ) -> None:
         self.subject, self.stream, self.folder = subject, stream, folder
-        self.settings, self._origin, self._resumable = folder.settings, origin, resumable
+        self._origin, self._resumable = origin, resumable
+        self.settings = MeasuringSettings.of(folder.identity.settings)
         self.monitor = Monitor(subject, stream, self.settings) if subject else None
         self._readouts = chosen(self.settings.further_readouts)
         self.results = Results({r.name: [] for r in self._readouts if r.forgetting})
@@ -57,6 +61,8 @@ class Recorder:
         self.resumed: Checkpoint | None = None
         self.losses: list[Tensor | float] = []
         """Since the loss was last logged."""
+        self.classifiers: dict[str, nn.Module] = {}
+        """By readout. A classifier that is put here is brought up to date at each task's end."""
         self._state: dict[str, Weights] = {}
         self._held: Metrics = {}
         self._ended_at = 0
@@ -68,11 +74,13 @@ class Recorder:
                 self._resume(Checkpoint.load(self.folder.checkpoint))
             else:
                 if self.folder.summary is not None and not self._resumable:
-                    say(f"{self.settings.model} can't be resumed: restarting its unfinished run.")
+                    model = self.folder.identity.settings["model"]
+                    say(f"{model} can't be resumed: restarting its unfinished run.")
                 self.folder.start_over()
             self.folder.save_summary("running", self.results)
-            self._progress = Progress(self.settings, self.stream, self._origin, self.steps)
-            if self.monitor and self.settings.is_ours:  # another's may not run before its task
+            shown = ProgressSettings.of(self.folder.identity.settings)
+            self._progress = Progress(shown, self.stream, self._origin, self.steps)
+            if self.monitor and self._resumable:  # another's model may not run before its task
                 self._progress.before_first_step(self.monitor.seconds_an_image)
         except BaseException:
             self.folder.release()
@@ -107,8 +115,18 @@ class Recorder:
             self.check_losses()
             self._held |= self._in_training()
 
-    def end_task(self, seen: Stored | Snapshot, *, untrained: bool = False) -> Metrics:
-        """`seen` is what was stored while the task was learned: models change that as it ends."""
+    def end_task(
+        self,
+        seen: Stored | Snapshot,
+        *,
+        untrained: bool = False,
+        parts: dict[str, Weights] | None = None,
+    ) -> Metrics:
+        """Measure and log the task that has just been learned.
+
+        `seen` is what was stored while it was learned, since models change that as it ends.
+        `parts` are further tensors for the checkpoint.
+        """
         if self.steps == self._ended_at:  # a task with no steps counts as one, to keep them apart
             self.steps += 1
         self._ended_at = self.steps
@@ -122,7 +140,7 @@ class Recorder:
         self._progress.end_task(self.task, self.results)
         self.task += 1
         if self._origin.steps_per_task is not None:
-            self.save_checkpoint({})
+            self.save_checkpoint(parts or {})
         self.folder.save_summary("running", self.results)
         return metrics
 
@@ -137,7 +155,7 @@ class Recorder:
             "results": self.results.as_json(),
         }
         assert self.subject is not None
-        parts = self._state | parts | {"net": self.subject.backbone.state_dict()}
+        parts = self._state | parts | {NET: self.subject.backbone.state_dict()}
         Checkpoint(parts, notes).save(self.folder.checkpoint)
 
     def check_losses(self) -> Tensor:
@@ -179,9 +197,17 @@ class Recorder:
             snapshot = self.monitor.at_task_end(task, observed)
             if isinstance(observed, Tensor):
                 inputs = self.monitor.inputs(task, observed)
+                if isinstance(snapshot.head_weight, Tensor):
+                    inputs = replace(inputs, head=(snapshot.head_weight, snapshot.head_bias))
         device = snapshot.train.features.device
         context = Context(
-            settings.scenario, task, settings.probe, device, settings.seed, self._state
+            settings.scenario,
+            task,
+            settings.probe,
+            device,
+            settings.seed,
+            self._state,
+            self.classifiers,
         )
         scored = measure_all(snapshot, self._readouts, context, inputs)
         metrics = self.results.add_task(scored.metrics | measure_depth(snapshot, context))
@@ -198,6 +224,7 @@ class Recorder:
         self.steps, self.task = notes["step"], notes["task"]
         self.results, self.resumed = Results.from_json(notes["results"]), checkpoint
         self.results.fill_pooled(self.stream.test.tasks.bincount(minlength=self.task).tolist())
-        self._state = {k: v for k, v in checkpoint.parts.items() if k not in ("net", "learner")}
+        of_training = (NET, WITHIN_TASK, METHOD_MEMORY)
+        self._state = {k: v for k, v in checkpoint.parts.items() if k not in of_training}
         say(f"Resuming {self.folder.path.name} from step {self.steps}.")
         self.folder.open_logs(notes)

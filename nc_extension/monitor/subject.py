@@ -9,16 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nc_extension.errors import InputError, RunError
+from nc_extension.errors import InputError
+from nc_extension.inputs.buffers import Stored
 from nc_extension.measure.device import send
 from nc_extension.measure.values import Undefined
 from nc_extension.monitor.layers import find_module, main_blocks, pooled
 from nc_extension.monitor.placement import home_of
-from nc_extension.monitor.undisturbed import undisturbed
+from nc_extension.nets.undisturbed import check_finite, reading_batch_size, undisturbed
 from nc_extension.readouts.base import Weights
 
-Stored = Tensor | Undefined
-"""The indices of the training samples that a model has stored, or why they are unknown."""
 Batch = tuple[Tensor, Tensor]
 """Inputs as the dataset holds them, and the task that each is to be taken for."""
 
@@ -123,8 +122,7 @@ class Subject:
                 logits.append(scores.to(home, copy=True))
                 features.append(taken.to(home, torch.float32, copy=True))  # not a view of tokens
         reading = Reading(torch.cat(features), _log_of_shares(torch.cat(logits)))
-        if not reading.features.isfinite().all():
-            raise RunError("the features are NaN or infinite; try a lower --lr")
+        check_finite(reading.features)
         for name in (*inner, *(modules.keys() - inner.keys())):  # in the order that they ran
             parts = [part for part in inner.get(name, []) if part is not None]
             if len(parts) == len(features):
@@ -151,8 +149,7 @@ class Subject:
         """As many as keep a batch's activations in a CPU's cache, or a GPU busy."""
         with undisturbed(self.net, self.device):
             values = self.preprocess(images[:1].to(self.device)).numel()
-        budget = 2**19 if self.device.type == "cpu" else 2**23
-        return min(max(budget // values, 8), 2048)
+        return reading_batch_size(values, self.device)
 
     def _features(self, calls: list[tuple[Any, Any]], n: int) -> Tensor:
         taken = calls[-1][0] if calls else None

@@ -5,7 +5,7 @@ import warnings
 
 import torch
 
-from nc_extension.config import Settings
+from nc_extension.config.parts import KernelSettings
 from nc_extension.errors import InputError, warn
 
 
@@ -57,12 +57,12 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def asked_threads(settings: Settings) -> int | None:
+def asked_threads(settings: KernelSettings) -> int | None:
     """--threads, else $OMP_NUM_THREADS, whose first number is for the outermost level."""
     return settings.threads or _number_in("OMP_NUM_THREADS")
 
 
-def choose_threads(settings: Settings) -> int:
+def choose_threads(settings: KernelSettings) -> int:
     """The same on both hosts, since the thread count sets the order of float sums."""
     return asked_threads(settings) or _number_in("SLURM_CPUS_PER_TASK") or min(available_cores(), 8)
 
@@ -72,6 +72,6 @@ def _number_in(variable: str) -> int | None:
     return int(text) or None if text.isdecimal() else None
 
 
-def fast_kernels(settings: Settings, device: torch.device) -> bool:
+def fast_kernels(settings: KernelSettings, device: torch.device) -> bool:
     """Off by default on a GPU, where they have never been run."""
     return settings.fast_kernels == "on" or (settings.fast_kernels, device.type) == ("auto", "cpu")

@@ -17,7 +17,7 @@ def start_head(head: nn.Linear, rows: slice, seed: int, *, norm_matched: bool) -
 
     `norm_matched` then gives each the mean norm of the earlier rows.
     """
-    generator = torch.Generator().manual_seed(seeds.torch_seed(seed, "head", rows.start))
+    generator = seeds.torch_generator(seed, "head", rows.start)
     bound = head.in_features**-0.5
     drawn = torch.empty(rows.stop - rows.start, head.in_features + 1)
     drawn = drawn.uniform_(-bound, bound, generator=generator).to(head.weight)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from nc_extension import seeds
-from nc_extension.config import Settings
+from nc_extension.config.parts import NetworkSettings
 from nc_extension.data.preprocess import Recipe
 from nc_extension.errors import InputError, one_line
 from nc_extension.nets.bodies import BODIES, batch_norms
@@ -31,7 +31,7 @@ class Network(nn.Module):
         return self.classifier(self.features(inputs))
 
 
-def fit_recipe(recipe: Recipe, settings: Settings) -> Recipe:
+def fit_recipe(recipe: Recipe, settings: NetworkSettings) -> Recipe:
     """A dataset's recipe, with the backbone's own normalisation and input size if it has them."""
     if settings.backbone.startswith("timm:"):
         config = timm_config(settings.backbone.removeprefix("timm:"))
@@ -42,7 +42,7 @@ def fit_recipe(recipe: Recipe, settings: Settings) -> Recipe:
 
 
 def build_network(
-    settings: Settings, recipe: Recipe, n_outputs: int, body: nn.Module | None = None
+    settings: NetworkSettings, recipe: Recipe, n_outputs: int, body: nn.Module | None = None
 ) -> Network:
     """A seeded network on the CPU. A given `body` takes the place of `settings.backbone`."""
     check_batch(settings.batch_size, recipe.input_shape)
@@ -56,7 +56,7 @@ def build_network(
         return Network(body, bottleneck, nn.Linear(narrow or width, n_outputs))
 
 
-def _body(settings: Settings, input_shape: tuple[int, int, int]) -> nn.Module:
+def _body(settings: NetworkSettings, input_shape: tuple[int, int, int]) -> nn.Module:
     name, weights = settings.backbone, settings.weights
     if name.startswith("timm:"):
         return timm_body(name.removeprefix("timm:"), weights, input_shape[1:])
@@ -71,7 +71,9 @@ def _body(settings: Settings, input_shape: tuple[int, int, int]) -> nn.Module:
 
 
 @torch.no_grad()
-def _output_width(body: nn.Module, input_shape: tuple[int, int, int], settings: Settings) -> int:
+def _output_width(
+    body: nn.Module, input_shape: tuple[int, int, int], settings: NetworkSettings
+) -> int:
     """From one trial image, which also shows whether the body can train on such batches."""
 
     def refuse_lone_value(_norm: nn.Module, inputs: tuple[Tensor]) -> None:

@@ -1,18 +1,17 @@
 """Finding a backbone's tensors in a checkpoint, whatever wraps them or prefixes their keys."""
 
-import argparse
 import pickle
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from nc_extension.errors import InputError, one_line, some, warn
+from nc_extension.inputs.named_arrays import plain_data
 
 State = dict[str, Tensor]
 
@@ -99,14 +98,6 @@ def _read(path: Path) -> State:
     if tensors := dict(_flattened(saved, ())):
         return tensors
     raise InputError(f"--weights {path} holds no named tensors; save a state dict")
-
-
-def plain_data() -> list[Any]:
-    """What training scripts save beside the weights: their arguments, and NumPy scores."""
-    builders = [np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]]
-    before_numpy_2 = [(f, f"numpy.core.multiarray.{f.__name__}") for f in builders]  # type: ignore[union-attr]
-    dtypes = {type(np.dtype(code)) for code in "?bBhiIlLefd"}
-    return [argparse.Namespace, np.ndarray, np.dtype, *builders, *before_numpy_2, *dtypes]
 
 
 def _flattened(saved: Any, words: tuple[str, ...]) -> Iterator[tuple[str, Tensor]]:

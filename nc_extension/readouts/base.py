@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nc_extension.measure.samples import Samples
 from nc_extension.measure.values import Undefined
@@ -28,6 +28,8 @@ class Inputs:
     features_under: Callable[[Weights], Tensor | Undefined]
     """The same samples' features, under earlier weights."""
     weights: Callable[[], Weights]
+    head: tuple[Tensor, Tensor | None] | None = None
+    """The weight and bias of the model's own head, if it is linear."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Context:
     seed: int = 0
     state: dict[str, Weights] = field(default_factory=dict)
     """What readouts keep from one task to the next. Checkpoints hold it."""
+    classifiers: dict[str, nn.Module] = field(default_factory=dict)
+    """The user's live copies of the readouts' classifiers, for a readout to bring up to date."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from nc_extension.measure.device import send
 from nc_extension.measure.gaps import NO_COVARIANCE
 from nc_extension.measure.geometry import Geometry
 from nc_extension.measure.linear import Linear, discriminant
-from nc_extension.measure.moments import CHUNK, group_means, residuals
+from nc_extension.measure.moments import CHUNK, group_means, residuals, shrink
 from nc_extension.measure.samples import Samples
 from nc_extension.measure.subspace import EPSILON
 from nc_extension.measure.values import Undefined
@@ -122,13 +122,6 @@ def shared_covariance(
     if d > width:
         distance += (d - width) * (float(covariance.trace()) / d) ** 2
     return shrink(covariance, min(max(sampling_error, 0) / distance, 1) if distance else 0, d)
-
-
-def shrink(covariance: Tensor, amount: float, d: int = 0) -> Tensor:
-    """(1 − amount) Σ + amount · (Tr Σ / d) I."""
-    shrunk, share = (1 - amount) * covariance, len(covariance) / (d or len(covariance))
-    shrunk.diagonal().add_(amount * share * covariance.diagonal().mean())
-    return shrunk
 
 
 def precision_of(covariance: Tensor, means: Tensor) -> Tensor | None:

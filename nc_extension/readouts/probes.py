@@ -9,12 +9,12 @@ from sklearn.linear_model import LogisticRegression
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
+from nc_extension.classifiers import logistic
 from nc_extension.measure.device import send
 from nc_extension.measure.linear import Linear
 from nc_extension.measure.moments import CHUNK, class_moments
 from nc_extension.measure.samples import Samples
 from nc_extension.measure.values import Undefined
-from nc_extension.readouts import logistic
 from nc_extension.readouts.base import Context
 
 C = 100.0

@@ -8,15 +8,17 @@ import pandas as pd
 from matplotlib import rc_context
 
 from nc_extension.errors import InputError
-from nc_extension.report import answer, latex, notes, page, paper_table, summary
-from nc_extension.report.advice import advise
-from nc_extension.report.baseline import Pair, against_baseline
-from nc_extension.report.catalog import KINDS, OVERVIEW, Kind
 from nc_extension.report.claims import tables as claims
 from nc_extension.report.claims.judge import judge
-from nc_extension.report.drawing import STYLE
-from nc_extension.report.groups import split
-from nc_extension.report.study import Study
+from nc_extension.report.figures.catalog import KINDS, OVERVIEW, Kind
+from nc_extension.report.figures.drawing import STYLE
+from nc_extension.report.findings import caveats, sentences
+from nc_extension.report.findings.advice import advise
+from nc_extension.report.page import rendering
+from nc_extension.report.runs.baseline import Pair, against_baseline
+from nc_extension.report.runs.groups import split
+from nc_extension.report.runs.study import Study
+from nc_extension.report.tables import final_values, latex, paper_table
 
 INTERVALS = "Means over seeds, ± half the width of Student's 95% interval."
 
@@ -26,19 +28,25 @@ def build_report(folder: Path, baseline: Sequence[str] = ()) -> str:
     folder = folder.expanduser()
     study = Study.load(folder)
     pairs, unpaired = against_baseline(study, baseline) if baseline else ([], [])
-    left_out = [*study.left_out, *notes.left_out_in_part(study), *unpaired]
-    content = page.Content(
+    left_out = [*study.left_out, *caveats.left_out_in_part(study), *unpaired]
+    content = rendering.Content(
         name=folder.resolve().name,
         study=study,
-        rankings=answer.rankings(study, pairs),
-        losses=answer.losses(study),
-        tables={t: summary.headline_table(study, groups) for t, groups in study.benchmarks.items()},
+        rankings=sentences.rankings(study, pairs),
+        losses=sentences.losses(study),
+        tables={
+            t: final_values.headline_table(study, groups) for t, groups in study.benchmarks.items()
+        },
         differences={
-            title: summary.difference_table(study, own)
+            title: final_values.difference_table(study, own)
             for title, own in split(pairs, lambda pair: study.title(pair.group)).items()
         },
         findings=judge(study),
-        notes=notes.in_words(left_out) + notes.unconverged(study),
+        notes=[
+            *caveats.in_words(left_out),
+            *caveats.unconverged(study),
+            *caveats.outdated_corrections(study),
+        ],
     )
     out = folder / "report"
     try:
@@ -48,7 +56,7 @@ def build_report(folder: Path, baseline: Sequence[str] = ()) -> str:
         raise InputError(f"can't write {out} ({error}); link the runs from a folder") from error
     drawn = {kind: _draw(kind, study, out) for kind in (OVERVIEW, *KINDS)}
     for name, text in (
-        _tables(content, pairs) | {"index.html": page.render(content, drawn)}
+        _tables(content, pairs) | {"index.html": rendering.render(content, drawn)}
     ).items():
         (out / name).write_text(text, encoding="utf-8", errors="replace")
     return _terminal(content, out)
@@ -64,23 +72,25 @@ def _remove_old(out: Path) -> None:
                 (out / f"{name}.{suffix}").unlink(missing_ok=True)
 
 
-def _draw(kind: Kind, study: Study, out: Path) -> list[page.Saved]:
-    saved: list[page.Saved] = []
+def _draw(kind: Kind, study: Study, out: Path) -> list[rendering.SavedFigure]:
+    saved: list[rendering.SavedFigure] = []
     with rc_context(STYLE):
         for drawing in kind.drawings(study):
             png = out / f"{drawing.name}.png"
             if any(png == other.png for other in saved):  # titles with no Latin letter to differ in
                 png = png.with_stem(f"{drawing.name}-{len(saved) + 1}")
-            drawing.figure.savefig(png, dpi=page.DPI)
+            drawing.figure.savefig(png, dpi=rendering.DPI)
             drawing.figure.set_layout_engine("none")  # laying out again would double the time
             drawing.figure.savefig(png.with_suffix(".pdf"))
             saved.append(
-                page.Saved(drawing.title, drawing.groups, png, drawing.figure.get_figwidth())
+                rendering.SavedFigure(
+                    drawing.title, drawing.groups, png, drawing.figure.get_figwidth()
+                )
             )
     return saved
 
 
-def _tables(content: page.Content, pairs: list[Pair]) -> dict[str, str]:
+def _tables(content: rendering.Content, pairs: list[Pair]) -> dict[str, str]:
     study, findings = content.study, content.findings
     units = f"Final accuracy in percent, and forgetting in points. {INTERVALS}"
     captioned = {f"{title}. {units}": table for title, table in content.tables.items()}
@@ -90,19 +100,19 @@ def _tables(content: page.Content, pairs: list[Pair]) -> dict[str, str]:
     }
     for_papers = paper_table.paper_tables(study)
     files = {
-        "summary.csv": summary.as_csv(summary.full_table(study)),
+        "summary.csv": final_values.as_csv(final_values.full_table(study)),
         "summary.tex": latex.document(captioned),
-        "paper-table.csv": summary.as_csv(paper_table.as_frame(for_papers)),
+        "paper-table.csv": final_values.as_csv(paper_table.as_frame(for_papers)),
         "paper-table.tex": latex.paper_document(for_papers),
-        "claims.csv": summary.as_csv(claims.full_table(study, findings)),
+        "claims.csv": final_values.as_csv(claims.full_table(study, findings)),
         "claims.md": claims.markdown(study, findings),
     }
     if pairs:
-        files["differences.csv"] = summary.as_csv(summary.full_differences(study, pairs))
+        files["differences.csv"] = final_values.as_csv(final_values.full_differences(study, pairs))
     return files
 
 
-def _terminal(content: page.Content, out: Path) -> str:
+def _terminal(content: rendering.Content, out: Path) -> str:
     blocks = [_plain(title, table) for title, table in content.tables.items()]
     blocks += [f"Less the baseline:\n{_plain(*each)}" for each in content.differences.items()]
     diagnoses = [
@@ -121,7 +131,7 @@ def _plain(title: str, table: pd.DataFrame) -> str:
 
 
 def _plain_heading(block: str, name: str) -> str:
-    if block == summary.PARTS_HEADING:
+    if block == final_values.PARTS_HEADING:
         return f"{name} part"
     if block == "Forgetting" and name not in ("shallow", "deep"):
         return f"{name} forgetting"

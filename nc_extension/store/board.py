@@ -109,7 +109,8 @@ class Board:
 
 def _hyperparameters(settings: dict[str, Any]) -> tuple[Summary, Summary]:
     """The table's columns, and this run's row. An unset number leaves its cell empty."""
-    values = {key: value for key, value in settings.items() if key != "tags"}
+    values = {k: v for k, v in settings.items() if k not in ("tags", "method_settings")}
+    values |= settings.get("method_settings") or {}
     values |= {f"tags.{name}": value for name, value in dict(settings.get("tags") or {}).items()}
     cells = {key: _cell(value) for key, value in values.items() if value is not None}
     columns = [

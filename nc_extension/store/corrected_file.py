@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from nc_extension.classifiers.corrected_head import CorrectedHead
 from nc_extension.errors import InputError
-from nc_extension.readouts.corrected import CorrectedHead
 from nc_extension.store.checkpoint import Checkpoint
 
 FILE = "corrected_head.safetensors"

@@ -1,48 +1,15 @@
-"""features.npz: a snapshot on disk, from one of our runs or from anyone's model."""
+"""Writing a snapshot as features.npz. inputs/features_file.py reads it."""
 
-from collections.abc import Collection, Iterable, Mapping
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nc_extension.data.labels import as_array
-from nc_extension.errors import InputError, some, warn
 from nc_extension.files import atomic
+from nc_extension.inputs.features_file import KEYS, MAY_BE_UNKNOWN
+from nc_extension.inputs.labels import as_array
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.values import Undefined
-from nc_extension.store.named_arrays import read_arrays
-from nc_extension.store.numbering import Arrays
-
-CHOICES = {
-    "scenario": ("cil", "til", "dil"),
-    "probe": ("paper", "converged"),
-    "probe_classes": ("seen", "all"),
-}
-MAY_BE_UNKNOWN = ("observed", "head_weight", "test_predictions")
-"""`<key>_unknown` stands in for one of these, and holds the reason."""
-_OF_EVERY_RUN = (
-    *(f"{split}_{part}" for split in ("train", "test") for part in ("features", "labels", "tasks")),
-    *("head_weight", "test_predictions", "current_task", *CHOICES),
-)
-"""Release 0.1.0 wrote these and no `observed` where it didn't know the buffer."""
-KEYS = (
-    *_OF_EVERY_RUN,
-    *("observed", "head_bias", "head_labels", "train_logits", "test_ids"),
-    *(f"{key}_unknown" for key in MAY_BE_UNKNOWN),
-)
-_ALSO_CALLED = {
-    "observed": ("buffer", "buffer_mask", "buffer_indices", "memory", "replay", "mask"),
-    "train_features": ("features", "embeddings", "x", "x_train", "train_x"),
-    "train_labels": ("labels", "targets", "y", "y_train", "train_y"),
-    "train_tasks": ("tasks", "task_ids", "t_train"),
-    "test_features": ("x_test", "test_x"),
-    "test_labels": ("y_test", "test_y"),
-    "test_predictions": ("predictions", "preds", "y_pred"),
-    "head_weight": ("w", "weight", "fc.weight"),
-    "head_bias": ("b", "bias", "fc.bias"),
-}
 
 
 def save_features(snapshot: Snapshot, path: Path) -> None:
@@ -59,42 +26,3 @@ def save_features(snapshot: Snapshot, path: Path) -> None:
         arrays["head_labels"] = np.arange(arrays["train_logits"].shape[1])
     with atomic(path) as file:
         np.savez(file, **arrays)
-
-
-def read_features(path: Path, keys: Collection[str] = KEYS) -> Arrays:
-    arrays, found = read_arrays(path, keys)
-    if not {"train_features", "train_labels"} & set(found):
-        raise InputError(
-            f"train_features is missing: {path} holds {some(found, 8)}; "
-            "save arrays named train_features and train_labels"
-        )
-    for key in found:
-        if key not in KEYS:
-            warn(f"{path} has the key {key!r}, which is passed over. {_nearest(key)}")
-    lacks_buffer = is_of_a_run(found) and not {"observed", "observed_unknown"} & set(found)
-    if lacks_buffer and str(arrays["current_task"]) != "0":  # the first task has none to know
-        arrays["observed_unknown"] = np.array("the file's run had not found its model's buffer")
-    return arrays
-
-
-def is_of_a_run(keys: Iterable[str]) -> bool:
-    return {key.removesuffix("_unknown") for key in keys} >= set(_OF_EVERY_RUN)
-
-
-def with_given(arrays: Arrays, given: Mapping[str, Any]) -> Arrays:
-    """A caller's values, in place of a file's own and of its reasons for lacking them."""
-    given = {key: value for key, value in given.items() if value is not None}
-    if others := [key for key in given if key not in KEYS]:
-        raise InputError(f"{others[0]} is not a key of a features file. {_nearest(others[0])}")
-    replaced = {f"{key}_unknown" for key in given} | {k.removesuffix("_unknown") for k in given}
-    if given.keys() & {"head_weight", "train_features", "train_labels"}:
-        replaced |= {"head_labels", "train_logits"}
-    kept = {key: value for key, value in arrays.items() if key not in replaced}
-    return kept | {key: as_array(value, key) for key, value in given.items()}
-
-
-def _nearest(key: object) -> str:
-    meant = {name: own for own, names in _ALSO_CALLED.items() for name in names}
-    meant |= {name: name for name in KEYS}
-    close = get_close_matches(str(key).lower(), meant, 1, cutoff=0.7)
-    return f"Did you mean {meant[close[0]]!r}?" if close else "docs/formats.md lists the keys."

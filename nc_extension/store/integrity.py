@@ -10,7 +10,7 @@ from nc_extension.errors import warn
 from nc_extension.store.metrics_file import Row, read_rows
 from nc_extension.store.stored import Damaged, read_config, read_summary
 
-Key = tuple[int, str, int | None]
+Entry = tuple[int, str, int | None]
 """The trained task, the metric, and the task that it is of."""
 
 
@@ -61,9 +61,9 @@ def broken_pictures(folder: Path) -> list[Path]:
     return [path for path in sorted(folder.glob("pictures-*.npz")) if not _is_whole(path)]
 
 
-def _summarised(folder: Path, summary: dict[str, Any], last: int) -> dict[Key, float | None]:
+def _summarised(folder: Path, summary: dict[str, Any], last: int) -> dict[Entry, float | None]:
     try:
-        values: dict[Key, Any] = {
+        values: dict[Entry, Any] = {
             (trained, f"{readout}_accuracy", task): value
             for readout, matrix in summary["accuracy"].items()
             for trained, row in enumerate(matrix)

@@ -15,8 +15,8 @@ from nc_extension.errors import InputError
 from nc_extension.files import remembering
 from nc_extension.hosts.mammoth import command
 from nc_extension.hosts.mammoth.parsers import rehearses_in
+from nc_extension.hosts.place import beside, data_digest, locate
 from nc_extension.store.integrity import is_complete
-from nc_extension.store.place import beside, data_digest, locate
 from nc_extension.store.stored import Damaged
 
 ALTERNATIVES = {"buffer_size": "buffer_percent", "n_epochs": "n_iters"}
@@ -85,7 +85,8 @@ def plan(
     fixed = command.group_flags(argv)
     if "run_dir" in fixed.keys() | grid.keys():
         raise InputError("a sweep names its own run folders; give --out in place of --run_dir")
-    grid = {k: v for k, v in grid.items() if k not in fixed and ALTERNATIVES.get(k) not in fixed}
+    beaten = {flag_name(name) for name in fixed} | {ALTERNATIVES.get(name) for name in fixed}
+    grid = {key: values for key, values in grid.items() if flag_name(key) not in beaten}
     if (count := math.prod(map(len, grid.values()))) > MAX_RUNS:
         raise InputError(f"the grid has {count:,} runs, over the limit of {MAX_RUNS:,}; split it")
     jobs: dict[str, Job] = {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from nc_extension.config.parts import DatasetSettings
 from nc_extension.config.presets import DATASETS
 from nc_extension.data.catalog import load_dataset
 from nc_extension.errors import RunError
@@ -34,7 +35,7 @@ def _fetch(jobs: list[Job]) -> None:
     """Once and in view, since compute nodes are often offline. What is missing then fails once."""
     ours = [job.settings for job in jobs if job.settings.dataset in DATASETS]
     for settings in {(s.dataset, s.data_root, s.data_path): s for s in ours}.values():
-        load_dataset(settings)
+        load_dataset(settings.part(DatasetSettings))
     for backbone in {s.backbone for s in ours if s.weights == "pretrained"}:
         if backbone.startswith("timm:"):
             fetch_weights(backbone.removeprefix("timm:"))

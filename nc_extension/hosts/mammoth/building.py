@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from nc_extension.config.parts import BufferSettings
 from nc_extension.errors import InputError, one_line
 from nc_extension.hosts.mammoth.quirks import quirks
+from nc_extension.hosts.setup import Setup
+from nc_extension.methods.buffer import Buffer
 from nc_extension.monitor.console import say
-from nc_extension.train.buffer import Buffer
-from nc_extension.train.setup import Setup
 
 
 def suited(setup: Setup) -> Setup:
@@ -66,7 +67,7 @@ def _size_buffer(args: Namespace, setup: Setup) -> None:
     """Give the model as many slots as ours would have, and refuse what would crash it later."""
     settings, stream = setup.settings, setup.stream
     if settings.replays:
-        slots = len(Buffer(stream.train, settings))
+        slots = len(Buffer(stream.train, settings.part(BufferSettings)))
         args.buffer_size = settings.buffer_size or slots
     name, needs = settings.model, quirks(settings.model)
     if needs.slot_per_class and args.buffer_size < stream.n_outputs:

@@ -13,19 +13,20 @@ from models.utils.continual_model import ContinualModel
 from torch import Tensor
 
 from nc_extension.config import Settings
+from nc_extension.config.parts import BufferSettings
 from nc_extension.errors import InputError, one_line, some, warn
 from nc_extension.hosts.mammoth.command import Request
 from nc_extension.hosts.mammoth.quirks import quirks
 from nc_extension.hosts.mammoth.watcher import AGREEMENT, Watcher
+from nc_extension.inputs.buffers import Stored
 from nc_extension.measure.values import Undefined
-from nc_extension.monitor.subject import Stored
-from nc_extension.train.buffer import Buffer
+from nc_extension.methods.buffer import Buffer
 
 SAME = ("backbone", "lr", "batch_size", "optimizer", "optim_wd", "buffer_size", "permute_classes")
 """Of Mammoth's arguments, those that a run folder would otherwise record wrongly."""
 OURS = (
     *("scenario", "augment", "head_init", "precision", "ablate", "n_tasks"),
-    *("buffer_size", "buffer_percent", "n_epochs", "n_iters"),
+    *("buffer_size", "buffer_percent", "n_epochs", "n_iters", "method_settings"),
 )
 """Of our settings, those that shape the training and that Mammoth's arguments may not show."""
 MEND = "give the flags of the run that saved it"
@@ -36,13 +37,13 @@ NOT_SAVED = Undefined(
 
 
 @dataclass(frozen=True)
-class Series:
+class CheckpointSeries:
     """One run's files, `<stem>_<task>.pt`."""
 
     stem: Path
 
     @classmethod
-    def find(cls, place: Path, request: Request) -> "Series":
+    def find(cls, place: Path, request: Request) -> "CheckpointSeries":
         """In a folder, or by the start of the files' names."""
         folder, start = (place, "") if place.is_dir() else (place.parent, place.name)
         start = re.sub(r"_\d+\.pt$", "_", start)
@@ -91,7 +92,9 @@ def note_settings(args: Namespace, settings: Settings) -> None:
     args.nc_settings = {name: getattr(settings, name) for name in OURS}
 
 
-def measure_series(series: Series, watcher: Watcher, request: Request, steps: int) -> None:
+def measure_series(
+    series: CheckpointSeries, watcher: Watcher, request: Request, steps: int
+) -> None:
     model, recorder, n_tasks = watcher.model, watcher.recorder, watcher.stream.n_tasks
     _check_arguments(series.load(n_tasks - 1)["args"], model.args, request)
     for task in range(n_tasks):
@@ -122,7 +125,8 @@ def _check_arguments(saved: dict[str, Any], args: Namespace, request: Request) -
     for name in (*SAME, length, *given):
         if name in saved and saved[name] != (value := getattr(args, name, None)):
             raise InputError(f"the checkpoints have {name} {saved[name]}, not {value}; {MEND}")
-    for name, value in saved.get("nc_settings", {}).items():
+    # A checkpoint that records no settings of the method's own was trained with their defaults.
+    for name, value in ({"method_settings": None} | saved.get("nc_settings", {})).items():
         if value != (ours := args.nc_settings.get(name, value)):
             raise InputError(f"the checkpoints have {name} {value}, not {ours}; {MEND}")
     if "nc_settings" not in saved and request.settings.scenario == "til":
@@ -162,11 +166,11 @@ def _in_use(examples: Tensor) -> int:
     return int(used[-1]) + 1 if len(used) else 0
 
 
-def _stored(series: Series, task: int, watcher: Watcher) -> Stored:
+def _stored(series: CheckpointSeries, task: int, watcher: Watcher) -> Stored:
     """The buffer as it was while `task` was learned."""
     settings = watcher.settings
     if settings.is_ours:
-        return Buffer(watcher.stream.train, settings).during(task)
+        return Buffer(watcher.stream.train, settings.part(BufferSettings)).during(task)
     model, known = watcher.model, quirks(settings.model)
     if task == 0 or settings.buffer_attr == "empty" or known.keeps_no_samples:
         return torch.empty(0, dtype=torch.long)

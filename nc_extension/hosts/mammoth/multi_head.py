@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from nc_extension.data.stream import Stream
 from nc_extension.errors import InputError
-from nc_extension.hosts.mammoth.buffers import Storage
+from nc_extension.inputs.model_storage import Storage
+from nc_extension.inputs.stream import Stream
 from nc_extension.monitor.subject import Subject
 from nc_extension.nets.heads import TaskMask
 

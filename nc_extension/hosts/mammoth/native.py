@@ -10,13 +10,14 @@ import torch
 from torchvision import transforms
 
 from nc_extension.config import Settings
+from nc_extension.config.parts import TaskSettings
 from nc_extension.data.images import Images
 from nc_extension.data.preprocess import Preprocess, Recipe
 from nc_extension.data.stream import arrange
 from nc_extension.errors import InputError
 from nc_extension.hosts.mammoth.command import Request
-from nc_extension.monitor.undisturbed import random_streams_kept
-from nc_extension.train.setup import Setup
+from nc_extension.hosts.setup import Setup
+from nc_extension.seeds import random_streams_kept
 
 MEND = "use an nc-* dataset, such as nc-custom with --data_path"
 
@@ -75,7 +76,7 @@ def setup_of(settings: Settings, args: Namespace, dataset: Any) -> Setup:
     if ours.shape != expected.shape or not torch.allclose(ours, expected, atol=1e-4):
         raise InputError(f"{dataset.NAME} resizes or alters its test images in its own way; {MEND}")
     blocks = [np.arange(*dataset.get_offsets(task)) for task in range(dataset.N_TASKS)]
-    stream = arrange(images, blocks, settings)
+    stream = arrange(images, blocks, settings.part(TaskSettings))
     if args.permute_classes:  # Mammoth's class_order maps each class to its position
         order = np.argsort(args.class_order).tolist()
         stream = replace(stream, class_order=order, class_names=[names[c] for c in order])

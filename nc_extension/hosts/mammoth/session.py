@@ -26,21 +26,19 @@ from nc_extension.config import OUR_BACKBONES, OUR_MODELS, Settings
 from nc_extension.data.preprocess import Preprocess
 from nc_extension.errors import EXPECTED, InputError, RunError, exit_with, explained, one_line
 from nc_extension.files import remembering
+from nc_extension.hosts.folder import LocatedFolder
 from nc_extension.hosts.mammoth import command, native
 from nc_extension.hosts.mammoth.building import build_model, suited
-from nc_extension.hosts.mammoth.checkpoints import Series, measure_series, note_settings
-from nc_extension.hosts.mammoth.er_nc import ErNc, Saved
+from nc_extension.hosts.mammoth.checkpoints import CheckpointSeries, measure_series, note_settings
 from nc_extension.hosts.mammoth.network import Backbone, Headless
+from nc_extension.hosts.mammoth.our_model import CheckpointedModel, OurModel
 from nc_extension.hosts.mammoth.tasks import dataset_class
 from nc_extension.hosts.mammoth.watcher import Watcher
+from nc_extension.hosts.place import locate
+from nc_extension.hosts.setup import Setup
 from nc_extension.monitor.console import closing_text, say
 from nc_extension.monitor.recorder import Recorder
 from nc_extension.nets.device import choose_device
-from nc_extension.store.folder import RunFolder
-from nc_extension.store.place import locate
-from nc_extension.train.kept_head import install_head
-from nc_extension.train.setup import Setup
-from nc_extension.train.trainer import Trainer
 
 
 class Session:
@@ -49,9 +47,11 @@ class Session:
         self.setup: Setup | None = None
         self.run: Recorder | None = None
         self._layout = torch.contiguous_format
-        self._series: Series | None = None
+        self._series: CheckpointSeries | None = None
         if request.checkpoints:
-            self._series = Series.find(home / Path(request.checkpoints).expanduser(), request)
+            self._series = CheckpointSeries.find(
+                home / Path(request.checkpoints).expanduser(), request
+            )
 
     def install(self) -> None:
         request, settings = self.request, self.request.settings
@@ -67,7 +67,7 @@ class Session:
             entry = {"class": dataset_class(setup), "parsable_args": {}}
             datasets.REGISTERED_DATASETS[request.dataset_name] = entry
         for name in OUR_MODELS:
-            models.register_model(name)(ErNc)
+            models.register_model(name)(OurModel)
         entry = {"class": self._our_backbone, "parsable_args": {}}
         backbone.REGISTERED_BACKBONES[command.BACKBONE] = entry
         utils.args.add_initial_args = self._checking(utils.args.add_initial_args)
@@ -83,7 +83,7 @@ class Session:
             flags = (*settings.mammoth_flags, f"(from {self._series.stem.name})")
             settings = replace(settings, mammoth_flags=flags)
         settings = replace(settings, run_dir=str(locate(settings, self.home / "runs")))
-        folder = RunFolder(settings)
+        folder = LocatedFolder(settings)
         if folder.complete:
             say("This run is already complete.")
             print(closing_text(folder, self.home))
@@ -144,12 +144,11 @@ class Session:
             steps = setup.settings.steps_per_task(len(setup.stream.train.of_task(0)))
             args.fitting_mode, args.n_iters = "iters", steps
             if self._series is None:
-                trainer = Trainer(setup, net, self.mammoth).__enter__()
+                trainer = setup.trainer(net, self.mammoth).__enter__()
                 self.run = trainer.recorder
-                return ErNc(net, loss, args, dataset, trainer)
-            if setup.settings.model == "er_keep":
-                install_head(net, setup.settings)
-            model = Saved(net, loss, args, None, dataset=dataset)
+                return OurModel(net, loss, args, dataset, trainer)
+            setup.method(net)  # gives the network the structure that its checkpoints have
+            model = CheckpointedModel(net, loss, args, None, dataset=dataset)
         else:
             construct = partial(get_model, args, net, loss, transform, dataset)
             model, steps = build_model(construct, dataset, args, setup, own_schedule=own_schedule)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nc_extension.config import Settings
-from nc_extension.config.flags import Parser, add_settings, normalise
+from nc_extension.config.flags import Parser, add_settings, describe_method, normalise
 from nc_extension.errors import report_errors
 from nc_extension.files import remembering
 from nc_extension.hosts.mammoth import command
@@ -31,6 +31,7 @@ def start(mammoth: Path) -> None:
         text = "measure what --savecheck task saved there, and train nothing"
         parser.add_argument("--from_checkpoints", metavar="DIR", help=text)
         add_settings(parser)
+        describe_method(parser, argv)
         parser.parse_args(["--help"])
 
     if flags.get("device") == ["cpu"]:

@@ -14,9 +14,9 @@ from torch.nn import functional as F
 from utils.kornia_utils import KorniaAugNoGrad
 
 from nc_extension import seeds
-from nc_extension.data.stream import Split
 from nc_extension.errors import InputError
-from nc_extension.train.setup import Setup
+from nc_extension.hosts.setup import Setup
+from nc_extension.inputs.stream import Split
 
 ToInputs = Callable[[Tensor], Tensor]
 """From (n, H, W, C) pixels in 0..255 to the network's input."""

@@ -11,18 +11,19 @@ from models.utils.continual_model import ContinualModel
 from torch import Tensor, nn
 
 from nc_extension.errors import InputError, RunError, raise_on_signals, warn
-from nc_extension.hosts.mammoth.buffers import Storage
+from nc_extension.hosts.folder import LocatedFolder
 from nc_extension.hosts.mammoth.multi_head import MultiHead
 from nc_extension.hosts.mammoth.quirks import quirks
 from nc_extension.hosts.mammoth.wiring import USUAL_HEAD, whole, wire
+from nc_extension.hosts.setup import Setup
+from nc_extension.inputs.buffers import Stored
+from nc_extension.inputs.model_storage import Storage
 from nc_extension.measure.values import Undefined
 from nc_extension.monitor.console import say
 from nc_extension.monitor.heads import NOT_LAST, head_weights
 from nc_extension.monitor.recorder import Recorder
-from nc_extension.monitor.subject import Stored, Subject
+from nc_extension.monitor.subject import Subject
 from nc_extension.nets.heads import start_head
-from nc_extension.store.folder import RunFolder
-from nc_extension.train.setup import Setup
 
 AGREEMENT = 1.0
 """Points by which Mammoth's own accuracy may differ from ours, through rounding."""
@@ -57,7 +58,7 @@ class Watcher:
         )
         names = settings.buffer_attr or quirks(settings.model).replays_from
         self.storage = Storage(model, self.stream.train, names, settings.replays)
-        origin, folder = setup.origin(steps_per_task, mammoth), RunFolder(settings, unknown)
+        origin, folder = setup.origin(steps_per_task, mammoth), LocatedFolder(settings, unknown)
         self.recorder = Recorder(self.subject, self.stream, folder, origin)
         self._two = self.stream.test.images(torch.arange(2) % len(self.stream.test))
         self.start_here()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from nc_extension.errors import InputError, one_line
 from nc_extension.monitor.layers import find_module
 from nc_extension.monitor.subject import Subject
-from nc_extension.monitor.undisturbed import undisturbed
+from nc_extension.nets.undisturbed import undisturbed
 
 USUAL_HEAD = "net.classifier"
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nc_extension.report.trial import Trial
+from nc_extension.report.runs.trial import Trial
 
 OfOne = Callable[[Trial], float]
 OfTwo = Callable[[Trial, Trial], float]

@@ -9,9 +9,9 @@ import numpy as np
 from nc_extension.report.claims.needs import ours
 from nc_extension.report.claims.paper import CLAIMS
 from nc_extension.report.claims.rule import Claim, Verdict
-from nc_extension.report.groups import Group, paired, shared_seeds
-from nc_extension.report.intervals import Estimate
-from nc_extension.report.study import Study
+from nc_extension.report.runs.groups import Group, paired, shared_seeds
+from nc_extension.report.runs.intervals import Estimate
+from nc_extension.report.runs.study import Study
 
 TERMINAL_LOSS = 0.05
 """The paper's terminal phase is a training loss of zero. This much counts as that."""

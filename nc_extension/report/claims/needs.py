@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nc_extension.report.claims.rule import Needs
-from nc_extension.report.groups import Group
-from nc_extension.report.study import Study
+from nc_extension.report.runs.groups import Group
+from nc_extension.report.runs.study import Study
 
 Condition = Callable[[Group], bool]
 Counterpart = Callable[[Study, Group], Group | None]

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from nc_extension.report.groups import Group
-from nc_extension.report.intervals import Estimate
-from nc_extension.report.study import Study
+from nc_extension.report.runs.groups import Group
+from nc_extension.report.runs.intervals import Estimate
+from nc_extension.report.runs.study import Study
 
 Verdict = Literal["holds", "fails", "unclear", "untested"]
 

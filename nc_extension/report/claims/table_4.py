@@ -3,8 +3,8 @@
 from dataclasses import asdict
 
 from nc_extension.config import resolve
-from nc_extension.report.facts import BUFFER, phrase
-from nc_extension.report.groups import Group
+from nc_extension.report.runs.facts import BUFFER, phrase
+from nc_extension.report.runs.groups import Group
 
 PUBLISHED = {
     "CIL": ("52.27 ± 2.41", "26.15 ± 1.92"),

@@ -1,0 +1,1 @@
+"""Classifiers that learn from class statistics. They need no run folder and no settings."""

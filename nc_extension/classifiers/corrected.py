@@ -1,0 +1,258 @@
+"""The corrected head as a module for any training loop. docs/er-keep.md explains the method."""
+
+from dataclasses import fields, replace
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from nc_extension.classifiers.corrected_head import CorrectedHead
+from nc_extension.classifiers.drift import Drift
+from nc_extension.classifiers.fitting import fit_rows
+from nc_extension.classifiers.sampling import Mixture
+from nc_extension.classifiers.statistics import ClassStatistics
+from nc_extension.classifiers.task_samples import checked_features, checked_ids, task_samples
+from nc_extension.errors import InputError, warn
+from nc_extension.measure.device import full_precision
+from nc_extension.measure.samples import Samples
+
+RANK = 16
+UNSEEN = -1e4
+"""The logit of a class that is yet to come."""
+
+WIDE = 128
+"""From this many features on, the drift map fits the stored samples too and is taken on trust."""
+DOUBTFUL, DOUBTFUL_HALF_TRUST = 0.05, 5
+"""Once the map has missed this share of the variance, so few stored samples count as much as it."""
+UNRELIABLE = 0.25
+"""Once it has missed this share with no stored sample to mend it, the user is warned."""
+HANDOVER, LATE_HANDOVER = (0.1, 0.4), (0.44, 0.45)
+"""Between these missed shares, a trained head's part in `blend_with` grows from none to all. The
+late one is for a head that has forgotten the old classes, and that would drown them in a blend."""
+
+
+class CorrectedClassifier(nn.Module):
+    """A linear classifier that remembers each class as a Gaussian, and follows feature drift.
+
+    Call `update` at the end of each task. It stores no samples and has no parameters to train.
+
+    >>> classifier = CorrectedClassifier(2)
+    >>> classifier.update(torch.tensor([[0.0, 0.0], [4.0, 0.0]]), torch.tensor([0, 1]))
+    >>> previous = torch.tensor([[0.0, 4.0], [0.0, 5.0], [4.0, 4.0]])
+    >>> classifier.update(previous + 10, torch.tensor([2, 2, 3]), previous)  # all moved by 10
+    >>> classifier(torch.tensor([[10.0, 10.0], [14.0, 10.0]])).argmax(1).tolist()
+    [0, 1]
+    """
+
+    weight: Tensor  # (K, d), a row for each (task, label) cell
+    bias: Tensor  # (K,)
+    means: Tensor
+    covariance: Tensor
+    labels: Tensor
+    tasks: Tensor
+    axes: Tensor
+    rank: Tensor
+    equal_shares: Tensor
+    drift_error: Tensor
+    """The largest share of the variance that a drift map has missed. It stays 0 if d ≥ 128."""
+
+    def __init__(
+        self, n_features: int | None = None, rank: int = RANK, *, equal_shares: bool = False
+    ) -> None:
+        """Without `n_features`, the first update or the loaded state decides the width.
+
+        Each class keeps `rank` principal axes, beside a covariance that all classes share.
+        With `equal_shares`, stored samples make up half of what the head is fitted to, and not a
+        share that grows with their number.
+        """
+        super().__init__()
+        for name, value, least in (("n_features", n_features, 1), ("rank", rank, 0)):
+            if value is not None and (not isinstance(value, Integral) or value < least):
+                raise InputError(f"{name} must be a whole number of {least} or more, not {value!r}")
+        d = n_features or 0
+        shapes = {"weight": (0, d), "bias": (0,), "means": (0, d), "covariance": (d, d)}
+        for name, shape in (shapes | {"axes": (0, 0, d), "drift_error": ()}).items():
+            self.register_buffer(name, torch.zeros(shape))
+        for name in ("labels", "tasks"):
+            self.register_buffer(name, torch.zeros(0, dtype=torch.long))
+        self.register_buffer("rank", torch.tensor(rank))
+        self.register_buffer("equal_shares", torch.tensor(equal_shares))
+
+    @property
+    def n_features(self) -> int | None:
+        return len(self.covariance) or None
+
+    @property
+    def statistics(self) -> ClassStatistics:
+        """What is remembered of the classes so far."""
+        values = (getattr(self, item.name).cpu() for item in fields(ClassStatistics))
+        return ClassStatistics(*(v.double() if v.is_floating_point() else v for v in values))
+
+    @statistics.setter
+    def statistics(self, statistics: ClassStatistics) -> None:
+        self._store(**vars(statistics))
+
+    @torch.inference_mode(False)  # what is stored here must be usable in a backward pass
+    @torch.no_grad()
+    @full_precision()
+    def update(
+        self,
+        features: Tensor,
+        labels: Tensor,
+        previous: Tensor | None = None,
+        *,
+        tasks: Tensor | None = None,
+        generator: torch.Generator | None = None,
+        device: torch.device | None = None,
+    ) -> None:
+        """Learn a task that has just ended, from the (n, d) features of its training samples.
+
+        Rows with an earlier task's label are taken for stored samples, and are optional.
+        `previous` holds the same rows' features under the network as the last update saw it.
+        Leave it out for the first task, and wherever the features have not changed.
+        `tasks` gives each row's task, counted from 0. Only tasks that share labels need it.
+        `generator` seeds the synthetic features, and torch's global random stream is left alone.
+        `device` is the GPU to fit on, if the features are not on it.
+        """
+        rows = checked_features(features, "features", self.n_features)
+        known = list(zip(self.tasks.tolist(), self.labels.tolist(), strict=True))
+        observed = task_samples(rows, labels, tasks, known)
+        if previous is not None:
+            previous = checked_features(previous, "previous", rows.shape[1])
+            if len(previous) != len(rows):
+                raise InputError(
+                    f"previous has {len(previous)} rows and features has {len(rows)}; give the "
+                    "features of the same samples, in the same order"
+                )
+
+        task = int(observed.tasks.max())
+        statistics = ClassStatistics.of(observed[observed.tasks == task], int(self.rank))
+        statistics = statistics.padded(n_axes(int(self.rank), bool(self.equal_shares)))
+        if task > 0:
+            past = self.statistics if previous is None else self._follow_drift(observed, previous)
+            statistics = past.joined(statistics)
+
+        mixture = Mixture(statistics, observed, equal_shares=bool(self.equal_shares))
+        if self.drift_error > DOUBTFUL:
+            mixture = Mixture(statistics, observed, DOUBTFUL_HALF_TRUST)
+        device = device or features.device
+        weight, bias = fit_rows(
+            mixture,
+            generator or torch.Generator().manual_seed(task),
+            device if device.type == "cuda" else None,  # Apple's mps has no float64
+        )
+        self._store(weight=weight, bias=bias, **vars(statistics))
+
+        if self.drift_error > UNRELIABLE and not all(map(len, statistics.rows_by_cell(observed))):
+            warn(
+                f"{self.n_features} features are too few to follow their drift, so the corrected "
+                "head may lose old classes. Store a few samples of each class, or use more "
+                "features."
+            )
+
+    def forward(self, features: Tensor, tasks: Tensor | None = None) -> Tensor:
+        """Return (n, largest label so far + 1) logits, on the features' device.
+
+        Where several tasks share a label, its probability is the sum over them. Given each
+        sample's task as (n,), only that task's classes compete, as in TIL.
+        """
+        if not len(self.labels):
+            raise InputError("the classifier has learned no class yet; call update first")
+        if features.ndim != 2 or features.shape[1] != self.n_features:
+            shape = tuple(features.shape)
+            raise InputError(f"features has shape {shape}; give (n, {self.n_features})")
+        features = features.to(torch.promote_types(features.dtype, torch.float32))
+        with full_precision():
+            scores = F.linear(features, self.weight.to(features), self.bias.to(features))
+        labels, own_tasks = self.labels.to(scores.device), self.tasks.to(scores.device)
+        if tasks is not None:
+            tasks = checked_ids(tasks, "tasks", len(features)).to(scores.device)
+            if (tasks > own_tasks[-1]).any():
+                raise InputError(f"tasks must be from 0 to {int(own_tasks[-1])}, the last so far")
+            scores = scores.masked_fill(tasks[:, None] != own_tasks, UNSEEN)
+        return _by_label(scores, labels)
+
+    @torch.no_grad()
+    def blend_with(self, weight: Tensor, bias: Tensor | None, *, knows_old_classes: bool) -> None:
+        """After an update, lean on a trained (labels, d) head as far as the drift map has failed.
+
+        A head `knows_old_classes` unless it was trained in CIL with no buffer. With 128 features
+        or more, this changes nothing.
+        """
+        start, end = HANDOVER if knows_old_classes else LATE_HANDOVER
+        share = min((float(self.drift_error) - start) / (end - start), 1)
+        if share <= 0:
+            return
+        if share == 1:
+            warn(
+                f"The drift of {self.n_features} features is too far from linear to be corrected, "
+                "so the corrected head takes the trained head's rows."
+            )
+        bias = weight.new_zeros(len(weight)) if bias is None else bias
+        weight, bias = (trained.cpu().to(self.weight)[self.labels] for trained in (weight, bias))
+        self._store(weight=self.weight.lerp(weight, share), bias=self.bias.lerp(bias, share))
+
+    def as_head(self, *, multi_head: bool = False) -> CorrectedHead:
+        """Return the rows alone, as a run saves them."""
+        weight, bias = self.weight.cpu(), self.bias.cpu()
+        return CorrectedHead(weight, bias, self.labels.cpu(), self.tasks.cpu(), multi_head)
+
+    def extra_repr(self) -> str:
+        return f"n_features={self.n_features}, classes={len(self.labels.unique())}"
+
+    def _follow_drift(self, observed: Samples, previous: Tensor) -> ClassStatistics:
+        """Return the past classes' statistics, corrected for the drift since the last update."""
+        features = observed.features
+        drift = Drift.fit(previous, features, observed.tasks < observed.tasks.max())
+        past = self.statistics.corrected_for(drift)
+        if features.shape[1] < WIDE:
+            self.drift_error = self.drift_error.clamp(min=drift.unexplained(features))
+        if self.drift_error <= DOUBTFUL:
+            return past
+        # A narrow map has too few weights to fit both the new task and the old classes, so it
+        # puts their means in the wrong places. Each class's stored samples show by how much.
+        means = past.means.clone()
+        for cell, rows in enumerate(past.rows_by_cell(observed)):
+            if len(rows):
+                means[cell] += (features[rows] - drift.apply(previous[rows].double())).mean(0)
+        return replace(past, means=means)
+
+    def _store(self, **tensors: Tensor) -> None:
+        """Replace buffers, whose shapes grow, and keep the module's device and precision."""
+        for name, value in tensors.items():
+            setattr(self, name, value.to(getattr(self, name), copy=True))
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any
+    ) -> None:
+        """Take the saved shapes and precision first, so that any number of classes loads."""
+        saved = state_dict.get(f"{prefix}covariance")
+        if saved is not None and self.n_features not in (None, len(saved)):
+            raise InputError(
+                f"the saved classifier has {len(saved)} features and this one {self.n_features}; "
+                f"load it into CorrectedClassifier({len(saved) or ''})"
+            )
+        for name, own in self.named_buffers():
+            if prefix + name in state_dict:
+                setattr(self, name, torch.empty_like(state_dict[prefix + name], device=own.device))
+        super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
+
+
+def n_axes(rank: int, equal_shares: bool = False) -> int:
+    """Count the axes that each class has room for.
+
+    The room sets how many random numbers a draw takes. Below the default rank it stays the same,
+    so that an ablation of the axes changes nothing else.
+    """
+    return rank if equal_shares else max(rank, RANK)
+
+
+def _by_label(scores: Tensor, labels: Tensor) -> Tensor:
+    """Turn (n, K) scores of cells into logits of labels, by log-sum-exp over each label's cells."""
+    columns = labels.expand_as(scores)
+    logits = scores.new_full((len(scores), int(labels.max()) + 1), UNSEEN)
+    best = logits.scatter_reduce(1, columns, scores.detach(), "amax", include_self=False)
+    total = torch.zeros_like(best).scatter_add(1, columns, (scores - best.gather(1, columns)).exp())
+    return best + total.where(total > 0, 1).log()

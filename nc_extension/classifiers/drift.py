@@ -1,0 +1,45 @@
+"""Feature drift: an affine map from the previous network's features to the new network's."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+RIDGE = 1e-3
+"""The pull of the drift map towards the identity, relative to the mean feature variance."""
+BUFFER_WEIGHT, HALF_TRUST = 1.5, 300
+"""A buffer of n samples weighs 1.5 · n / (n + 300) against the current task's 1."""
+
+
+@dataclass(frozen=True)
+class Drift:
+    """The map new ≈ old @ matrix + offset."""
+
+    matrix: Tensor  # (d, d)
+    offset: Tensor  # (d,)
+    residual: Tensor  # (d, d) covariance of the error
+
+    @classmethod
+    def fit(cls, old: Tensor, new: Tensor, in_buffer: Tensor) -> "Drift":
+        """Fit it by weighted ridge regression, to two networks' features of the same rows."""
+        n_buffer = int(in_buffer.sum())
+        weights = torch.where(
+            in_buffer, BUFFER_WEIGHT / (n_buffer + HALF_TRUST), 1 / (len(old) - n_buffer)
+        ).double()
+        weights /= weights.sum()
+        old_mean, new_mean = weights @ old.double(), weights @ new.double()
+        x, y = (weights.sqrt()[:, None] * part for part in (old - old_mean, new - new_mean))
+        gram = x.T @ x
+        pull = RIDGE * (float(gram.diagonal().mean()) or 1) * torch.eye(len(gram), dtype=x.dtype)
+        matrix = torch.linalg.solve(gram + pull, x.T @ y + pull)
+        error = y - x @ matrix
+        return cls(matrix, new_mean - old_mean @ matrix, error.T @ error)
+
+    def apply(self, old: Tensor) -> Tensor:
+        """Predict the new features from (n, d) old ones."""
+        return old @ self.matrix + self.offset
+
+    def unexplained(self, new: Tensor) -> float:
+        """Return the share of the (n, d) new features' variance that the map misses."""
+        variance = float(new.var(0, correction=0).sum())
+        return min(float(self.residual.trace()) / variance, 1.0) if variance else 0.0

@@ -1,0 +1,52 @@
+"""Fitting a linear head, with one row for each cell, to a mixture of synthetic features."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from nc_extension.classifiers import logistic
+from nc_extension.classifiers.sampling import SHRINKAGE, Mixture
+from nc_extension.measure.moments import shrink
+
+PENALTY, ITERATIONS = 1e-5, 30
+MOST_CELLS_TO_SAMPLE = 200
+"""Logistic regression scores every class's draws against every class, so its cost grows with the
+square of their number. Beyond this many, the head is worked out in closed form."""
+
+
+def fit_rows(
+    mixture: Mixture, generator: torch.Generator, device: torch.device | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return the (K, d) weight and the (K,) bias, in float64 on the CPU."""
+    if len(mixture.statistics) > MOST_CELLS_TO_SAMPLE:
+        return discriminant_rows(mixture)
+    return logistic_rows(mixture.sample(generator), device)
+
+
+def logistic_rows(synthetic: Tensor, device: torch.device | None = None) -> tuple[Tensor, Tensor]:
+    """Fit a logistic regression to (K, n, d) features, which are overwritten."""
+    features = synthetic.flatten(0, 1)
+    cells = torch.arange(len(synthetic)).repeat_interleave(synthetic.shape[1])
+    origin = features.mean(0)
+    scale = float(features.sub_(origin).square().sum(1).mean()) ** 0.5 or 1.0
+    inputs = F.pad(features.div_(scale), (0, 1), value=1.0).to(device)
+    fitted = logistic.solve(inputs, cells.to(device), len(synthetic), PENALTY, ITERATIONS)
+    parameters = fitted.parameters.cpu()
+    weight = parameters[:, :-1] / scale
+    return weight, parameters[:, -1] - weight @ origin.double()
+
+
+def discriminant_rows(mixture: Mixture) -> tuple[Tensor, Tensor]:
+    """Work out linear discriminant analysis, under the mean of the cells' covariances.
+
+    Where the cells share one covariance, this is what logistic regression on their draws tends to.
+    """
+    statistics, means = mixture.statistics, mixture.means()
+    axes = statistics.axes.flatten(0, 1)
+    covariance = shrink(statistics.covariance + axes.T @ axes / len(statistics), SHRINKAGE)
+    origin = means.mean(0)
+    centred = means - origin
+    # With one sample a class there is no covariance. This floor then gives the nearest mean.
+    covariance.diagonal().add_(1e-6 * (float(centred.square().mean()) or 1))
+    weight = torch.linalg.solve(covariance, centred.T).T.contiguous()
+    return weight, -(weight * centred).sum(1) / 2 - weight @ origin

@@ -1,0 +1,77 @@
+"""A network's head that has trained rows during a task, and corrected ones once it has ended."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from nc_extension.classifiers.corrected import RANK, UNSEEN, n_axes
+from nc_extension.classifiers.corrected_head import CorrectedHead
+from nc_extension.classifiers.statistics import ClassStatistics
+from nc_extension.measure.samples import Cells
+
+
+class KeptHead(nn.Linear):
+    """All that it keeps is in buffers of fixed shapes, so the network's weights include it.
+
+    It has room for every (task, label) cell, in their order. Outside DIL a cell is a class, and
+    this is a plain linear layer. In DIL a label's probability sums over its cells, and its row
+    of `weight` is the mean of theirs.
+    """
+
+    corrected: Tensor  # () whether the task has ended
+    trained_rows: Tensor  # (labels, d + 1), set aside until the next task; the bias comes last
+    cell_rows: Tensor  # (cells, d + 1)
+    means: Tensor  # (cells, d)
+    axes: Tensor  # (cells, rank, d)
+    covariance: Tensor  # (d, d)
+
+    def __init__(self, trained: nn.Linear, cells_per_label: int, rank: int = RANK) -> None:
+        labels, d = trained.weight.shape
+        super().__init__(d, labels)
+        self.weight, self.bias = trained.weight, trained.bias
+        self.mixes_rows = cells_per_label > 1
+        zeros, cells = trained.weight.new_zeros, cells_per_label * labels
+        self.register_buffer("corrected", zeros((), dtype=torch.bool))
+        self.register_buffer("trained_rows", zeros(labels, d + 1))
+        self.register_buffer("cell_rows", F.pad(zeros(cells, d), (0, 1), value=UNSEEN))
+        self.register_buffer("means", zeros(cells, d))
+        self.register_buffer("axes", zeros(cells, n_axes(rank), d))
+        self.register_buffer("covariance", zeros(d, d))
+
+    def forward(self, features: Tensor) -> Tensor:
+        logits = super().forward(features)
+        if self.training or not self.mixes_rows:
+            return logits
+        scores = F.linear(features, self.cell_rows[:, :-1], self.cell_rows[:, -1])
+        mixed = scores.unflatten(1, (-1, self.out_features)).logsumexp(1)
+        return torch.where(self.corrected, mixed, logits)
+
+    @torch.no_grad()
+    def adopt(self, head: CorrectedHead, statistics: ClassStatistics) -> None:
+        """Predict by `head` from now on, and keep the statistics that it was fitted to."""
+        cells, labels = len(head.bias), self.out_features
+        self.means[:cells].copy_(statistics.means.float())
+        self.axes[:cells].copy_(statistics.axes.float())
+        self.covariance.copy_(statistics.covariance.float())
+        self.trained_rows.copy_(torch.column_stack([self.weight, self.bias]))
+        self.cell_rows[:cells].copy_(torch.column_stack([head.weight, head.bias]).float())
+        self._set_rows(self.cell_rows[: max(cells, labels)].unflatten(0, (-1, labels)).mean(0))
+        self.corrected.fill_(True)
+
+    @torch.no_grad()
+    def reopen(self) -> None:
+        """Put the trained rows back."""
+        if self.corrected.cpu():
+            self._set_rows(self.trained_rows)
+            self.corrected.fill_(False)
+
+    def statistics_before(self, task: int, cells: Cells) -> ClassStatistics:
+        """Return what was kept of the tasks before `task`. `cells` are those of all tasks."""
+        n = int((cells.tasks < task).sum())
+        kept = (self.means[:n], self.covariance, self.axes[:n])
+        means, covariance, axes = (tensor.cpu().double() for tensor in kept)
+        return ClassStatistics(means, covariance, cells.labels[:n], cells.tasks[:n], axes)
+
+    def _set_rows(self, rows: Tensor) -> None:
+        self.weight.copy_(rows[:, :-1])
+        self.bias.copy_(rows[:, -1])

@@ -1,0 +1,144 @@
+"""Multinomial logistic regression, solved to convergence by preconditioned L-BFGS.
+
+The objective is scikit-learn's, divided by C·n: mean cross-entropy + penalty · ‖W‖² / 2, with a
+free bias. curvature.py has the preconditioners.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.grad import conv2d_weight
+
+from nc_extension.classifiers import curvature
+
+HISTORY = 20
+CHUNK = 2048
+"""Rows at a time: the logits of a chunk stay in the CPU's cache between the two products."""
+
+
+@dataclass(frozen=True)
+class Preconditioning:
+    guess: Callable[[Tensor, Tensor, float], curvature.Inverse]
+    refresh_at: tuple[int, ...]
+    """Iterations at which the guess is made again: the curvature changes fastest early on."""
+    tolerance: float
+    """The relative gain that a step must promise, in float32."""
+
+
+PLAIN = Preconditioning(curvature.shared, (0, 2, 5, 10, 20, 40, 80, 160, 320), 1e-6)
+LARGE = Preconditioning(curvature.by_class, (0, 2, 6, 16, 50, 100, 200, 400), 3e-6)
+
+
+@dataclass(frozen=True)
+class Solution:
+    parameters: Tensor  # (K, d + 1) float64; the last column is the bias
+    objective: float
+    iterations: int
+    converged: bool
+
+
+def solve(
+    inputs: Tensor,
+    classes: Tensor,
+    n_classes: int,
+    penalty: float,
+    max_iter: int = 2000,
+    method: Preconditioning = PLAIN,
+) -> Solution:
+    """Fit (n, d + 1) inputs whose last column is 1, on their device and in their precision.
+
+    It has converged when the next step promises a relative gain close to what that precision
+    resolves.
+    """
+    tolerance = method.tolerance if inputs.dtype == torch.float32 else 1e-13
+    point = inputs.new_zeros((n_classes, inputs.shape[1]), dtype=torch.float64)
+    value, gradient = _objective(point, inputs, classes, penalty)
+    history: deque[tuple[Tensor, Tensor]] = deque(maxlen=HISTORY)
+    for iteration in range(max_iter):
+        if iteration in method.refresh_at:
+            precondition = method.guess(point, inputs, penalty)
+        direction = -_apply_inverse_hessian(gradient, history, precondition)
+        slope = float((gradient * direction).sum())
+        if -slope <= tolerance * value:
+            return Solution(point, value, iteration, True)
+        for halvings in range(30):
+            step = direction / 2**halvings
+            new_value, new_gradient = _objective(point + step, inputs, classes, penalty)
+            if new_value <= value + 1e-4 * slope / 2**halvings:
+                break
+        else:  # a small loss is resolved no better than the logits that it comes from
+            return Solution(point, value, iteration, -slope <= torch.finfo(inputs.dtype).eps)
+        change = new_gradient - gradient
+        if float((step * change).sum()) > 0:
+            history.append((step, change))
+        point, value, gradient = point + step, new_value, new_gradient
+    return Solution(point, value, max_iter, False)
+
+
+def _objective(
+    point: Tensor, inputs: Tensor, classes: Tensor, penalty: float
+) -> tuple[float, Tensor]:
+    parameters = point.to(inputs.dtype)
+    loss, gradient = point.new_zeros(()), torch.zeros_like(point)
+    chunk = CHUNK if inputs.device.type == "cpu" else len(inputs)
+    for x, y in zip(inputs.split(chunk), classes[:, None].split(chunk), strict=True):
+        log_p = _logits(x, parameters).log_softmax(1)
+        own = log_p.gather(1, y)
+        loss -= own.sum(dtype=torch.float64)
+        # The clamp keeps denormal probabilities, which are very slow, out of the product.
+        error = log_p.clamp_(min=-50).exp_().scatter_(1, y, own.expm1())
+        gradient += _gradient(x, error)
+    weight = point[:, :-1]
+    gradient /= len(inputs)
+    gradient[:, :-1] += penalty * weight
+    return float(loss / len(inputs) + penalty * weight.square().sum() / 2), gradient
+
+
+# On a CPU, float32 products run as 1 × 1 convolutions. Those go to oneDNN, which is up to 1.7 times
+# as fast as MKL on AMD processors.
+
+
+def _logits(x: Tensor, parameters: Tensor) -> Tensor:
+    """x @ parametersᵀ."""
+    if not x.is_cpu or x.dtype != torch.float32:
+        return x @ parameters.T
+    return torch.conv2d(_as_image(x), parameters[:, :, None, None])[0, :, :, 0].T
+
+
+def _gradient(x: Tensor, error: Tensor) -> Tensor:
+    """errorᵀ @ x."""
+    if not x.is_cpu or x.dtype != torch.float32:
+        return error.T @ x
+    shape = (error.shape[1], x.shape[1], 1, 1)
+    return conv2d_weight(_as_image(x), shape, _as_image(error))[:, :, 0, 0]
+
+
+def _as_image(rows: Tensor) -> Tensor:
+    """(n, d) as one channels-last image of n × 1 pixels, without a copy."""
+    return rows[None, :, None, :].permute(0, 3, 1, 2)
+
+
+def _apply_inverse_hessian(
+    gradient: Tensor,
+    history: deque[tuple[Tensor, Tensor]],
+    precondition: curvature.Inverse,
+) -> Tensor:
+    """The two-loop recursion of L-BFGS, with `precondition` as its first guess."""
+
+    def dot(a: Tensor, b: Tensor) -> Tensor:
+        return a.flatten() @ b.flatten()
+
+    result, amounts = gradient.clone(), []
+    for step, change in reversed(history):
+        amounts.append(dot(step, result) / dot(step, change))
+        result -= amounts[-1] * change
+    result = precondition(result)
+    if history:
+        step, change = history[-1]
+        result *= dot(step, change) / dot(change, precondition(change))
+    for (step, change), amount in zip(history, reversed(amounts), strict=True):
+        result += (amount - dot(change, result) / dot(step, change)) * step
+    return result

@@ -1,0 +1,63 @@
+"""The recovery loss, which keeps a network's old features recoverable from its new ones."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from nc_extension.errors import InputError
+
+WEIGHT = 3.0
+
+
+class RecoveryLoss(nn.Module):
+    """Lets the features move, as long as a linear map can recover the previous network's.
+
+    The map starts at the identity and is trained with the network. So make a new loss for each
+    task, and give its parameters to the optimiser. If the map misses a share u of the previous
+    features' variance in a batch, the loss is
+
+        weight · log(1 + u).
+
+    >>> recovery, previous = RecoveryLoss(2), torch.tensor([[0.0, 1.0], [2.0, 5.0]])
+    >>> recovery(previous + 7, previous).item()  # a shift loses nothing
+    0.0
+    >>> round(recovery(0 * previous, previous).item(), 4)  # 3 · log 2
+    2.0794
+    """
+
+    def __init__(self, n_features: int, weight: float = WEIGHT) -> None:
+        super().__init__()
+        self.n_features, self.loss_weight = n_features, weight
+        self.projection = nn.Parameter(torch.eye(n_features))
+
+    def reset_parameters(self) -> None:
+        """Start the map at the identity again, in place of making a new loss."""
+        nn.init.eye_(self.projection)
+
+    def forward(self, features: Tensor, previous: Tensor) -> Tensor:
+        """Take one batch's (n, d) features under the network in training and the previous one."""
+        if features.shape != previous.shape or features.shape[1:] != (self.n_features,):
+            raise InputError(
+                f"features have shape {tuple(features.shape)} and previous has "
+                f"{tuple(previous.shape)}; give both as (n, {self.n_features})"
+            )
+        dtype = self.projection.dtype
+        # In half precision, the sums of squares overflow.
+        with torch.autocast(features.device.type, enabled=False):
+            missed = unrecovered(features.to(dtype), previous.detach().to(dtype), self.projection)
+        # The logarithm changes little, but bounds the step where the old features hardly vary.
+        return self.loss_weight * missed.log1p()
+
+    def extra_repr(self) -> str:
+        return f"n_features={self.n_features}, weight={self.loss_weight}"
+
+
+def unrecovered(features: Tensor, old: Tensor, projection: Tensor) -> Tensor:
+    """Return the share of the (n, d) old features' variance that `features @ projection` misses.
+
+    Both are centred on the batch, since their large means would make SGD on the map unstable.
+    """
+    features, old = features - features.mean(0), old - old.mean(0)
+    variance = old.square().sum()
+    error = F.mse_loss(features @ projection, old, reduction="sum")
+    return error / torch.where(variance > 0, variance, torch.inf)

@@ -1,0 +1,77 @@
+"""Synthetic features, which take the place of the training data that is gone."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nc_extension.classifiers.statistics import ClassStatistics
+from nc_extension.measure.moments import shrink
+from nc_extension.measure.samples import Samples
+
+SHRINKAGE = 0.01
+HALF_TRUST = 300
+"""The number of a class's real samples that count as much as its corrected statistics."""
+MIN_DRAWS, TOTAL_DRAWS = 300, 15_000
+"""A head is fitted to twice this many features: at least so many a class, and so many in all."""
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Each cell's Gaussian, mixed with its real samples.
+
+    Draws from the Gaussian restore the spread that a collapsed buffer lacks, and the real samples
+    keep the class's own shape. A cell's n real samples are trusted by n / (n + half_trust), and
+    are moved the rest of the way to the Gaussian's mean, which undoes a buffer's inflated mean.
+    Their share is the same in every cell, or a head would learn to tell real from drawn.
+    """
+
+    statistics: ClassStatistics
+    observed: Samples
+    half_trust: int = HALF_TRUST
+    equal_shares: bool = False
+    """Real samples make up half of the mixture. Otherwise their share is the smallest trust."""
+
+    def sample(self, generator: torch.Generator) -> Tensor:
+        """Return (K, n, d) synthetic features, the same number for each cell."""
+        statistics, by_cell = self.statistics, self.statistics.rows_by_cell(self.observed)
+        n_real, n_drawn = self._counts(by_cell)
+        root = covariance_root(statistics.covariance)
+        features = torch.empty(len(statistics), n_real + n_drawn, len(root))
+        for cell, (mean, rows) in enumerate(zip(statistics.means.float(), by_cell, strict=True)):
+            spread = torch.cat([statistics.axes[cell].float(), root])
+            parts = [mean + torch.randn(n_drawn, len(spread), generator=generator) @ spread]
+            if n_real:
+                order = torch.randperm(len(rows), generator=generator)
+                real = self._moved(rows, mean)[order[torch.arange(n_real) % len(rows)]]
+                # The order changes only the rounding of a fit, on which stored results depend.
+                parts = [*parts, real] if self.equal_shares else [real, *parts]
+            features[cell] = torch.cat(parts)
+        return features
+
+    def means(self) -> Tensor:
+        """Return the (K, d) means that `sample` has on average."""
+        means, by_cell = self.statistics.means, self.statistics.rows_by_cell(self.observed)
+        n_real, n_drawn = self._counts(by_cell)
+        if not n_real:
+            return means
+        real = [self._moved(rows, mean).mean(0) for rows, mean in zip(by_cell, means, strict=True)]
+        return means.lerp(torch.stack(real), n_real / (n_real + n_drawn))
+
+    def _counts(self, by_cell: list[Tensor]) -> tuple[int, int]:
+        """Count the real samples and the draws that each cell gets."""
+        half, fewest = max(MIN_DRAWS, TOTAL_DRAWS // len(by_cell)), min(map(len, by_cell))
+        if self.equal_shares:
+            return (half if fewest else 0), half
+        n_real = 2 * half * fewest // (fewest + self.half_trust)
+        return n_real, 2 * half - n_real
+
+    def _moved(self, rows: Tensor, mean: Tensor) -> Tensor:
+        real = self.observed.features[rows].float()
+        return real + (mean - real.mean(0)) * self.half_trust / (len(real) + self.half_trust)
+
+
+def covariance_root(covariance: Tensor) -> Tensor:
+    """Return a (d, d) R so that standard normal rows times R have this covariance, once shrunk."""
+    values, axes = torch.linalg.eigh(shrink(covariance, SHRINKAGE))
+    return (axes * values.clamp(min=0).sqrt() @ axes.T).float()

@@ -1,0 +1,79 @@
+"""Checking the tensors that a classifier is given at the end of a task."""
+
+import torch
+from torch import Tensor
+
+from nc_extension.errors import InputError, some
+from nc_extension.measure.samples import Cells, Samples
+
+MAX_LABEL = 10**6
+
+
+def checked_features(features: Tensor, name: str, width: int | None) -> Tensor:
+    """Return (n, d) features on the CPU, in float32 unless they are in float64."""
+    _require_tensor(features, name)
+    if features.ndim != 2 or not features.numel() or width not in (None, features.shape[1]):
+        raise InputError(f"{name} has shape {tuple(features.shape)}; give (n, {width or 'd'})")
+    features = features.detach().cpu()
+    if not features.isfinite().all():
+        raise InputError(f"{name} holds NaN or infinite values; check that training converged")
+    return features if features.dtype == torch.float64 else features.float()
+
+
+def checked_ids(ids: Tensor, name: str, n_rows: int) -> Tensor:
+    """Return one label or task for each row, as int64 on the CPU."""
+    _require_tensor(ids, name)
+    if ids.shape != (n_rows,) or ids.is_floating_point():
+        raise InputError(
+            f"{name} holds {ids.dtype} of shape {tuple(ids.shape)}; give an integer for each of "
+            f"{n_rows} rows"
+        )
+    ids = ids.cpu().long()
+    if len(wrong := ids[(ids < 0) | (ids >= MAX_LABEL)]):
+        raise InputError(
+            f"{name} holds {int(wrong[0])}; give numbers from 0 to below {MAX_LABEL:,}, and leave "
+            "out any row that is to be ignored"
+        )
+    return ids
+
+
+def task_samples(
+    features: Tensor, labels: Tensor, tasks: Tensor | None, known: list[tuple[int, int]]
+) -> Samples:
+    """Give each row its task. `known` lists the (task, label) cells that were learned before."""
+    labels = checked_ids(labels, "labels", len(features))
+    current = known[-1][0] + 1 if known else 0
+    if tasks is None:
+        return Samples(features, labels, _tasks_by_label(labels, known, current))
+    tasks = checked_ids(tasks, "tasks", len(features))
+    if tasks.max() != current:
+        raise InputError(
+            f"this update is for task {current}, and the last of tasks is {int(tasks.max())}; "
+            "number the tasks from 0, and call update once at the end of each"
+        )
+    cells = Cells.of(labels, tasks)
+    given = zip(cells.tasks.tolist(), cells.labels.tolist(), strict=True)
+    if unknown := {cell for cell in given if cell[0] < current} - set(known):
+        task, label = min(unknown)
+        raise InputError(f"task {task} had no label {label} when it ended; check those rows' tasks")
+    return Samples(features, labels, tasks)
+
+
+def _tasks_by_label(labels: Tensor, known: list[tuple[int, int]], current: int) -> Tensor:
+    """Take a row with a label from before for a stored sample, and any other for the new task's."""
+    task_of = {label: task for task, label in known}
+    if len(task_of) < len(known):
+        raise InputError("earlier tasks share their labels; give each row's task as tasks=")
+    tasks = torch.tensor([task_of.get(label, current) for label in labels.tolist()])
+    if tasks.max() < current:
+        raise InputError(
+            f"the labels {some(labels.unique().tolist())} were all learned before, so these rows "
+            "may be stored samples or a new domain; add the new task's rows, or for a new domain "
+            "give each row's task as tasks="
+        )
+    return tasks
+
+
+def _require_tensor(value: object, name: str) -> None:
+    if not isinstance(value, Tensor):
+        raise InputError(f"{name} is a {type(value).__name__}; give a torch.Tensor")

@@ -1,0 +1,58 @@
+"""Keeps programs working that import from where an earlier release had things.
+
+Nothing in the package uses these old paths. `moves.py` lists them, and the other files here adapt
+the classes whose shape has changed.
+"""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+from nc_extension.compat.moves import MOVED_MODULES, MOVED_NAMES
+
+PREFIX = "nc_extension."
+
+
+class OldPathFinder(MetaPathFinder):
+    """Serves the modules that have moved, and those that have lost a name to another module."""
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        old = fullname.removeprefix(PREFIX)
+        if old == fullname or (old not in MOVED_MODULES and old not in MOVED_NAMES):
+            return None
+        spec = PathFinder.find_spec(fullname, path)
+        if spec is None or spec.origin is None:  # a folder that only __pycache__ keeps is gone too
+            return ModuleSpec(fullname, _OldPathLoader(old, None), is_package=True)
+        spec.loader = _OldPathLoader(old, spec.loader)
+        return spec
+
+
+class _OldPathLoader(Loader):
+    def __init__(self, old: str, source: Loader | None) -> None:
+        self._old, self._source = old, source
+
+    def exec_module(self, module: ModuleType) -> None:
+        if self._source is not None:
+            assert module.__spec__ is not None
+            # Tracebacks, and reading a package's data files, need its ordinary loader.
+            module.__loader__ = module.__spec__.loader = self._source
+            self._source.exec_module(module)
+        vars(module)["__getattr__"] = self._find
+
+    def _find(self, name: str) -> Any:
+        if place := MOVED_NAMES.get(self._old, {}).get(name):
+            home, _, new_name = place.partition(":")
+            return getattr(import_module(PREFIX + home), new_name or name)
+        if self._old in MOVED_MODULES and not name.startswith("__"):
+            return getattr(import_module(PREFIX + MOVED_MODULES[self._old]), name)
+        raise AttributeError(f"module {PREFIX + self._old!r} has no attribute {name!r}")
+
+
+def install() -> None:
+    sys.meta_path.insert(0, OldPathFinder())

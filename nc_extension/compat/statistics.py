@@ -1,0 +1,87 @@
+"""The released forms of the class statistics, on top of `classifiers/`."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nc_extension.classifiers.corrected import RANK
+from nc_extension.classifiers.corrected_head import CorrectedHead
+from nc_extension.classifiers.drift import Drift
+from nc_extension.classifiers.fitting import logistic_rows
+from nc_extension.classifiers.sampling import Mixture
+from nc_extension.classifiers.statistics import ClassStatistics
+from nc_extension.measure.samples import Samples
+
+
+@dataclass(frozen=True)
+class Memory:
+    """`ClassStatistics` without the axes."""
+
+    means: Tensor
+    covariance: Tensor
+    labels: Tensor
+    tasks: Tensor
+
+    @classmethod
+    def of(cls, task: Samples) -> "Memory":
+        return shaped(ClassStatistics.of(task)).rest
+
+    def carried(self, drift: Drift) -> "Memory":
+        return _without_axes(self).carried(drift).rest
+
+    def joined(self, other: "Memory") -> "Memory":
+        return _without_axes(self).joined(_without_axes(other)).rest
+
+
+@dataclass(frozen=True)
+class ShapedMemory:
+    """`ClassStatistics` in two parts."""
+
+    rest: Memory
+    axes: Tensor
+
+    @classmethod
+    def of(cls, task: Samples, rank: int = RANK) -> "ShapedMemory":
+        return shaped(ClassStatistics.of(task, rank).padded(RANK))
+
+    @property
+    def statistics(self) -> ClassStatistics:
+        return ClassStatistics(**vars(self.rest), axes=self.axes)
+
+    def carried(self, drift: Drift) -> "ShapedMemory":
+        return shaped(self.statistics.corrected_for(drift))
+
+    def joined(self, other: "ShapedMemory") -> "ShapedMemory":
+        return shaped(self.statistics.joined(other.statistics))
+
+    def stand_ins(self, observed: Samples, rng: torch.Generator) -> Tensor:
+        return Mixture(self.statistics, observed).sample(rng)
+
+
+def shaped(statistics: ClassStatistics) -> ShapedMemory:
+    rest = Memory(statistics.means, statistics.covariance, statistics.labels, statistics.tasks)
+    return ShapedMemory(rest, statistics.axes)
+
+
+def _without_axes(memory: Memory) -> ShapedMemory:
+    return ShapedMemory(memory, memory.means.new_zeros(len(memory.means), 0, memory.means.shape[1]))
+
+
+def fit_head(
+    memory: Memory,
+    observed: Samples,
+    generator: torch.Generator,
+    *,
+    multi_head: bool,
+    device: torch.device | None = None,
+) -> CorrectedHead:
+    mixture = Mixture(_without_axes(memory).statistics, observed, equal_shares=True)
+    return fit_to_stand_ins(memory, mixture.sample(generator), multi_head=multi_head, device=device)
+
+
+def fit_to_stand_ins(
+    memory: Memory, stand_ins: Tensor, *, multi_head: bool, device: torch.device | None = None
+) -> CorrectedHead:
+    weight, bias = logistic_rows(stand_ins, device)
+    return CorrectedHead(weight, bias, memory.labels, memory.tasks, multi_head)

@@ -1,0 +1,69 @@
+"""Any of our methods as a Mammoth model. Mammoth paces the run, which draws its own batches."""
+
+import itertools
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import torch
+from models.utils.continual_model import ContinualModel
+from torch import Tensor, nn
+
+from nc_extension.errors import raise_on_signals
+from nc_extension.methods.trainer import Trainer
+
+STEPS_AT_A_TIME = 100
+"""After each `observe`, Mammoth waits for the GPU and polls its memory. Do that rarely."""
+
+
+class OurModel(ContinualModel):
+    NAME = "er_nc"
+    COMPATIBILITY: ClassVar = ["class-il", "domain-il", "task-il"]
+
+    def __init__(
+        self, net: nn.Module, loss: Any, args: Namespace, dataset: Any, run: Trainer
+    ) -> None:
+        super().__init__(net, loss, args, None, dataset=dataset)
+        self.run = run
+        args.start_from = run.task  # Mammoth then passes over the finished tasks
+        get_data_loaders = dataset.get_data_loaders
+
+        def paced() -> tuple[_Pacer, Any]:
+            train, test = get_data_loaders()
+            return _Pacer(train.dataset), test
+
+        dataset.get_data_loaders = paced
+
+    def begin_task(self, dataset: Any) -> None:
+        raise_on_signals()  # Mammoth has installed its own handlers, which exit with 0
+        if self.current_task == self.run.task:
+            self.run.begin_task()
+            self._task_iteration = self.run.progress.steps_done
+
+    def observe(self, inputs: Tensor, labels: Tensor, not_aug_inputs: Tensor) -> float:
+        for _ in range(min(STEPS_AT_A_TIME, self.run.steps_left)):
+            self.run.take_step()
+        done = self.run.progress.steps_done
+        self._task_iteration = done - 1  # Mammoth adds one
+        return float(self.run.progress.losses[done - 1].nan_to_num())  # the run reports a NaN
+
+    def end_task(self, dataset: Any) -> None:
+        if self.current_task == self.run.task:
+            self.run.end_task()
+
+
+class CheckpointedModel(ContinualModel):
+    """Holds the network of one of our runs, for its checkpoints to be loaded into."""
+
+    NAME, COMPATIBILITY = OurModel.NAME, OurModel.COMPATIBILITY
+
+
+class _Pacer:
+    """In place of a training loader: endless empty batches."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        empty = torch.empty(0)
+        return itertools.repeat((empty, empty, empty))

@@ -1,0 +1,153 @@
+"""From the arrays of a features file to a snapshot, with each one checked."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nc_extension.errors import InputError, some
+from nc_extension.inputs import npz
+from nc_extension.inputs.features_file import CHOICES, MAY_BE_UNKNOWN
+from nc_extension.inputs.head_rows import check_order, rows_of
+from nc_extension.inputs.labels import column
+from nc_extension.inputs.numbering import Arrays, Numbering
+from nc_extension.measure.samples import Samples, among
+from nc_extension.measure.snapshot import Snapshot
+from nc_extension.measure.values import Undefined
+
+MAGNITUDES = (1e-30, 1e30)
+"""Of an array's largest value. Some metrics sum fourth powers, which float64 must hold."""
+IN_FLOAT32 = (1e-12, 1e12)
+"""Where float32 holds the sums of squares."""
+
+
+def to_snapshot(arrays: Arrays, names: Numbering | None = None) -> Snapshot:
+    """Labels and tasks are numbered from 0, or as in `names`, which several files share."""
+    require(arrays, "train_features", "train_labels")
+    options = {key: choice(arrays, key) for key in CHOICES}
+    features = as_matrix(arrays["train_features"], "train_features")
+    names = names or Numbering.of(arrays, len(features), options["scenario"])
+    train = Samples(features, *names.encode(arrays, "train", len(features)))
+    current = names.current_task(arrays)
+    snapshot = Snapshot(
+        train,
+        None,
+        _observed(arrays, train, current),
+        options["scenario"],
+        current,
+        *_head(arrays, names, train, current),
+        probe=options["probe"],
+        probe_classes=options["probe_classes"],
+        sequential="train_tasks" in arrays,
+        train_logits=_logits(arrays, names, train, current),
+    )
+    if any(key.startswith("test_") for key in arrays):
+        require(arrays, "test_features", "test_labels")
+        features = as_matrix(arrays["test_features"], "test_features", features.shape[1])
+        test = Samples(features, *names.encode(arrays, "test", len(features)))
+        if not (seen := among(test.tasks, snapshot.seen_tasks)).any():
+            raise InputError("test_features has no row of a task up to current_task; add some")
+        given = names.predictions(arrays, test)[seen] if "test_predictions" in arrays else None
+        snapshot = replace(snapshot, test=test[seen], test_predictions=given)
+    return replace(snapshot, **_unknown(arrays))
+
+
+def require(arrays: Arrays, *keys: str) -> None:
+    if missing := [key for key in keys if key not in arrays]:
+        raise InputError(f"{missing[0]} is missing, among {some(arrays, 8)}; add it")
+
+
+def choice(arrays: Arrays, key: str) -> str:
+    choices = CHOICES[key]
+    value = _word(arrays, key).lower() if key in arrays else choices[0]
+    if value not in choices:
+        raise InputError(f"{key} is {value!r}; choose from {', '.join(choices)}")
+    return value
+
+
+def as_matrix(array: np.ndarray, key: str, width: int | None = None) -> Tensor:
+    """(rows, d), also from the (rows, d, 1, 1) that a pooling layer leaves."""
+    array = _in_range(array, key)
+    if array.ndim > 2 and array[0].size in array.shape[1:]:
+        array = array.reshape(len(array), -1)
+    if array.ndim != 2 or array.shape[1] != (width or array.shape[1]):
+        mend = ", pooled or flattened" if array.ndim > 2 else ""
+        raise InputError(f"{key} has shape {array.shape}; give (rows, {width or 'd'}){mend}")
+    is_narrow = array.dtype.kind == "f" and array.itemsize <= 4
+    dtype = np.float32 if is_narrow and IN_FLOAT32[0] < _largest(array) < IN_FLOAT32[1] else float
+    return torch.from_numpy(np.require(array, dtype, ["C", "W"]))
+
+
+def _in_range(array: np.ndarray, key: str) -> np.ndarray:
+    array, (least, most) = npz.numbers(array, key), MAGNITUDES
+    if (largest := _largest(array)) and not least <= largest <= most:
+        raise InputError(
+            f"{key}'s largest value is {largest:.3g}, past the limits of {least:g} to {most:g}; "
+            "scale it"
+        )
+    return array
+
+
+def _largest(array: np.ndarray) -> float:
+    return max(abs(float(array.min())), abs(float(array.max())))
+
+
+def _word(arrays: Arrays, key: str) -> str:
+    return str(column(arrays[key], key, 1)[0]).strip()
+
+
+def _unknown(arrays: Arrays) -> dict[str, Any]:
+    keys = [key for key in MAY_BE_UNKNOWN if f"{key}_unknown" in arrays]
+    if both := [key for key in keys if key in arrays]:
+        raise InputError(f"{both[0]}_unknown stands in for {both[0]}, and both are given; keep one")
+    return {key: Undefined(_word(arrays, f"{key}_unknown")) for key in keys}
+
+
+def _observed(arrays: Arrays, train: Samples, current: int) -> Tensor:
+    seen = train.tasks <= current
+    if "observed" not in arrays:
+        return seen
+    mask = arrays["observed"]
+    if mask.size != len(train) or mask.dtype.kind not in "buif" or not np.isin(mask, (0, 1)).all():
+        raise InputError(
+            f"observed has shape {mask.shape} and holds {some(np.unique(mask))}; give True or "
+            f"False for each of {len(train)} training rows"
+        )
+    observed = torch.from_numpy(column(mask, "observed", len(train)) == 1)
+    if not observed.any() or (observed & ~seen).any():
+        raise InputError("observed must mark some rows, and none of a task after current_task")
+    return observed
+
+
+def _head(
+    arrays: Arrays, names: Numbering, train: Samples, current: int
+) -> tuple[Tensor | None, Tensor | None]:
+    if "head_weight" not in arrays and "head_bias" not in arrays:
+        return None, None
+    require(arrays, "head_weight")
+    weight = as_matrix(arrays["head_weight"], "head_weight", train.features.shape[1])
+    given = _in_range(arrays.get("head_bias", np.zeros(len(weight))), "head_bias").ravel()
+    if len(given) != len(weight):
+        raise InputError(f"head_bias has {len(given)} values; give one for each row of head_weight")
+    rows = rows_of(arrays, "head_weight", len(weight), names, train, current)
+    weight, bias = weight[rows], torch.from_numpy(given.astype(np.float64))[rows]
+    if "head_labels" not in arrays:
+        check_order(weight, bias, names, train, current, refuse="test_predictions" not in arrays)
+    return weight, bias
+
+
+def _logits(arrays: Arrays, names: Numbering, train: Samples, current: int) -> Tensor | None:
+    if (logits := arrays.get("train_logits")) is None:
+        return None
+    if logits.ndim != 2 or len(logits) != len(train) or logits.dtype.kind not in "if":
+        raise InputError(
+            f"train_logits holds {logits.dtype} of shape {logits.shape}; "
+            f"give numbers of shape ({len(train)}, classes)"
+        )
+    if not (logits < np.inf).all():
+        raise InputError("train_logits holds NaN or +inf; only -inf may stand for a masked class")
+    columns = rows_of(arrays, "train_logits", logits.shape[1], names, train, current)
+    wide = np.float32 if logits.itemsize <= 4 else np.float64
+    return torch.from_numpy(logits.astype(wide))[:, columns]

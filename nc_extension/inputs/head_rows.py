@@ -1,0 +1,75 @@
+"""Which row of a saved head, or column of saved logits, stands for which class."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nc_extension.errors import InputError, some, warn
+from nc_extension.inputs import labels as rules
+from nc_extension.inputs.numbering import Arrays, Numbering
+from nc_extension.measure.samples import Samples
+
+CHECKED_ROWS = 512
+
+
+def rows_of(
+    arrays: Arrays, key: str, size: int, names: Numbering, train: Samples, current: int
+) -> Tensor:
+    """The row of each class, among the `size` that `key` has. One that is yet to come may have
+    no row, and gets row 0, which nothing reads.
+    """
+    seen, rows = names.classes_until(current), np.full(names.n_classes, -1)
+    counted = (np.arange(names.n_classes), train.labels.unique().numpy(), seen)
+    given = arrays.get("head_labels")
+    if given is not None and (key == "head_weight" or given.size == size):
+        own = rules.column(given, "head_labels", size)
+        if names.restarts or len(np.unique(own)) < size:
+            raise InputError("head_labels needs each class to have a label of its own; mend them")
+        rows = rules.find(names.labels, rules.by_value(own))
+        if len(lacking := seen[rows[seen] < 0]):
+            raise InputError(f"head_labels lacks {some(names.labels[lacking])}; add their rows")
+    elif fitting := [classes for classes in counted if len(classes) == size]:
+        rows[fitting[0]] = np.arange(size)
+    elif not names.restarts:  # a wider head, whose rows the labels index
+        rows = rules.find(names.labels, np.arange(size))
+    if (rows[seen] < 0).any():
+        raise InputError(
+            f"{key} is for {size} classes, and there are {names.n_classes}, of which {len(seen)} "
+            "are seen; give one for each in the order of the sorted labels, or give head_labels"
+        )
+    return torch.from_numpy(rows).clamp(min=0)
+
+
+def check_order(
+    weight: Tensor, bias: Tensor, names: Numbering, train: Samples, current: int, *, refuse: bool
+) -> None:
+    """Of a head that was taken to be in sorted order, where another order is as natural.
+
+    The sign of a mistake is that the other order makes it far more often right on the current task.
+    """
+    own = (train.tasks == current).nonzero().flatten()
+    if names.restarts or not len(own):
+        return
+    seen = names.classes_until(current)
+    first_task = (names.numbers[:, seen] >= 0).argmax(0)
+    orders = {"as they were learned": seen[first_task.argsort(kind="stable")]}
+    if names.labels.dtype.kind == "U":
+        orders["as people count"] = seen[rules.counting_order(names.labels[seen])]
+    own = own[:: len(own) // CHECKED_ROWS + 1]
+    rows = torch.from_numpy(seen)
+    best = (train.features[own].double() @ weight[rows].double().T + bias[rows]).argmax(1).numpy()
+    labels = train.labels[own].numpy()
+    for words, order in orders.items():
+        if (order[best] == labels).mean() > (seen[best] == labels).mean() + 0.5:
+            text = (
+                f"head_weight's rows should follow the sorted labels ({some(names.labels)}), but "
+                f"they seem to be in order {words}; name each row's label in head_labels"
+            )
+            if refuse:
+                raise InputError(text)
+            warn(f"{text}.")
+    if (orders.get("as people count", seen) != seen).any():
+        warn(
+            f"head_weight's rows are taken in the order {some(names.labels)}, letter by letter. "
+            "If they are in another, name each row's label in head_labels."
+        )

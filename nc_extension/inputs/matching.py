@@ -1,0 +1,47 @@
+"""Finding which training samples a model has stored, from the stored inputs alone."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from nc_extension.inputs.stream import Split
+from nc_extension.seeds import random_streams_kept
+
+CHUNK = 256
+
+
+class InputIndex:
+    def __init__(self, train: Split) -> None:
+        self._train, self._n_tasks = train, 0
+        self._samples: dict[bytes, int] = {}
+
+    def find(self, chunks: Iterable[Tensor], task: int) -> Tensor | None:
+        """The distinct samples among inputs in the dataset's own form. None if any is unknown.
+
+        They come from `task` or earlier ones. One of all zeros is an empty slot.
+        """
+        found: set[int] = set()
+        for chunk in chunks:
+            self._index_up_to(task)
+            for key, is_used in zip(_keys(chunk), chunk.flatten(1).any(1).tolist(), strict=True):
+                if key in self._samples:
+                    found.add(self._samples[key])
+                elif is_used:
+                    return None
+        return torch.tensor(sorted(found), dtype=torch.long)
+
+    def _index_up_to(self, task: int) -> None:
+        while self._n_tasks <= task:
+            samples = self._train.of_task(self._n_tasks)
+            with random_streams_kept():
+                keys = [key for x in self._train.batches(samples, CHUNK) for key in _keys(x)]
+            for sample, key in zip(samples.tolist(), keys, strict=True):
+                self._samples.setdefault(key, sample)  # of identical inputs, the first counts
+            self._n_tasks += 1
+
+
+def _keys(inputs: Tensor) -> Iterator[bytes]:
+    rows = inputs.detach().cpu().flatten(1).contiguous().view(torch.uint8)
+    return (hashlib.sha256(row).digest() for row in rows.numpy())

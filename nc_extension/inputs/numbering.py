@@ -1,0 +1,100 @@
+"""The labels and task ids of feature files, and the numbers that stand for them."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nc_extension.errors import InputError, some
+from nc_extension.inputs import labels as rules
+from nc_extension.measure.samples import Samples
+
+Arrays = dict[str, np.ndarray]
+
+
+class Numbering:
+    def __init__(
+        self, labels: np.ndarray, tasks: np.ndarray, scenario: str, ids: np.ndarray | None = None
+    ) -> None:
+        """From the training rows' two columns. `ids` may give the tasks another order."""
+        self.labels = rules.distinct_labels(labels, "train_labels")
+        self.ids = rules.distinct_tasks(tasks, "train_tasks") if ids is None else ids
+        labels, tasks = rules.find(labels, self.labels), rules.find(tasks, self.ids)
+        if scenario == "cil":
+            rules.keep_apart(self.labels[labels], tasks, "give --scenario dil or til")
+        occurs = np.zeros((len(self.ids), len(self.labels)), dtype=bool)
+        occurs[tasks, labels] = True
+        if (n_cells := int(occurs.sum())) > rules.MAX_CLASSES:
+            raise InputError(
+                f"train_tasks and train_labels make {n_cells:,} pairs, over the limit of "
+                f"{rules.MAX_CLASSES:,}; check that they are the right arrays"
+            )
+        self._shared = bool((occurs.sum(0) > 1).any())
+        self._is_til = scenario == "til"
+        self.restarts = self._shared and self._is_til
+        """Labels start again in each task, and their numbers count on."""
+        numbers = np.arange(len(self.labels))
+        if self.restarts:
+            numbers = occurs.cumsum().reshape(occurs.shape) - 1
+        self.numbers = np.where(occurs, numbers, -1)
+        """(tasks, labels): the number of each pair that occurs, else −1."""
+        self.n_classes = int(self.numbers.max()) + 1
+
+    @classmethod
+    def of(cls, arrays: Arrays, n: int, scenario: str) -> "Numbering":
+        """Of one file with n training rows."""
+        labels = rules.column(arrays["train_labels"], "train_labels", n)
+        tasks = rules.column(arrays.get("train_tasks", np.zeros(n)), "train_tasks", n)
+        return cls(labels, tasks, scenario)
+
+    def classes_until(self, task: int) -> np.ndarray:
+        numbers = self.numbers[: task + 1]
+        return np.unique(numbers[numbers >= 0])
+
+    def encode(self, arrays: Arrays, split: str, n: int) -> tuple[Tensor, Tensor]:
+        """The numbers of a split's labels and tasks."""
+        key, tasks_key = f"{split}_labels", f"{split}_tasks"
+        labels = rules.encode(rules.column(arrays[key], key, n), self.labels, key, "train_labels")
+        if tasks_key in arrays and "train_tasks" not in arrays:
+            raise InputError(f"train_tasks is missing, and {tasks_key} needs it; add it")
+        if tasks_key in arrays:
+            ids = rules.column(arrays[tasks_key], tasks_key, n)
+            tasks = rules.encode(ids, self.ids, tasks_key, "train_tasks")
+        elif self._shared:
+            raise InputError(f"{tasks_key} is missing, and tasks share their labels; add it")
+        else:
+            tasks = self.numbers.argmax(0)[labels]
+        if len(astray := labels[self.numbers[tasks, labels] < 0]):
+            raise InputError(
+                f"{tasks_key} puts label {some(self.labels[astray[:1]])} in another task than "
+                "train_tasks does; mend it"
+            )
+        return torch.from_numpy(self.numbers[tasks, labels]), torch.from_numpy(tasks)
+
+    def predictions(self, arrays: Arrays, test: Samples) -> Tensor:
+        """A label that no training row has is simply wrong, and becomes −1."""
+        given = rules.column(arrays["test_predictions"], "test_predictions", len(test))
+        labels = rules.find(given, self.labels)
+        is_wider = len(arrays.get("head_weight", ())) > self.n_classes
+        like_rows = (rules.find(given, np.arange(self.n_classes)) >= 0).all() and not is_wider
+        if (labels < 0).all() or (like_rows and (labels < 0).any() and not self.restarts):
+            raise InputError(
+                f"test_predictions holds {some(np.unique(given[labels < 0]))}, and the labels are "
+                f"{some(self.labels)}; give labels, and not rows of the head"
+            )
+        tasks = test.tasks.numpy()
+        later = given[(tasks > 0) & (tasks <= self.current_task(arrays))]
+        places = rules.find(later, np.arange((self.numbers >= 0).sum(1).max()))
+        is_astray = (self.numbers[tasks, labels] < 0)[(tasks > 0) & (labels >= 0)].all()
+        if self._is_til and not self.restarts and len(later) and (places >= 0).all() and is_astray:
+            raise InputError(
+                "test_predictions starts again in each task, and the labels don't; give labels, "
+                "and not rows of each task's head"
+            )
+        numbers = self.numbers[tasks, labels] if self.restarts else labels
+        return torch.from_numpy(np.where(labels < 0, -1, numbers))
+
+    def current_task(self, arrays: Arrays) -> int:
+        if "current_task" not in arrays or "train_tasks" not in arrays:
+            return len(self.ids) - 1
+        given = rules.column(arrays["current_task"], "current_task", 1)
+        return int(rules.encode(given, self.ids, "current_task", "train_tasks")[0])

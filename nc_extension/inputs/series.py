@@ -1,0 +1,217 @@
+"""One features file for each task, with their labels and tasks numbered alike."""
+
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from nc_extension.errors import InputError, some, warn
+from nc_extension.inputs import labels as rules
+from nc_extension.inputs.features_file import CHOICES, KEYS, is_of_a_run, read_features, with_given
+from nc_extension.inputs.from_arrays import choice, require, to_snapshot
+from nc_extension.inputs.numbering import Arrays, Numbering
+from nc_extension.measure.samples import Samples
+from nc_extension.measure.snapshot import Snapshot
+from nc_extension.measure.values import Undefined
+
+_SMALL = ("train_labels", "train_tasks", "current_task", *CHOICES)
+NO_HEAD = Undefined("the file has neither head_weight nor test_predictions")
+OTHER_ROWS = Undefined("the task's test rows differ from those at its end; test_ids can pair them")
+UNSURE_ROWS = Undefined("test rows that are sorted by class may be any; give test_ids to pair them")
+
+
+@dataclass(frozen=True)
+class TaskFile:
+    """A task's file, or its arrays."""
+
+    name: str
+    content: Path | Mapping[str, Any]
+
+    @classmethod
+    def of(cls, given: Any, index: int) -> "TaskFile":
+        if isinstance(given, str | os.PathLike):
+            return cls(str(given), Path(given).expanduser())
+        if not isinstance(given, Mapping):
+            raise InputError(f"files[{index}] is a {type(given).__name__}; give a path or a dict")
+        return cls(f"files[{index}]", given)
+
+    def read(self, keys: Collection[str] = KEYS) -> Arrays:
+        if isinstance(self.content, Path):
+            return read_features(self.content, keys)
+        wanted = (key for key in self.content if key in keys or key not in KEYS)
+        return with_given({}, {key: self.content[key] for key in wanted})
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            if self.name in str(error):
+                raise
+            raise InputError(f"{self.name}: {error}") from error
+
+
+class FeatureSeries:
+    """Making one reads the labels and tasks. Features are read a file at a time."""
+
+    def __init__(self, files: Sequence[Any], chosen: Mapping[str, Any]) -> None:
+        """`chosen` may hold a scenario and a probe, in place of the files' own."""
+        if not isinstance(files, list | tuple) or not files:
+            raise InputError("files must be a list with one path or dict for each task, in order")
+        self.sources = [TaskFile.of(given, index) for index, given in enumerate(files)]
+        _check_names([source.name for source in self.sources])
+        small, labels, tasks = [], [], []
+        for source in self.sources:
+            with source.named_in_errors():
+                small.append(arrays := source.read(_SMALL))
+                require(arrays, "train_labels")
+                n = _n_rows(arrays["train_labels"])
+                labels.append(rules.column(arrays["train_labels"], "train_labels", n))
+                if any("train_tasks" in own for own in small):
+                    require(small[0] if "train_tasks" in arrays else arrays, "train_tasks")
+                    tasks.append(rules.column(arrays["train_tasks"], "train_tasks", n))
+        self.choices = {key: _shared(small, key, chosen.get(key)) for key in CHOICES}
+        self._inferred = [] if tasks else self._tasks_by_first_file(labels)
+        ids = self._order(small, tasks) if tasks else np.arange(len(files))
+        tasks, scenario = tasks or self._inferred, self.choices["scenario"]
+        self.names = Numbering(np.concatenate(labels), np.concatenate(tasks), scenario, ids)
+        self.hold_every_class = all(len(np.unique(own)) == len(ids) for own in tasks)
+        last = {"train_labels": labels[-1], "train_tasks": tasks[-1]}
+        rows = self.names.encode(last, "train", len(labels[-1]))
+        self.last_rows = [numbers[rows[1] < len(self)] for numbers in rows]
+        """The labels and tasks of the last file's training rows, but for tasks yet to come."""
+        self._test_rows: dict[int, np.ndarray] = {}
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    def snapshot(self, task: int) -> Snapshot:
+        """Call it for each task in turn."""
+        with self.sources[task].named_in_errors():
+            own = self.sources[task].read()
+            given: dict[str, Any] = self.choices | {"current_task": self.names.ids[task]}
+            if self._inferred:
+                own.pop("test_tasks", None)
+                given["train_tasks"] = self._inferred[task]
+            arrays = with_given(own, given)
+            require(arrays, "test_features", "test_labels")
+            snapshot = to_snapshot(arrays, self.names)
+            self._check_rows(snapshot)
+            if task and not arrays.keys() & {"observed", "observed_unknown"}:
+                warn(
+                    "A file without `observed` counts every row so far as stored, as with a buffer "
+                    "of 100%. Forgetting does not depend on it."
+                )
+            if snapshot.predictions is None:
+                snapshot = replace(snapshot, test_predictions=NO_HEAD)
+            return self._paired(snapshot, arrays, fixed_order=is_of_a_run(own))
+
+    def _tasks_by_first_file(self, labels: list[np.ndarray]) -> list[np.ndarray]:
+        known = rules.distinct_labels(np.concatenate(labels), "train_labels")
+        places, first = [rules.find(own, known) for own in labels], np.full(len(known), -1)
+        for task, own in enumerate(places):
+            if not len(new := own[first[own] < 0]):
+                raise InputError(
+                    f"{self.sources[task].name} brings no new label, so its task can't be told; "
+                    "give every file train_tasks, and give the files in order"
+                )
+            first[new] = task
+        return [first[own] for own in places]
+
+    def _order(self, small: list[Arrays], tasks: list[np.ndarray]) -> np.ndarray:
+        """Every task's id: as the files bring them, if each adds one, and else as they count."""
+        ids = rules.distinct_tasks(np.concatenate(tasks), "train_tasks")
+        held = [set(rules.find(own, ids).tolist()) for own in tasks]
+        added = [now - before for now, before in zip(held, [set(), *held], strict=False)]
+        if all(len(new) == 1 for new in added):
+            ids = ids[[min(new) for new in added]]
+        has_future = all("current_task" in arrays for arrays in small) and len(ids) > len(self)
+        if len(ids) != len(self) and not has_future:
+            raise InputError(
+                f"there are {len(self)} files for the {len(ids)} tasks {some(ids)}; give one for "
+                "each, or give each file its current_task"
+            )
+        for task, (source, arrays) in enumerate(zip(self.sources, small, strict=True)):
+            with source.named_in_errors():
+                own = rules.column(arrays.get("current_task", ids[[task]]), "current_task", 1)
+                if rules.find(own, ids)[0] != task:
+                    raise InputError(
+                        f"its current_task is {some(own)}, in the place of {some(ids[[task]])}; "
+                        "give one file for each task, in order from the first"
+                    )
+        return ids
+
+    def _check_rows(self, snapshot: Snapshot) -> None:
+        """Forgetting compares like with like only if no class comes or goes."""
+        assert snapshot.test is not None
+        expected = self.names.numbers[: snapshot.current_task + 1]
+        for task, numbers in enumerate(expected):
+            present = snapshot.train.labels[snapshot.train.tasks == task].numpy()
+            name = some(self.names.ids[[task]])
+            if (lacking := (numbers >= 0) & ~np.isin(numbers, present)).any():
+                raise InputError(
+                    f"it has no training row of {some(self.names.labels[lacking])} in task {name}; "
+                    "the probe needs the features of every task so far"
+                )
+            if not (snapshot.test.tasks == task).any():
+                raise InputError(f"it has no test row of task {name}; give every task's so far")
+
+    def _paired(self, snapshot: Snapshot, arrays: Arrays, *, fixed_order: bool) -> Snapshot:
+        """CKA needs a task's test rows as they were at its end. `test_ids` puts them in order.
+
+        Without ids, the same run of labels shows the same order, unless it is sorted by class.
+        """
+        test, current = snapshot.test, snapshot.current_task
+        assert test is not None
+        marks = test.labels.numpy().astype(str)
+        if "test_ids" in arrays:
+            n = len(arrays["test_features"])
+            seen = self.names.encode(arrays, "test", n)[1].numpy() <= current
+            ids = rules.by_value(rules.column(arrays["test_ids"], "test_ids", n))[seen].astype(str)
+            marks = np.char.add(np.char.add(marks, " "), ids)
+            if len(set(zip(test.tasks.tolist(), marks, strict=True))) < len(marks):
+                raise InputError("test_ids repeats within a class; give each row its own")
+            order = torch.from_numpy(marks.argsort())
+            test = Samples(test.features[order], test.labels[order], test.tasks[order])
+            marks, given = marks[order.numpy()], snapshot.test_predictions
+            given = given[order] if isinstance(given, torch.Tensor) else given
+            snapshot = replace(snapshot, test=test, test_predictions=given)
+        unpaired = {}
+        for task in range(current + 1):
+            own = marks[test.tasks.numpy() == task]
+            is_sorted = (own[1:] != own[:-1]).sum() < len(set(own)) < len(own)
+            if not np.array_equal(self._test_rows.setdefault(task, own), own):
+                unpaired[task] = OTHER_ROWS
+            elif is_sorted and not fixed_order:
+                unpaired[task] = UNSURE_ROWS
+        return replace(snapshot, unpaired=unpaired)
+
+
+def _n_rows(labels: np.ndarray) -> int:
+    return labels.size if labels.ndim < 2 or 1 in labels.shape else len(labels)
+
+
+def _shared(files: list[Arrays], key: str, chosen: Any) -> str:
+    if chosen is not None:
+        return choice({key: rules.as_array(chosen, key)}, key)
+    values = sorted({choice(arrays, key) for arrays in files if key in arrays})
+    if len(values) > 1:
+        raise InputError(f"the files differ in {key}: {some(values)}; give --{key}")
+    return values[0] if values else choice({}, key)
+
+
+def _check_names(names: list[str]) -> None:
+    if len(set(names)) < len(names):
+        raise InputError(f"{max(names, key=names.count)} is given twice; give each task's own file")
+    counted = [names[index] for index in rules.counting_order(names)]
+    if names == sorted(names) != counted:
+        early, late = next(pair for pair in zip(names, counted, strict=True) if len(set(pair)) > 1)
+        raise InputError(
+            f"{early} stands before {late}, as a * sorts them; give the files in the tasks' order, "
+            "such as T{0..11}.npz"
+        )

@@ -1,0 +1,103 @@
+"""The interface between a method and the trainer. docs/development.md shows how to add one."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from nc_extension.classifiers.corrected_head import CorrectedHead
+from nc_extension.config.parts import TrainingSettings
+from nc_extension.data.preprocess import Preprocess
+from nc_extension.inputs.stream import Stream
+from nc_extension.measure.device import send
+from nc_extension.methods.buffer import Buffer
+from nc_extension.nets.network import Network
+from nc_extension.nets.undisturbed import check_finite, reading_batch_size, undisturbed
+
+
+@dataclass(frozen=True)
+class NoOptions:
+    """The own settings of a method that has none."""
+
+
+class Method(ABC):
+    """A way to train a network's features, and the classifier that predicts from them.
+
+    For each task the trainer calls `begin_task`, then `step` for each of `steps_per_task` steps,
+    then `end_task`. The network's own output is the method's prediction.
+    """
+
+    NAME: ClassVar[str]
+    """The value of --model, which is also the name of the method's file."""
+    Options: ClassVar[Any] = NoOptions
+    """A dataclass of the method's own settings. Each `option` in it is a flag that can be swept."""
+    PARTS: ClassVar[tuple[str, ...]] = ()
+    """The parts that --ablate can leave out."""
+    CLASSIFIER: ClassVar[str] = "head"
+    """What it predicts by once a task has ended: the trained `head`, or the `corrected` one."""
+
+    def __init__(
+        self,
+        net: Network,
+        preprocess: Preprocess,
+        stream: Stream,
+        settings: TrainingSettings,
+        options: Any,
+    ) -> None:
+        self.prepare(net, settings, options)
+        self.net, self.preprocess, self.stream = net, preprocess, stream
+        self.settings, self.options = settings, options
+        self.device = net.classifier.weight.device
+        self.buffer = Buffer(stream.train, settings)
+        self.steps_per_task = settings.steps_per_task(len(stream.train.of_task(0)))
+        self.memory: dict[str, Tensor] = {}
+        """What the method keeps from task to task, beside the network's weights.
+
+        Every checkpoint holds it, and a resumed run gets it back on the method's device.
+        """
+
+    @classmethod  # noqa: B027  # overriding it is optional
+    def prepare(cls, net: Network, settings: TrainingSettings, options: Any) -> None:
+        """Change the network's structure, before it is trained or loaded from a checkpoint."""
+
+    @abstractmethod
+    def begin_task(self, task: int) -> None:
+        """Get ready to learn this task. A run that resumes within the task calls it again."""
+
+    @abstractmethod
+    def step(self, index: int) -> Tensor:
+        """Take the task's step of this number, counted from 0, and return its loss."""
+
+    def end_task(self, task: int) -> CorrectedHead | None:
+        """Finish the task, before it is measured. A head that is returned is saved with the run."""
+        return None
+
+    def state(self) -> dict[str, Tensor]:
+        """Return what is needed to go on from within a task, beside the weights and `memory`."""
+        return {}
+
+    def restore(self, state: dict[str, Tensor]) -> None:  # noqa: B027  # overriding it is optional
+        """Take back what `state` returned. It is called after `begin_task` for the same task."""
+
+    def observed(self, task: int) -> Tensor:
+        """Return the training samples that the method may see: the buffer's, and this task's."""
+        return torch.cat([self.buffer.during(task), self.stream.train.of_task(task)])
+
+    def read_features(self, extractor: nn.Module, samples: Tensor) -> Tensor:
+        """Pass training samples through a module in eval mode, with no augmentation.
+
+        The (n, d) result is on the CPU. No mode, statistic or random stream is changed.
+        """
+        train = self.stream.train
+        with undisturbed(extractor, self.device):
+            one = self.preprocess(send(train.images(samples[:1]), self.device))
+            batches = train.batches(samples, reading_batch_size(one.numel(), self.device))
+            parts = []
+            for images in batches:
+                outputs = extractor(self.preprocess(send(images, self.device)))
+                parts.append(outputs.to("cpu", torch.float32, copy=True))
+        features = torch.cat(parts)
+        check_finite(features)
+        return features

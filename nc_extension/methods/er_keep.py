@@ -1,0 +1,135 @@
+"""`er_keep`: replay little, keep the old features recoverable, and correct the head.
+
+docs/er-keep.md explains each part, and what it earns.
+"""
+
+import copy
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from nc_extension import seeds
+from nc_extension.classifiers.corrected import RANK, CorrectedClassifier
+from nc_extension.classifiers.corrected_head import CorrectedHead
+from nc_extension.classifiers.kept_head import KeptHead
+from nc_extension.classifiers.recovery import WEIGHT, RecoveryLoss
+from nc_extension.config.options import option
+from nc_extension.config.parts import TrainingSettings
+from nc_extension.measure.samples import Cells
+from nc_extension.methods.er_nc import ErNc
+from nc_extension.nets.network import Network
+
+
+@dataclass(frozen=True)
+class KeepOptions:
+    replay_power: float = option(
+        2 / 3, "a past task that kept a share s weighs s to this power in a batch", least=0, most=10
+    )
+    recovery_weight: float = option(WEIGHT, "weight of the recovery loss", least=0, most=10**6)
+    shape_rank: int = option(RANK, "principal axes that each class keeps", least=0, most=1024)
+
+
+def replay_slots(
+    batch_size: int,
+    past_tasks: int,
+    n_stored: int,
+    n_new: int,
+    power: float = KeepOptions.replay_power,
+) -> int:
+    """Count the places in a batch that go to stored samples. Old and new get at least one each.
+
+    A past task that kept a share s of its size weighs s^power against the new task's 1. That is
+    `er_nc`'s equal share when everything is kept.
+    """
+    weight = past_tasks * (n_stored / past_tasks / n_new) ** power
+    return min(max(round(batch_size * weight / (1 + weight)), 1), batch_size - 1)
+
+
+class ErKeep(ErNc):
+    NAME = "er_keep"
+    Options = KeepOptions
+    PARTS = ("less_replay", "recovery", "shapes")
+    CLASSIFIER = "corrected"
+
+    @classmethod
+    def prepare(cls, net: Network, settings: TrainingSettings, options: KeepOptions) -> None:
+        cells_per_label = settings.n_tasks if settings.scenario == "dil" else 1
+        net.classifier = KeptHead(net.classifier, cells_per_label, options.shape_rank)
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        net = self.net
+        assert isinstance(net.classifier, KeptHead)
+        self.head = net.classifier
+        self.extractor = nn.Sequential(OrderedDict(body=net.body, bottleneck=net.bottleneck))
+        self.previous = copy.deepcopy(self.extractor).eval().requires_grad_(False)
+        """The feature extractor as the task began."""
+        self.recovery = RecoveryLoss(self.head.in_features, self.options.recovery_weight)
+        self.recovery.to(self.device)
+
+    def begin_task(self, task: int) -> None:
+        self.head.reopen()
+        self.previous.load_state_dict(self.extractor.state_dict())
+        self.recovery.reset_parameters()
+        self._recovers = task > 0 and self.settings.ablate != "recovery"
+        super().begin_task(task)
+
+    def parameters(self) -> list[nn.Parameter]:
+        return [*super().parameters(), *self.recovery.parameters()]
+
+    def plan(self, task: int, rng: np.random.Generator) -> Tensor:
+        stored, new = self.buffer.during(task), self.stream.train.of_task(task)
+        if not len(stored) or self.settings.ablate == "less_replay":
+            return super().plan(task, rng)
+        size = self.settings.batch_size
+        replayed = replay_slots(size, task, len(stored), len(new), self.options.replay_power)
+        parts = self.deal(stored, replayed, rng), self.deal(new, size - replayed, rng)
+        return torch.cat(parts, 1)
+
+    def loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        if not self._recovers:
+            return super().loss(inputs, labels)
+        with self.precision():
+            previous, features = self.previous(inputs), self.net.features(inputs)
+            logits = self.head(features)
+        recovery = self.recovery(features, previous)
+        return self.cross_entropy(logits, labels) + recovery
+
+    def end_task(self, task: int) -> CorrectedHead:
+        """Correct the class statistics for drift, and predict by a head that is fitted to them."""
+        settings, train, samples = self.settings, self.stream.train, self.observed(task)
+        rank = 0 if settings.ablate == "shapes" else self.options.shape_rank
+        classifier = CorrectedClassifier(self.head.in_features, rank).double()
+        classifier.statistics = self.head.statistics_before(
+            task, Cells.of(train.labels, train.tasks)
+        )
+        classifier.drift_error = self.memory.get("drift_error", classifier.drift_error).cpu()
+        classifier.update(
+            self.read_features(self.extractor, samples),
+            train.labels[samples],
+            self.read_features(self.previous, samples) if task else None,
+            tasks=train.tasks[samples],
+            generator=seeds.torch_generator(settings.seed, "corrected", task),
+            device=self.device,
+        )
+        knows_old = settings.replays or settings.scenario != "cil"
+        classifier.blend_with(self.head.weight, self.head.bias, knows_old_classes=knows_old)
+        if classifier.drift_error:
+            self.memory["drift_error"] = classifier.drift_error.float()
+        head = classifier.as_head(multi_head=settings.scenario == "til")
+        self.head.adopt(head, classifier.statistics)
+        return head
+
+    def state(self) -> dict[str, Tensor]:
+        previous = self.previous.state_dict(prefix="previous.")
+        return super().state() | previous | self.recovery.state_dict()
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        super().restore(state)
+        names = self.previous.state_dict()
+        self.previous.load_state_dict({name: state[f"previous.{name}"] for name in names})
+        self.recovery.load_state_dict({"projection": state["projection"]})

@@ -1,0 +1,114 @@
+"""A finished run's network, for prediction."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nc_extension.config import OUR_BACKBONES, Settings
+from nc_extension.config.models import method_class, method_options
+from nc_extension.config.parts import NetworkSettings, TaskSettings, TrainingSettings
+from nc_extension.data.preprocess import Preprocess, Recipe
+from nc_extension.errors import InputError
+from nc_extension.measure.linear import restricted_argmax
+from nc_extension.monitor.subject import Reading, Subject
+from nc_extension.nets.network import build_network
+from nc_extension.store.checkpoint import NET, Checkpoint
+from nc_extension.store.corrected_file import load_corrected_head
+from nc_extension.store.stored import read_config, says_complete
+
+
+class TrainedModel:
+    """Images are (n, H, W, C) uint8, as the run stored them. Labels are the head's rows."""
+
+    def __init__(
+        self, subject: Subject, run_dir: Path, class_names: list[str], settings: TaskSettings
+    ) -> None:
+        self.net, self.class_names = subject.net, class_names
+        self._subject, self._run_dir, self._settings = subject, run_dir, settings
+
+    def features(self, images: Any) -> Tensor:
+        """(n, d), the head's input.
+
+        >>> load_model(example_run).features(torch.zeros(3, 8, 8, 1, dtype=torch.uint8)).shape
+        torch.Size([3, 128])
+        """
+        return self._read(images).features
+
+    def predict(self, images: Any, tasks: Any = None) -> Tensor:
+        """(n,) labels: the argmax of the network's logits, in TIL within each image's task, (n,).
+
+        For a method that predicts by a corrected head, these are that head's labels.
+
+        >>> load_model(example_run).predict(torch.zeros(3, 8, 8, 1, dtype=torch.uint8)).shape
+        torch.Size([3])
+        """
+        logits, n_tasks = self._read(images).logits, self._settings.n_tasks
+        if self._settings.scenario != "til":
+            return logits.argmax(1)
+        if tasks is None or np.shape(tasks) != (len(logits),):
+            raise InputError("this network was trained in til; give each image's task")
+        sizes = [len(block) for block in np.array_split(self.class_names, n_tasks)]
+        task_of_label = torch.arange(n_tasks).repeat_interleave(torch.tensor(sizes))
+        allowed = torch.as_tensor(tasks).cpu()[:, None] == task_of_label
+        if not allowed.any(1).all():
+            raise InputError(f"tasks must be whole numbers from 0 to {n_tasks - 1}")
+        return restricted_argmax(logits, allowed)
+
+    def predict_corrected(self, images: Any, tasks: Any = None) -> Tensor:
+        """(n,) labels, by the corrected head. A run in TIL needs each image's task, (n,).
+
+        >>> images = torch.zeros(3, 8, 8, 1, dtype=torch.uint8)
+        >>> load_model(example_run).predict_corrected(images).shape
+        torch.Size([3])
+        """
+        tasks = None if tasks is None else torch.as_tensor(tasks)
+        return load_corrected_head(self._run_dir).predict(self.features(images), tasks)
+
+    def _read(self, images: Any) -> Reading:
+        images = torch.as_tensor(images)
+        if images.dtype != torch.uint8 or images.ndim != 4 or images.shape[3] not in (1, 3):
+            raise InputError(
+                f"images are {tuple(images.shape)} {images.dtype}; give (n, H, W, C) uint8"
+            )
+        batches = images.split(self._subject.batch_size(images))
+        return self._subject.read((x, torch.zeros(len(x))) for x in batches)
+
+
+def load_model(run_dir: str | Path, device: str = "cpu") -> TrainedModel:
+    """A complete run's network, rebuilt on `device` with its final weights.
+
+    >>> len(load_model(example_run).class_names)
+    4
+    """
+    run_dir = Path(run_dir).expanduser()
+    config = read_config(run_dir)
+    if not says_complete(run_dir):
+        raise InputError(f"{run_dir} is not complete; finish the run first")
+    if "recipe" not in config:
+        raise InputError(
+            f"{run_dir} holds no network; rebuild it yourself, and give its features to "
+            "load_corrected_head"
+        )
+    settings = replace(Settings(**config["settings"]), weights="scratch")
+    ours = settings.backbone in OUR_BACKBONES or settings.backbone.startswith("timm:")
+    if not ours or (settings.dataset.startswith("seq-") and settings.backbone == "resnet18"):
+        raise InputError(
+            f"{settings.backbone} is not our backbone; rebuild it yourself, and give its features "
+            "to load_corrected_head"
+        )
+    weights = Checkpoint.load(run_dir / "checkpoint.safetensors").parts[NET]
+    values: dict[str, Any] = {
+        k: tuple(v) if isinstance(v, list) else v for k, v in config["recipe"].items()
+    }
+    recipe = Recipe(**values)
+    net = build_network(settings.part(NetworkSettings), recipe, len(weights["classifier.weight"]))
+    if settings.is_ours:
+        options = method_options(settings.model, settings.method_settings)
+        method_class(settings.model).prepare(net, settings.part(TrainingSettings), options)
+    net.load_state_dict(weights)
+    subject = Subject(net.to(device).eval(), "classifier", Preprocess(recipe).to(device))
+    return TrainedModel(subject, run_dir, config["class_names"], settings.part(TaskSettings))

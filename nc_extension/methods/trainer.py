@@ -1,0 +1,79 @@
+"""A resumable run of one of our methods. A host calls begin_task, take_step and end_task."""
+
+import time
+from typing import Any, Self
+
+from nc_extension.methods.base import Method
+from nc_extension.methods.progress import TaskProgress
+from nc_extension.monitor.provenance import Origin
+from nc_extension.monitor.recorder import Recorder
+from nc_extension.monitor.subject import Subject
+from nc_extension.store.checkpoint import METHOD_MEMORY, NET, WITHIN_TASK, Checkpoint
+from nc_extension.store.corrected_file import save_corrected_head
+from nc_extension.store.run_folder import RunFolder
+
+
+class Trainer:
+    """Counts the steps, has them measured, and saves and restores checkpoints."""
+
+    def __init__(
+        self, method: Method, folder: RunFolder, origin: Origin, checkpoint_every: float
+    ) -> None:
+        self.method, self._checkpoint_every = method, checkpoint_every
+        subject = Subject(
+            method.net, "classifier", method.preprocess, lambda: method.buffer.during(self.task)
+        )
+        self.recorder = Recorder(subject, method.stream, folder, origin, resumable=True)
+        self.progress = TaskProgress(method)
+        self._saved_at = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if resumed := self.recorder.__enter__().resumed:
+            self._load_weights_and_memory(resumed)
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        self.recorder.__exit__(*failure)
+
+    @property
+    def task(self) -> int:
+        return self.recorder.task
+
+    @property
+    def steps_left(self) -> int:
+        """In the current task."""
+        return self.method.steps_per_task - self.progress.steps_done
+
+    def begin_task(self) -> None:
+        self.progress.begin(self.task)
+        self.method.begin_task(self.task)
+        resumed, self.recorder.resumed = self.recorder.resumed, None
+        if resumed and WITHIN_TASK in resumed.parts:
+            self._load_weights_and_memory(resumed)  # again, since begin_task may change them
+            self.method.restore(resumed.parts[WITHIN_TASK])
+            self.progress.restore(resumed.parts[WITHIN_TASK])
+            unlogged = self.recorder.steps - resumed.notes["logged_step"]
+            self.recorder.losses = [*self.progress.latest(unlogged)]
+
+    def take_step(self) -> None:
+        loss = self.progress.add(self.method.step(self.progress.steps_done))
+        self.recorder.step(loss, last=not self.steps_left)
+        if time.monotonic() - self._saved_at >= self._checkpoint_every:
+            state = self.method.state() | self.progress.state()
+            self.recorder.save_checkpoint({METHOD_MEMORY: self.method.memory, WITHIN_TASK: state})
+            self._saved_at = time.monotonic()
+
+    def end_task(self) -> None:
+        method, recorder = self.method, self.recorder
+        recorder.check_losses()  # name the step that diverged, before its features fail
+        stored = method.buffer.during(self.task)
+        if head := method.end_task(self.task):
+            save_corrected_head(head, recorder.folder.path)
+        recorder.end_task(stored, parts={METHOD_MEMORY: method.memory})
+        self._saved_at = time.monotonic()
+
+    def _load_weights_and_memory(self, checkpoint: Checkpoint) -> None:
+        method = self.method
+        method.net.load_state_dict(checkpoint.parts[NET])
+        saved = checkpoint.parts.get(METHOD_MEMORY, {})
+        method.memory = {name: saved[name].to(method.device, copy=True) for name in sorted(saved)}

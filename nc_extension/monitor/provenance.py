@@ -1,0 +1,70 @@
+"""Which data and code produced a run."""
+
+import platform
+from dataclasses import asdict, dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from nc_extension.data.preprocess import Recipe
+from nc_extension.inputs.stream import Stream
+from nc_extension.measure.samples import Cells
+
+PACKAGES = ("nc-extension", "torch", "torchvision", "timm", "numpy", "scikit-learn")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a host knows of its run."""
+
+    host: str
+    device: str | None = None
+    steps_per_task: int | None = None
+    recipe: Recipe | None = None
+    mammoth: Path | None = None
+
+
+def about(origin: Origin, stream: Stream) -> dict[str, Any]:
+    """For config.json."""
+    known = {k: v for k, v in asdict(origin).items() if v is not None and k != "mammoth"}
+    cells = Cells.of(stream.train.labels, stream.train.tasks)
+    return known | {
+        "n_train": len(stream.train),
+        "data_digest": stream.digest,
+        "class_order": stream.class_order,
+        "class_names": stream.class_names,
+        "classes_per_task": cells.tasks.bincount().tolist(),
+        "versions": _versions(),
+        "commits": _commits(origin.mammoth),
+    }
+
+
+def _versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in PACKAGES:
+        try:
+            found[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return found
+
+
+def _commits(mammoth: Path | None) -> dict[str, str]:
+    """Ours and Mammoth's, each only if it runs from a git checkout."""
+    checkouts = {"nc-extension": Path(__file__).parents[2], "mammoth": mammoth}
+    found = {name: _commit(path) for name, path in checkouts.items() if path is not None}
+    return {name: commit for name, commit in found.items() if commit}
+
+
+def _commit(checkout: Path) -> str | None:
+    if not (checkout / ".git").exists():
+        return None
+    try:
+        import git  # raises ImportError where git itself is not installed
+    except ImportError:
+        return None
+    try:
+        with git.Repo(checkout) as repo:
+            return repo.head.commit.hexsha + ("-dirty" if repo.is_dirty() else "")
+    except (git.GitError, ValueError):  # no commit yet, or another user's repository
+        return None

@@ -1,0 +1,52 @@
+"""Running a model so that its training goes on as if nothing had happened."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from nc_extension.errors import RunError
+from nc_extension.measure.device import full_precision
+from nc_extension.seeds import random_streams_kept
+
+
+@contextmanager
+def undisturbed(net: nn.Module, device: torch.device) -> Iterator[None]:
+    """Eval mode and full precision, with no gradients or compiling. Then all is put back."""
+    modes = [(module, module.training) for module in net.modules()]
+    # A forward pass may count in a buffer. An own train() may fold an adapter into the weights,
+    # and taking it out again leaves rounding behind.
+    switching = (module for module, _ in modes if type(module).train is not nn.Module.train)
+    exposed = {*net.buffers(), *(p for module in switching for p in module.parameters())}
+    kept = [(t, t.detach().clone()) for t in exposed if not nn.parameter.is_lazy(t)]
+    with (
+        random_streams_kept(device),
+        torch.no_grad(),
+        full_precision(),
+        torch.autocast(device.type, enabled=False),
+        torch.compiler.set_stance("force_eager"),  # compiled code would pass over our hooks
+    ):
+        try:
+            net.eval()
+            yield
+        finally:
+            for module, training in modes:  # parents first, since train() reaches their children
+                if module.training != training:
+                    module.train(training)
+            for module, training in modes:
+                module.training = training
+            for tensor, value in kept:
+                if tensor.shape == value.shape and all(tensor.stride()):
+                    tensor.data.copy_(value)
+
+
+def reading_batch_size(n_values: int, device: torch.device) -> int:
+    """Choose how many inputs of this size to read at once, to fit a CPU's cache or fill a GPU."""
+    budget = 2**19 if device.type == "cpu" else 2**23
+    return min(max(budget // n_values, 8), 2048)
+
+
+def check_finite(features: Tensor) -> None:
+    if not features.isfinite().all():
+        raise RunError("the features are NaN or infinite; try a lower --lr")

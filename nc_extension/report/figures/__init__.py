@@ -1,0 +1,1 @@
+"""The figures of a report. catalog.py lists them."""

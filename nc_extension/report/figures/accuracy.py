@@ -1,0 +1,165 @@
+"""Accuracy and forgetting, for any runs: by group, by task and by depth."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from nc_extension.readouts.table import FORGETTING
+from nc_extension.report.figures.drawing import (
+    READOUT_STYLES,
+    Style,
+    dodge,
+    key,
+    numbered,
+    of_method,
+    panels,
+    points,
+    within_percent,
+    wrap,
+    wrapped_panels,
+    write_values,
+)
+from nc_extension.report.runs.groups import Group, split
+from nc_extension.report.runs.intervals import Estimate
+from nc_extension.report.runs.study import Study
+
+READOUT_NAMES = {"head": "head (shallow)", "probe": "probe (deep)", "corrected": "corrected head"}
+
+
+def readouts_of(groups: list[Group]) -> list[str]:
+    return [name for name in READOUT_STYLES if any(g.has(f"{name}_accuracy") for g in groups)]
+
+
+def overview(study: Study, groups: list[Group]) -> Figure:
+    """A row for each group, in the table's order."""
+    figure = Figure(figsize=(6.2, min(1.5 + 0.27 * len(groups), 100)), layout="constrained")
+    accuracy, forgetting = figure.subplots(1, 2, sharey=True)
+    readouts = readouts_of(groups)
+    for row, group in enumerate(groups):
+        style = numbered(study.method(group).index)
+        _row(accuracy, row, group, {name: f"{name}_accuracy" for name in readouts}, style)
+        _row(forgetting, row, group, {name: FORGETTING[name] for name in readouts}, style)
+    names = [study.describe(group, groups) or study.method(group).name for group in groups]
+    accuracy.set_yticks(range(len(groups)), [wrap(name, 40) for name in names], fontsize=8)
+    accuracy.set(title="Final accuracy, %", ylim=(len(groups) - 0.4, -0.6))
+    forgetting.set(title="Forgetting, points")
+    forgetting.axvline(0, color="0.6", linewidth=0.8, zorder=0)
+    for axes in (accuracy, forgetting):
+        axes.grid(axis="x", color="0.92")
+        axes.set_axisbelow(True)
+        axes.tick_params(axis="y", length=0)
+    for name in readouts:
+        key(accuracy, READOUT_NAMES[name], READOUT_STYLES[name] | {"linestyle": ""})
+    return figure
+
+
+def _row(axes: Axes, row: int, group: Group, metrics: dict[str, str], style: Style) -> None:
+    for index, (readout, metric) in enumerate(metrics.items()):
+        value, y = group.final(metric), row + 0.22 * (index - (len(metrics) - 1) / 2)
+        if value.n > 1:
+            axes.plot([value.low, value.high], [y, y], color=style["color"], lw=1, alpha=0.55)
+        look: Style = style | READOUT_STYLES[readout] | {"linestyle": ""}
+        axes.plot(value.mean, y, **look)
+
+
+def accuracy_over_tasks(study: Study, groups: list[Group]) -> Figure | None:
+    if groups[0]["n_tasks"] < 2:
+        return None
+    scenarios = split(groups, lambda group: group.scenario)
+    figure, grid = panels(1, len(scenarios), sharey=True)
+    for axes, (scenario, members) in zip(grid[0], scenarios.items(), strict=True):
+        for index, group in enumerate(members):
+            places = np.arange(group["n_tasks"]) + dodge(index, len(members))
+            style = numbered(study.method(group).index)
+            key(axes, line_name(study, group, groups), style)
+            for name in readouts_of([group]):
+                values = group.at_ends(f"{name}_accuracy")
+                points(axes, list(places), values, **style | READOUT_STYLES[name])
+        axes.set(title=scenario, xlabel="After task")
+        axes.locator_params(axis="x", integer=True)
+    for name in readouts_of(groups):
+        key(grid[0, -1], READOUT_NAMES[name], READOUT_STYLES[name])
+    grid[0, 0].set_ylabel("Accuracy on the tasks so far, %")
+    within_percent(grid[0, 0])
+    return figure
+
+
+def accuracy_by_classes(study: Study, groups: list[Group]) -> Figure | None:
+    """Draw the figure of class-incremental papers: one line for each method's own prediction."""
+    if groups[0]["n_tasks"] < 2:
+        return None
+    scenarios = split(groups, lambda group: group.scenario)
+    figure, grid = panels(1, len(scenarios), sharey=True)
+    for axes, (scenario, members) in zip(grid[0], scenarios.items(), strict=True):
+        for group in members:
+            style = numbered(study.method(group).index) | {"label": line_name(study, group, groups)}
+            trials = [trial for trial in group.trials if trial.pooled_accuracies]
+            if not trials:
+                key(axes, f"{style['label']} (not recorded)", {"linestyle": "none"})
+                continue
+            if scenario == "DIL":  # every task has the same labels
+                places = np.arange(1, group["n_tasks"] + 1)
+            else:
+                places = np.mean([trial.classes_seen for trial in trials], axis=0)
+            by_task_end = np.column_stack([trial.pooled_accuracies for trial in trials])
+            points(axes, list(places), [Estimate.of(seeds) for seeds in by_task_end], **style)
+        axes.set(title=scenario, xlabel="Domains seen" if scenario == "DIL" else "Classes seen")
+        axes.locator_params(axis="x", integer=True, steps=[1, 2, 5, 10])
+        axes.grid(color="0.92")
+        axes.set_axisbelow(True)
+    grid[0, 0].set_ylabel("Accuracy, %")
+    within_percent(grid[0, 0])
+    return figure
+
+
+def line_name(study: Study, group: Group, groups: list[Group]) -> str:
+    """Its method, and its buffer if the figure has several."""
+    name = study.method(group).name
+    return f"{name}, buffer {group.buffer.label}" if len({g.buffer for g in groups}) > 1 else name
+
+
+def accuracy_matrices(study: Study, groups: list[Group]) -> Figure | None:
+    n_tasks = groups[0]["n_tasks"]
+    if n_tasks < 2:
+        return None
+    readouts = [name for name in FORGETTING if any(g.has(f"{name}_accuracy") for g in groups)]
+    cells = [(g, name) for g in groups for name in readouts if g.has(f"{name}_accuracy")]
+    figure, grid = panels(len(groups), len(readouts), width=2.7)
+    for axes in grid.flat:
+        axes.set_visible(False)
+    for group, name in cells:
+        axes = grid[groups.index(group), readouts.index(name)]
+        columns = [group.at_ends(f"{name}_accuracy", task) for task in range(n_tasks)]
+        matrix = np.array([[value.mean for value in column] for column in columns]).T
+        image = axes.imshow(matrix, cmap="viridis", vmin=0, vmax=100)
+        write_values(axes, matrix, low="white", high="black")
+        title = ", ".join(filter(None, [study.describe(group, groups), name.replace("_", " ")]))
+        axes.set(title=wrap(title), xlabel="On task", ylabel="After task", visible=True)
+        axes.locator_params(integer=True)
+    figure.colorbar(image, ax=grid, shrink=0.6, label="Accuracy, %")
+    return figure
+
+
+def depth(study: Study, groups: list[Group]) -> Figure | None:
+    """Networks with other layers get another panel."""
+    alike = split(groups, lambda group: (group.scenario, group.buffer, layers_of(group)))
+    figure, grid = wrapped_panels(len(alike), sharey=True, width=3.6)
+    for axes, ((scenario, buffer, layers), members) in zip(grid, alike.items(), strict=True):
+        metrics = [f"deep_forgetting@{layer}" for layer in layers]
+        metrics += ["deep_forgetting", "shallow_forgetting"]
+        for index, group in enumerate(members):
+            places = np.arange(len(metrics)) + dodge(index, len(members))
+            values = [group.final(metric) for metric in metrics]
+            points(axes, list(places), values, **of_method(study.method(group)))
+        names = [*layers, "head's input", "head"]
+        axes.set_xticks(range(len(names)), names, rotation=35, ha="right")
+        axes.axhline(0, color="0.85", linewidth=0.8, zorder=0)
+        axes.set_title(f"{scenario}, buffer {buffer.label}" if buffer.known else scenario)
+    grid[0].set_ylabel("Forgetting, points")
+    return figure
+
+
+def layers_of(group: Group) -> tuple[str, ...]:
+    """In order of depth, as they are logged."""
+    prefix = "deep_forgetting@"
+    return tuple(name.removeprefix(prefix) for name in group.metrics if name.startswith(prefix))

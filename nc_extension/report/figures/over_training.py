@@ -1,0 +1,188 @@
+"""Figures against the training step. Each returns None if it can't be drawn."""
+
+from collections.abc import Callable
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from nc_extension.measure import theory
+from nc_extension.measure.collapse import welch_floor
+from nc_extension.report.claims.effects import classes_in_a_head, rank_bound
+from nc_extension.report.figures.accuracy import line_name
+from nc_extension.report.figures.against_buffer import decay_factor
+from nc_extension.report.figures.drawing import (
+    HOLLOW,
+    ORANGE,
+    SOLID,
+    THEORY,
+    Style,
+    dodge,
+    key,
+    label,
+    numbered,
+    ordered_colour,
+    over_time,
+    panels,
+    points,
+    scaled_to,
+    time_axis,
+    wrap,
+    wrapped_panels,
+)
+from nc_extension.report.runs.groups import Group, split
+from nc_extension.report.runs.study import Study
+from nc_extension.store.board import CURVES
+
+MOST_TASKS_NAMED = 10
+
+
+def collapse(study: Study, groups: list[Group]) -> Figure | None:
+    """A row for each group. Those of one scenario share their axes."""
+    one_scenario = len({group.scenario for group in groups}) == 1
+    figure, grid = panels(len(groups), len(CURVES), sharey="col" if one_scenario else False)
+    for row, group in zip(grid, groups, strict=True):
+        for axes, metric in zip(row, CURVES, strict=True):
+            _each_task(axes, group, metric, band=False)
+            over_time(axes, group, metric, label="overall", color="black", linewidth=1.6)
+            time_axis(axes, group, label(metric))
+        for axes, metric in ((row[1], "nc2_cross_cos_mean"), (row[2], "nc2_cross_cos_std")):
+            over_time(axes, group, metric, label="across heads", color=ORANGE, linestyle="--")
+        if _classes_known(group):
+            counts = classes_in_a_head(group.trials[0], replay=group.buffer.percent > 0)
+            _by_task(row[1], group, [-1 / (k - 1) if k > 1 else np.nan for k in counts], "theory")
+            if width := group["bottleneck_dim"]:
+                _by_task(row[2], group, [welch_floor(k, width) for k in counts], "theory")
+        row[0].set_ylabel(wrap(study.describe(group, groups)))
+    return figure
+
+
+def collapse_by_method(study: Study, groups: list[Group]) -> Figure | None:
+    scenarios = split(groups, lambda group: (group.scenario, group.trials[0].counts_steps))
+    rows = [(scenario, members) for (scenario, _), members in scenarios.items() if len(members) > 1]
+    return _compared(rows, lambda group: _line(study, group, groups))
+
+
+def collapse_by_buffer(study: Study, groups: list[Group]) -> Figure | None:
+    buffers = sorted({group.buffer for group in groups})
+    lines = split(groups, lambda group: f"{study.method(group).name}, {group.scenario}")
+
+    def style(group: Group) -> Style:
+        colour = ordered_colour(buffers.index(group.buffer), len(buffers))
+        return {"color": colour, "label": f"buffer {group.buffer.label}"}
+
+    return _compared([(name, line) for name, line in lines.items() if len(line) > 1], style)
+
+
+def _compared(
+    rows: list[tuple[str, list[Group]]], style: Callable[[Group], Style]
+) -> Figure | None:
+    """The overall collapse metrics, with a line for each group of a row."""
+    if not rows:
+        return None
+    one_scenario = len({members[0].scenario for _, members in rows}) == 1
+    figure, grid = panels(len(rows), len(CURVES), sharey="col" if one_scenario else False)
+    for row, (name, members) in zip(grid, rows, strict=True):
+        for axes, metric in zip(row, CURVES, strict=True):
+            for group in members:
+                over_time(axes, group, metric, **style(group))
+            time_axis(axes, members[0], label(metric))
+        row[0].set_ylabel(wrap(name))
+    return figure
+
+
+def projection(study: Study, groups: list[Group]) -> Figure | None:
+    figure, grid = wrapped_panels(len(groups), sharey=True)
+    for axes, group in zip(grid, groups, strict=True):
+        _each_task(axes, group, "projection_norm", band=True)
+        time_axis(axes, group, study.describe(group, groups))
+    grid[0].set_ylabel("Norm of means in the active subspace")
+    return figure
+
+
+def snr_decay(study: Study, groups: list[Group]) -> Figure | None:
+    if groups[0]["n_tasks"] < 3:
+        return None
+    figure, placed = _by_scenario(groups, "SNR of task 0")
+    for axes, group in placed:
+        style, trial = _line(study, group, groups), group.trials[0]
+        measured, tasks = group.at_ends("snr", 0), np.arange(trial.n_tasks)
+        points(axes, list(tasks), measured, **style)
+        if (v := decay_factor(trial)) is not None:
+            beta = np.array([norm.mean for norm in group.at_ends("mean_norm_observed")]) ** 2
+            shape = theory.snr_without_replay(
+                beta, np.array(trial.task_ends) - trial.task_ends[0], v
+            )
+            fitted = scaled_to(list(shape), [value.mean for value in measured])
+            axes.plot(tasks[1:], fitted[1:], **THEORY | {"color": style["color"]})
+            key(figure.axes[-1], "Theorem 2, scaled", THEORY | {"marker": ""})
+    return figure
+
+
+def rank(study: Study, groups: list[Group]) -> Figure | None:
+    groups = [group for group in groups if group.buffer.percent > 0]
+    if not groups:
+        return None
+    figure, placed = _by_scenario(groups, label("means_rank"))
+    for axes, group in placed:
+        style, tasks = _line(study, group, groups), list(range(group["n_tasks"]))
+        points(axes, tasks, group.at_ends("means_rank"), **style)
+        if group.scenario == "TIL":
+            points(axes, tasks, group.at_ends("means_rank_global"), **_unnamed(style) | HOLLOW)
+            key(figure.axes[-1], "centred globally", HOLLOW)
+        if _classes_known(group):
+            axes.plot(tasks, rank_bound(group.trials[0]), **THEORY)
+            key(figure.axes[-1], "the paper's bound", THEORY | {"marker": ""})
+    return figure
+
+
+def norm_growth(study: Study, groups: list[Group]) -> Figure | None:
+    if groups[0]["n_tasks"] < 2:
+        return None
+    figure, placed = _by_scenario(groups, "Norm of centred means")
+    for index, (axes, group) in enumerate(placed):
+        style = _line(study, group, groups)
+        tasks = list(np.arange(group["n_tasks"]) + dodge(index, len(placed)))
+        points(axes, tasks, group.at_ends("mean_norm_observed"), **style)
+        points(axes, tasks, group.at_ends("mean_norm_population"), **_unnamed(style) | HOLLOW)
+    key(figure.axes[-1], "observed", SOLID)
+    key(figure.axes[-1], "population", HOLLOW)
+    return figure
+
+
+def _by_scenario(groups: list[Group], quantity: str) -> tuple[Figure, list[tuple[Axes, Group]]]:
+    """A panel for each scenario, against the tasks, and each group with its panel."""
+    scenarios = split(groups, lambda group: group.scenario)
+    figure, grid = panels(1, len(scenarios), sharey=True)
+    placed = []
+    for axes, (scenario, members) in zip(grid[0], scenarios.items(), strict=True):
+        axes.set(title=scenario, xlabel="After task")
+        axes.locator_params(axis="x", integer=True)
+        placed += [(axes, group) for group in members]
+    grid[0, 0].set_ylabel(quantity)
+    return figure, placed
+
+
+def _line(study: Study, group: Group, groups: list[Group]) -> Style:
+    return numbered(study.method(group).index) | {"label": line_name(study, group, groups)}
+
+
+def _unnamed(style: Style) -> Style:
+    return style | {"label": ""}
+
+
+def _each_task(axes: Axes, group: Group, metric: str, band: bool) -> None:
+    count = group["n_tasks"]
+    named = np.linspace(0, count - 1, MOST_TASKS_NAMED).round()
+    for task in range(count):
+        name = f"task {task}" if task in named else ""
+        over_time(axes, group, metric, task, band, label=name, color=ordered_colour(task, count))
+
+
+def _classes_known(group: Group) -> bool:
+    """A user's own tasks may be of any sizes, and an unknown buffer may hold any classes."""
+    return group.first.trained_here and group.buffer.known
+
+
+def _by_task(axes: Axes, group: Group, levels: list[float], name: str) -> None:
+    axes.stairs(levels, [0, *group.trials[0].task_ends], baseline=None, label=name, **THEORY)

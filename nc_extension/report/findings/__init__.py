@@ -1,0 +1,1 @@
+"""What the runs show, in words: the diagnosis, the advice, the rankings and the caveats."""

@@ -1,0 +1,66 @@
+"""The rows that open the page: for each method a stacked bar, its sentence and the advice."""
+
+from dataclasses import dataclass
+
+from nc_extension.report.findings.advice import Advice, advise
+from nc_extension.report.findings.diagnosis import Diagnosis
+from nc_extension.report.runs.groups import Group
+from nc_extension.report.runs.study import Study
+
+
+@dataclass(frozen=True)
+class OpeningRow:
+    method: str
+    setting: str
+    diagnosis: Diagnosis
+    advice: Advice
+    leads: bool
+    """True at the one buffer size that the report compares its methods at."""
+
+
+@dataclass(frozen=True)
+class BarScale:
+    """The range of forgetting that all bars of the page share."""
+
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, rows: list[OpeningRow]) -> "BarScale":
+        segments = [segment for row in rows for segment in row.diagnosis.segments]
+        low = min([0, *(segment.start for segment in segments)])
+        high = max([0, *(segment.end for segment in segments)])
+        return cls(low, max(high, low + 10))  # a few tenths of a point must not fill the page
+
+    def width(self, points: float) -> float:
+        """Return the length of so many points, in percent of the bar's space."""
+        return round(100 * abs(points) / (self.high - self.low), 2)
+
+    def place(self, points: float) -> float:
+        return self.width(points - self.low)
+
+
+def opening_rows(study: Study) -> list[OpeningRow]:
+    """Diagnose every group, in the order of the tables."""
+    rows = []
+    for groups in study.benchmarks.values():
+        leading = study.at_one_buffer(groups)
+        for group in groups:
+            row = OpeningRow(
+                method=study.method(group).name,
+                setting=setting_of(study, group),
+                diagnosis=Diagnosis.of(group),
+                advice=advise(group),
+                leads=group in leading,
+            )
+            rows.append(row)
+    return rows
+
+
+def setting_of(study: Study, group: Group) -> str:
+    """Name a group's scenario and buffer, after its benchmark if the report has several."""
+    words = [study.title(group)] if len(study.benchmarks) > 1 else []
+    words.append(group.scenario)
+    if group.buffer.known:
+        words.append(f"buffer {group.buffer.label}")
+    return ", ".join(words)

@@ -1,0 +1,120 @@
+"""The sentences that say which method is better, why, and where each one forgets."""
+
+import math
+
+from nc_extension.report.findings.diagnosis import Diagnosis
+from nc_extension.report.findings.opening import setting_of
+from nc_extension.report.runs.baseline import Pair
+from nc_extension.report.runs.groups import Group, split
+from nc_extension.report.runs.intervals import Estimate, number
+from nc_extension.report.runs.study import Study
+
+
+def rankings(study: Study, pairs: list[Pair]) -> list[str]:
+    """For each benchmark and scenario: the best method against its baseline, or the next best."""
+    sentences = []
+    for title, groups in study.benchmarks.items():
+        for scenario, members in split(groups, lambda group: group.scenario).items():
+            scored = [group for group in members if group.has("head_accuracy")]
+            chosen = _best_first(study.at_one_buffer(scored))
+            if len(chosen) < 2:
+                continue
+            named = [pair for group in chosen for pair in pairs if pair.group is group]
+            best, other = (named[0].group, named[0].baseline) if named else chosen[:2]
+            pair = Pair(*_best_first([best, other]))
+            where = f"{title}, {scenario}" if len(study.benchmarks) > 1 else scenario
+            if pair.group.buffer == pair.baseline.buffer and pair.group.buffer.known:
+                where += f", buffer {pair.group.buffer.label}"
+            parts = [_lead(study, pair), _corrected(study, pair), _elsewhere(study, pair, scored)]
+            sentences.append(f"{where}: " + " ".join(filter(None, parts)))
+    return sentences
+
+
+def _best_first(groups: list[Group]) -> list[Group]:
+    return sorted(groups, key=lambda group: -group.final("head_accuracy").mean)
+
+
+def _names(study: Study, pair: Pair) -> list[str]:
+    both = [pair.group, pair.baseline]
+    names = [study.describe(group, both) for group in both]
+    return [f"“{name}”" if ", " in name else name for name in names]
+
+
+def _lead(study: Study, pair: Pair) -> str:
+    better, worse = _names(study, pair)
+    lead, features = (_difference(pair, f"{readout}_accuracy") for readout in ("head", "probe"))
+    if lead.mean < 0:  # on the seeds that both have
+        return _lead(study, Pair(pair.baseline, pair.group))
+    size = f"{number(lead.mean)} points of final accuracy ({_evidence(lead)})"
+    if lead.low > 0:
+        text = f"{better} is better than {worse}, by {size}."
+    elif lead.n > 1:
+        text = f"{better} is ahead of {worse} by {size}, but chance could explain that."
+    else:
+        text = f"{better} is ahead of {worse} by {size}."
+    if math.isnan(features.mean):
+        return text
+    head = lead.mean - features.mean
+    source = "features" if features.mean > head else "head"
+    return (
+        f"{text} The lead comes mostly from its {source}: {_signed(features.mean)} from what the "
+        f"features hold, and {_signed(head)} from how much of that the head uses."
+    )
+
+
+def _difference(pair: Pair, metric: str, of_baseline: str | None = None) -> Estimate:
+    """Paired, or else between the means, with no interval."""
+    if (difference := pair.difference(metric, of_baseline)).n:
+        return difference
+    means = pair.group.final(metric).mean - pair.baseline.final(of_baseline or metric).mean
+    return Estimate(means, math.nan, 0)
+
+
+def _evidence(difference: Estimate) -> str:
+    if difference.n < 2:
+        return f"{'one seed' if difference.n else 'no shared seed'}, so no interval"
+    low, high = number(difference.low), number(difference.high)
+    return f"95% interval {low} to {high}, {difference.n} paired seeds"
+
+
+def _corrected(study: Study, pair: Pair) -> str:
+    """The corrected head sees no more than the method does, so it may be used in its place."""
+    metrics = [
+        "corrected_accuracy" if group.has("corrected_accuracy") else "head_accuracy"
+        for group in (pair.group, pair.baseline)
+    ]
+    if "corrected_accuracy" not in metrics:
+        return ""
+    names, lead = _names(study, pair), _difference(pair, *metrics)
+    if lead.mean < 0:
+        names, metrics = names[::-1], metrics[::-1]
+        lead = Estimate(-lead.mean, lead.std, lead.n)
+    heads = ["corrected" if metric.startswith("corrected") else "own" for metric in metrics]
+    return (
+        f"With its {heads[0]} head, {names[0]} is {number(lead.mean)} above {names[1]} with its "
+        f"{heads[1]} head ({_evidence(lead)})."
+    )
+
+
+def _elsewhere(study: Study, pair: Pair, groups: list[Group]) -> str:
+    lines = study.by_method(groups)
+    mine, theirs = lines[study.method(pair.group)], lines[study.method(pair.baseline)]
+    shared = [Pair(a, b) for a in mine for b in theirs if a.buffer == b.buffer and a is not b]
+    if len(shared) < 2:
+        return ""
+    ahead = sum(_difference(each, "head_accuracy").mean > 0 for each in shared)
+    name = study.method(pair.group).name
+    return f"The head of {name} is ahead at {ahead} of the {len(shared)} buffers that both ran."
+
+
+def losses(study: Study) -> list[tuple[Group, str]]:
+    """Say where each method forgets, at the buffer size that the methods are compared at."""
+    return [
+        (group, f"({setting_of(study, group)}) {Diagnosis.of(group).sentence}")
+        for groups in study.benchmarks.values()
+        for group in study.at_one_buffer(groups)
+    ]
+
+
+def _signed(value: float) -> str:
+    return f"{value:+z.1f}".replace("-", "−")

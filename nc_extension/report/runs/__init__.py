@@ -1,0 +1,1 @@
+"""Loading run folders, and grouping them by benchmark, method and seed."""

@@ -1,0 +1,179 @@
+"""Which runs are averaged: those that differ in their seed and in nothing else."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from nc_extension.report.runs.facts import Facts, facts_of
+from nc_extension.report.runs.intervals import Estimate, margin
+from nc_extension.report.runs.load import LeftOut
+from nc_extension.report.runs.record import RunRecord
+from nc_extension.report.runs.trial import Trial
+
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+
+
+class BufferSize(NamedTuple):
+    percent: float
+    label: str
+
+    @property
+    def known(self) -> bool:
+        return self != UNKNOWN
+
+
+UNKNOWN = BufferSize(math.inf, "not given")
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    facts: Facts
+    trials: list[Trial]
+
+    def __getitem__(self, setting: str) -> Any:
+        """None if it is unknown."""
+        return self.facts.get(setting)
+
+    @property
+    def first(self) -> RunRecord:
+        return self.trials[0].first
+
+    @property
+    def runs(self) -> list[RunRecord]:
+        return [run for trial in self.trials for run in trial.runs]
+
+    @property
+    def scenario(self) -> str:
+        return str(self["scenario"]).upper()
+
+    @cached_property
+    def buffer(self) -> BufferSize:
+        if (percent := self["buffer_percent"]) is not None:
+            return BufferSize(percent, f"{percent:g}%")
+        if (size := self["buffer_size"]) is None:
+            return UNKNOWN
+        if size == 0:
+            return BufferSize(0, "0%")
+        return BufferSize(100 * size / self.first.config["n_train"], f"{size} slots")
+
+    @cached_property
+    def metrics(self) -> list[str]:
+        """Those with a final value, defined or not."""
+        return list(dict.fromkeys(metric for trial in self.trials for metric in trial.final))
+
+    def has(self, metric: str) -> bool:
+        return any(math.isfinite(trial[metric]) for trial in self.trials)
+
+    def final(self, metric: str) -> Estimate:
+        return Estimate.of([trial[metric] for trial in self.trials])
+
+    def why(self, metric: str) -> str:
+        """Give the reason that its runs recorded for an undefined final value."""
+        reasons = ((run.summary.get("undefined") or {}).get(metric) for run in self.runs)
+        return next(filter(None, reasons), "no reason is recorded")
+
+    def confusion(self, readout: str) -> np.ndarray | None:
+        """Average a readout's final task confusion over the seeds that have one."""
+        matrices = [
+            trial.confusions[readout] for trial in self.trials if readout in trial.confusions
+        ]
+        return np.mean(matrices, axis=0) if matrices else None
+
+    def at_ends(self, metric: str, task: int | None = None) -> list[Estimate]:
+        table = np.column_stack([trial.at_ends(metric, task) for trial in self.trials])
+        return [Estimate.of(row) for row in table]
+
+    def curve(self, metric: str, task: int | None = None) -> pd.DataFrame:
+        """Columns `mean` and `margin`, at the steps that every seed with the metric has logged."""
+        ends, curves = self.trials[0].task_ends, []
+        for trial in self.trials:
+            # A task's length may follow its classes, and so the seed.
+            moved = dict(zip(trial.task_ends, ends, strict=True))
+            curve = trial.curve(metric, task)
+            curve = curve[curve.index.isin(moved) | ~curve.index.isin(ends)].rename(moved)
+            if curve.notna().any():
+                curves.append(curve)
+        if not curves:
+            return pd.DataFrame({"mean": [], "margin": []})
+        table = pd.concat(curves, axis=1, join="inner").sort_index().dropna(how="all")
+        margins = margin(table.std(axis=1), table.count(axis=1))
+        return pd.DataFrame({"mean": table.mean(axis=1), "margin": margins})
+
+
+def paired(effect: Callable[..., float], *groups: Group) -> Estimate:
+    """`effect` of a trial of each group, over the seeds that they share.
+
+    The seed decides the class order, so pairing takes that out of a difference's spread.
+    """
+    return Estimate.of([effect(*trials) for trials in shared_seeds(*groups)])
+
+
+def shared_seeds(*groups: Group) -> list[tuple[Trial, ...]]:
+    if len(groups) == 1:
+        return [(trial,) for trial in groups[0].trials]
+    by_seed = [{trial.seed: trial for trial in group.trials} for group in groups]
+    seeds = [s for s in by_seed[0] if s is not None and all(s in other for other in by_seed)]
+    return [tuple(trials[seed] for trials in by_seed) for seed in seeds]
+
+
+def split(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    parts = defaultdict(list)
+    for item in items:
+        parts[key(item)].append(item)
+    return dict(parts)
+
+
+def group_by_seed(runs: list[RunRecord]) -> tuple[list[Group], list[LeftOut]]:
+    """The groups, and the runs that repeat another's seed and so are not counted."""
+    groups, left_out, facts = [], [], _with_contents(runs)
+    for alike in split(runs, lambda run: frozenset(facts[run].items())).values():
+        trials: list[Trial] = []
+        for run in sorted(alike, key=_precedence):
+            if reason := _place(run, trials):
+                left_out.append(LeftOut(run.name, reason))
+        trials.sort(key=lambda trial: (trial.seed is None, trial.seed or 0))
+        groups.append(Group(facts[alike[0]], trials))
+    return groups, left_out
+
+
+def _precedence(run: RunRecord) -> tuple[bool, str]:
+    """Of two runs with one seed, keep the one with the three parts, or else the first by name."""
+    return "forgetting_features" not in run.final, run.name
+
+
+def _with_contents(runs: list[RunRecord]) -> dict[RunRecord, Facts]:
+    """Each run's facts, with its images' digest where one dataset's name covers several."""
+    facts = {run: facts_of(run) for run in runs}
+    source = {run: tuple(map(facts[run].get, ("dataset", "data", "image_size"))) for run in runs}
+    for namesakes in split(runs, source.get).values():
+        digests = {run: found for run in namesakes if (found := run.config.get("data_digest"))}
+        if len(set(digests.values())) > 1:
+            facts |= {run: {**facts[run], "images": digest} for run, digest in digests.items()}
+    return facts
+
+
+def _place(run: RunRecord, trials: list[Trial]) -> str | None:
+    """Add the run to its trial or to a new one, or give the reason why not."""
+    seed = run.settings["seed"]
+    for trial in (trial for trial in trials if trial.seed == seed):
+        if _same_results(run, trial.first):
+            if twins := [r for r in trial.runs if r.config["identity"] == run.config["identity"]]:
+                return f"it repeats {twins[0].name}, with the same results"
+            trial.runs.append(run)
+            return None
+        if seed is not None:
+            return f"it has the settings and seed of {trial.first.name}, but other results"
+    trials.append(Trial([run]))
+    return None
+
+
+def _same_results(a: RunRecord, b: RunRecord) -> bool:
+    mine, theirs = a.summary["accuracy"], b.summary["accuracy"]
+    return all(mine[readout] == theirs[readout] for readout in mine.keys() & theirs.keys())

@@ -1,0 +1,137 @@
+"""One run folder, read and checked: a value is final only if all of the run's files agree."""
+
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from nc_extension.config import Settings
+from nc_extension.store.integrity import broken_pictures, check_final
+from nc_extension.store.metrics_file import Row, read_rows
+from nc_extension.store.stored import Damaged, read_config, read_summary
+
+COLUMNS = {"step": int, "trained_task": int, "metric": str, "task": "Int64", "value": float}
+TAG = "tags."
+"""Starts the name of a user's own hyperparameter, among the settings."""
+
+_MEASURED_WITH = (
+    "scenario",
+    "n_tasks",
+    "measure",
+    "nc_every",
+    "track_population",
+    "probe",
+    "probe_classes",
+    "save_features",
+    "corrected_head",
+    "run_dir",
+)
+"""Settings whose defaults did apply to a run that was trained elsewhere."""
+
+
+@dataclass(frozen=True, eq=False)
+class RunRecord:
+    path: Path
+    name: str
+    """Its path below the folder that was searched."""
+    config: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: Path, name: str) -> Self:
+        config = read_config(path)
+        if lacking := {"n_train", "class_order", "class_names"} - config.keys():
+            raise Damaged(path / "config.json", f"has no {min(lacking)}")
+        return cls(path, name, config)
+
+    @property
+    def status(self) -> str:
+        """`complete`, `running`, `failed` or `damaged`."""
+        return self._state[0]
+
+    @property
+    def problem(self) -> str:
+        """Why the run isn't complete. Empty if it is."""
+        return self._state[1]
+
+    @property
+    def trained_here(self) -> bool:
+        """Then every setting is known, and the default of one that was added later held for it."""
+        return self.config.get("host") in ("builtin", "mammoth")
+
+    @property
+    def method_settings(self) -> dict[str, Any]:
+        """The method's own settings, if the run recorded any."""
+        return self.config["settings"].get("method_settings") or {}
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """Every setting, with None for those that are unknown, and every tag."""
+        stored, defaults = self.config["settings"], asdict(Settings())
+        if not self.trained_here:
+            if "tags" not in stored:  # the first release stored defaults beside what was given
+                known = {*self.config["identity"], *_MEASURED_WITH}
+                stored = {key: value for key, value in stored.items() if key in known}
+            defaults = {k: v if k in _MEASURED_WITH else None for k, v in defaults.items()}
+            stored = {key: value for key, value in stored.items() if value is not None}
+        settings = defaults | stored
+        del settings["method_settings"]
+        settings |= self.method_settings
+        tags = dict(settings.pop("tags", None) or {})
+        if settings["seed"] is None and isinstance(tags.get("seed"), int):
+            settings["seed"] = tags.pop("seed")  # to be averaged over, like any seed
+        settings["mammoth_flags"] = " ".join(settings["mammoth_flags"] or ())
+        return settings | {TAG + name: value for name, value in tags.items()}
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        return read_summary(self.path)
+
+    @cached_property
+    def metrics(self) -> pd.DataFrame:
+        return _table(read_rows(self.path / "metrics.csv"))
+
+    @cached_property
+    def end_rows(self) -> pd.DataFrame:
+        """What was measured when each task ended. Tasks may share a step, if none was counted."""
+        rows = self.metrics
+        return rows[rows.step == rows.groupby("trained_task").step.transform("max")]
+
+    @cached_property
+    def final(self) -> dict[str, float]:
+        """The overall values after the last task."""
+        rows = self.end_rows
+        rows = rows[(rows.trained_task == rows.trained_task.max()) & rows.task.isna()]
+        return dict(zip(rows.metric, rows.value, strict=True))
+
+    @cached_property
+    def broken_pictures(self) -> list[str]:
+        return [path.name for path in broken_pictures(self.path)]
+
+    def pictures(self, task: int) -> dict[str, np.ndarray]:
+        path = self.path / f"pictures-task{task}.npz"
+        if not path.exists() or self.broken_pictures:
+            return {}
+        with np.load(path) as arrays:
+            return dict(arrays)
+
+    @cached_property
+    def _state(self) -> tuple[str, str]:
+        try:
+            status = self.summary["status"]
+            if status == "complete":
+                rows = read_rows(self.path / "metrics.csv")
+                check_final(self.path, self.settings, self.summary, rows)
+                vars(self).setdefault("metrics", _table(rows))  # spares reading them again
+                return status, ""
+        except Damaged as damage:
+            return "damaged", damage.brief
+        if status == "failed":
+            return status, f"it failed: {self.summary.get('error', 'no cause is recorded')}"
+        return status, "it is still running, or was killed"
+
+
+def _table(rows: list[Row]) -> pd.DataFrame:
+    return pd.DataFrame(rows, columns=list(COLUMNS)).astype(COLUMNS)

@@ -1,0 +1,204 @@
+"""The groups of a report, sorted into benchmarks and methods, each with its name and colour."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+from nc_extension.report.runs.facts import (
+    BENCHMARK,
+    BUFFER,
+    Facts,
+    differing,
+    is_methods_own,
+    phrase,
+    sort_key,
+    without,
+)
+from nc_extension.report.runs.groups import BufferSize, Group, group_by_seed, split
+from nc_extension.report.runs.load import LeftOut, none_usable, survey
+from nc_extension.report.runs.record import TAG
+
+SCENARIOS = ("CIL", "TIL", "DIL")
+USUAL_BUFFER = 5
+"""Percent: that of most of the paper's figures."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A model with its hyperparameters and tags, at any buffer and in any scenario."""
+
+    name: str
+    index: int
+    """Decides its colour and marker, in every figure."""
+
+
+class Study:
+    def __init__(self, groups: list[Group], left_out: list[LeftOut]) -> None:
+        self.left_out = left_out
+        self._titles = _titles(groups)
+        self._methods = _methods(groups, self._titles)
+        self.groups = sorted(
+            groups,
+            key=lambda group: (
+                self.title(group),
+                SCENARIOS.index(group.scenario),
+                group.buffer,
+                self.method(group).index,
+            ),
+        )
+
+    @classmethod
+    def load(cls, folder: Path) -> "Study":
+        found, left_out = survey(folder)
+        usable = []
+        for run in found:
+            if run.problem or not run.settings["measure"]:
+                left_out.append(LeftOut(run.name, run.problem or "it ran with --measure off"))
+            else:
+                usable.append(run)
+        if not usable:
+            raise none_usable(folder, left_out)
+        groups, repeats = group_by_seed(usable)
+        return cls(groups, left_out + repeats)
+
+    def method(self, group: Group) -> Variant:
+        return self._methods[group]
+
+    def title(self, group: Group) -> str:
+        """Of the group's benchmark."""
+        return self._titles[group]
+
+    @cached_property
+    def benchmarks(self) -> dict[str, list[Group]]:
+        """By title. Only the groups of one benchmark are compared, or share a figure."""
+        return split(self.groups, self.title)
+
+    def by_method(self, groups: list[Group]) -> dict[Variant, list[Group]]:
+        return split(sorted(groups, key=lambda group: self.method(group).index), self.method)
+
+    def at_one_buffer(self, groups: list[Group]) -> list[Group]:
+        """A group for each method and scenario, at the buffer that most of them share."""
+        counts = Counter(group.buffer for group in groups)
+
+        def from_usual(buffer: BufferSize) -> tuple[bool, bool, int, float]:
+            distance = abs(buffer.percent - USUAL_BUFFER)
+            return not buffer.known, not buffer.percent, -counts[buffer], distance
+
+        lines = split(groups, lambda group: (group.scenario, self.method(group)))
+        chosen = {min(line, key=lambda group: from_usual(group.buffer)) for line in lines.values()}
+        return [group for group in groups if group in chosen]
+
+    def twin(self, group: Group, **changes: Any) -> Group | None:
+        """The group with the same facts but for `changes`. `buffer` is a percentage."""
+        keys = [*changes, *(BUFFER if "buffer" in changes else ())]
+        return next(
+            (
+                other
+                for other in self.differing_in(group, *keys)
+                if all(
+                    (other.buffer.percent if key == "buffer" else other[key]) == value
+                    for key, value in changes.items()
+                )
+            ),
+            None,
+        )
+
+    def differing_in(self, group: Group, *keys: str) -> list[Group]:
+        """The groups that differ from this one in nothing else, itself included."""
+        rest = without(group.facts, keys)
+        return [other for other in self.groups if without(other.facts, keys) == rest]
+
+    def describe(self, group: Group, among: list[Group] | None = None) -> str:
+        """Its method, scenario and buffer: only those that tell it from the others `among`."""
+        parts = [
+            (self.method, self.method(group).name),
+            (lambda g: g.scenario, group.scenario),
+            (lambda g: g.buffer, f"buffer {group.buffer.label}"),
+        ]
+        if among is None:
+            return ", ".join(text for _, text in (parts if group.buffer.known else parts[:2]))
+        return ", ".join(text for key, text in parts if len(set(map(key, among))) > 1)
+
+    def command(self, sweep: str) -> str:
+        """The command line of a script in sweeps/, given as its name and any flags."""
+        presets = (run.settings["preset"] for group in self.groups for run in group.runs)
+        script, *flags = sweep.split()
+        return shlex.join([f"sweeps/{script}.sh", next(filter(None, presets), "PRESET"), *flags])
+
+    def unsaid(self, groups: list[Group]) -> dict[Variant, list[str]]:
+        """For each method, its tags and the settings that differ by method, if not in its name."""
+        firsts = {method: line[0] for method, line in self.by_method(groups).items()}
+        varied = differing(_recipe(group) for group in firsts.values())
+        return {
+            method: [
+                words
+                for key, value in _recipe(group).items()
+                if key != "model" and (key in varied or key.startswith((TAG, "--")))
+                if (words := phrase(key, value, group.first)) not in method.name.split(", ")
+            ]
+            for method, group in firsts.items()
+        }
+
+
+def _recipe(group: Group) -> Facts:
+    return without(group.facts, (*BENCHMARK, *BUFFER, "scenario"))
+
+
+def _methods(groups: list[Group], titles: dict[Group, str]) -> dict[Group, Variant]:
+    """Named within each benchmark, since presets differ in much that is not the method's."""
+    models = split(groups, lambda group: (titles[group], group["model"])).values()
+    named = sorted((entry for members in models for entry in _variants(members)), key=itemgetter(0))
+    names = list(dict.fromkeys(name for _, name, _ in named))
+    return {group: Variant(name, names.index(name)) for _, name, own in named for group in own}
+
+
+def _variants(groups: list[Group]) -> Iterator[tuple[Any, str, list[Group]]]:
+    """Of one model: each one's place in the order, its name and its groups.
+
+    A name has the settings that vary, but for a value that most of the variants share.
+    """
+    model = str(groups[0]["model"] or "model")
+    variants = list(split(groups, lambda group: frozenset(_recipe(group).items())).values())
+    recipes = [_recipe(variant[0]) for variant in variants]
+    keys = sorted(differing(recipes))
+    for variant, recipe in zip(variants, recipes, strict=True):
+        shown = [key for key in keys if _is_named(key, recipe, recipes)]
+        words = [phrase(key, recipe.get(key), variant[0].first) for key in shown]
+        place = model != "er_nc", model, len(shown), [sort_key(recipe.get(key)) for key in keys]
+        yield place, ", ".join([model, *words]), variant
+
+
+def _is_named(key: str, recipe: Facts, recipes: list[Facts]) -> bool:
+    """Whether a variant's name needs this setting, in which the model's variants differ."""
+    if is_methods_own(key):  # a variant that lacks it has the default
+        return key in recipe
+    n_alike = sum(other.get(key) == recipe.get(key) for other in recipes)
+    return (key.startswith(TAG) and key in recipe) or 2 * n_alike <= len(recipes)
+
+
+def _titles(groups: list[Group]) -> dict[Group, str]:
+    """The preset, or else the dataset, and what tells the benchmark from others of that name."""
+    benchmarks = split(groups, lambda group: tuple(group[key] for key in BENCHMARK))
+    titles: dict[Group, str] = {}
+    for name, namesakes in split(benchmarks.values(), _preset_name).items():
+        varied = differing(members[0].facts for members in namesakes)
+        for members in namesakes:
+            first = members[0]
+            keys = [k for k in BENCHMARK if k in varied or (k == "data" and first["data"])]
+            words = [phrase(key, first[key], first.first) for key in keys]
+            titles |= dict.fromkeys(members, ", ".join([name, *words]))
+    return titles
+
+
+def _preset_name(groups: list[Group]) -> str:
+    dataset = str(groups[0]["dataset"] or "own")
+    presets = sorted({run.settings["preset"] for g in groups for run in g.runs} - {None})
+    if not presets:
+        return "your data" if dataset == "own" else dataset
+    name = " and ".join(presets)
+    return name if dataset in name else f"{name} on {dataset}"

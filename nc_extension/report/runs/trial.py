@@ -1,0 +1,115 @@
+"""One seed's training, and all that was measured of it."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nc_extension.report.runs.record import RunRecord
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """Measuring never changes training, so runs that differ only in it pool their metrics."""
+
+    runs: list[RunRecord]
+
+    @property
+    def first(self) -> RunRecord:
+        return self.runs[0]
+
+    @property
+    def seed(self) -> int | None:
+        return self.first.settings["seed"]
+
+    @property
+    def n_tasks(self) -> int:
+        return self.first.settings["n_tasks"]
+
+    @cached_property
+    def final(self) -> dict[str, float]:
+        """The overall values after the last task, in the order in which they were logged."""
+        return {metric: value for run in self.runs for metric, value in run.final.items()}
+
+    def __getitem__(self, metric: str) -> float:
+        """A final value. NaN if it wasn't measured."""
+        return self.final.get(metric, math.nan)
+
+    @cached_property
+    def counts_steps(self) -> bool:
+        """False for saved features, and for a loop that doesn't report its steps."""
+        lengths = np.diff(self._last_steps, prepend=0)
+        return bool(lengths.min() > 0 and lengths.max() > 1)
+
+    @property
+    def task_ends(self) -> list[int]:
+        return self._last_steps if self.counts_steps else list(range(1, self.n_tasks + 1))
+
+    def at_ends(self, metric: str, task: int | None = None) -> np.ndarray:
+        """(n_tasks,): the value when each task ended."""
+        values = self._values(metric, task)
+        return np.array([values.get(step, math.nan) for step in self.task_ends])
+
+    def curve(self, metric: str, task: int | None = None) -> pd.Series:
+        """Every logged value, by step."""
+        return pd.Series(dict(sorted(self._values(metric, task).items())), dtype=float)
+
+    def pictures(self, task: int) -> dict[str, np.ndarray]:
+        return {name: array for run in self.runs for name, array in run.pictures(task).items()}
+
+    @cached_property
+    def confusions(self) -> dict[str, np.ndarray]:
+        """Each readout's task confusion after the last task. Only CIL has any."""
+        prefix, arrays = "confusion_", self.pictures(self.n_tasks - 1)
+        return {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
+
+    @property
+    def pooled_accuracies(self) -> list[float]:
+        """The head's pooled accuracy at each task's end, or nothing if the run has no Last.
+
+        If an earlier release began the run, only its summary has the first tasks' values.
+        """
+        for run in self.runs:
+            if "head_pooled_accuracy" in run.final and "pooled" in run.summary:
+                return np.array(run.summary["pooled"]["head"], dtype=float).tolist()
+        return []
+
+    @property
+    def classes_seen(self) -> np.ndarray:
+        """(n_tasks,): the number of classes that had been learned when each task ended."""
+        config = self.first.config
+        if "classes_per_task" in config:
+            return np.cumsum(config["classes_per_task"])
+        # An earlier release began the run. Only our own way of cutting tasks is known.
+        if not self.first.trained_here:
+            return np.full(self.n_tasks, math.nan)
+        blocks = np.array_split(config["class_order"], self.n_tasks)
+        return np.cumsum([len(block) for block in blocks])
+
+    def _values(self, metric: str, task: int | None) -> dict[int, float]:
+        """From the run that logged the most of them."""
+        key = metric, -1 if task is None else task
+        steps, values, places = max(self._tables, key=lambda table: len(table[2].get(key, ())))
+        rows = places.get(key, np.zeros(0, dtype=int))
+        values = values[rows]
+        if metric.endswith("cos_std"):  # the first release logged 0 as a lone pair's spread
+            values = np.where(values < 1e-9, np.nan, values)
+        return dict(zip(steps[rows].tolist(), values.tolist(), strict=True))
+
+    @cached_property
+    def _last_steps(self) -> list[int]:
+        return self.first.metrics.groupby("trained_task").step.max().tolist()
+
+    @cached_property
+    def _tables(self) -> list[tuple[np.ndarray, np.ndarray, dict[Any, np.ndarray]]]:
+        """Each run's steps and values, and the rows of each (metric, task or −1)."""
+        tables = []
+        for run in self.runs:
+            rows = run.metrics if self.counts_steps else run.end_rows
+            steps = rows.step if self.counts_steps else rows.trained_task + 1
+            places = rows.groupby(["metric", rows.task.fillna(-1)]).indices
+            tables.append((steps.to_numpy(), rows.value.to_numpy(), places))
+        return tables

@@ -1,0 +1,1 @@
+"""The tables of a report, as pandas frames, CSV and LaTeX."""

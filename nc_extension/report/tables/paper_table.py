@@ -1,0 +1,124 @@
+"""The table for a paper: Last, Avg and forgetting, with the best of each in bold."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import pandas as pd
+
+from nc_extension.readouts.table import FORGETTING
+from nc_extension.report.runs.groups import Group, split
+from nc_extension.report.runs.intervals import Estimate
+from nc_extension.report.runs.study import Study
+
+HEADINGS = {"last": "Last ↑", "avg": "Avg ↑", "forgetting": "Forgetting ↓"}
+NOT_RECORDED = "not recorded"
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """One method at one buffer size, predicting by its own head or by the corrected one."""
+
+    group: Group
+    name: str
+    values: dict[str, Estimate]
+    """By column. A run that an earlier release stored has no Last and no Avg."""
+
+    def texts(self, column: str) -> tuple[str, str]:
+        """Return a cell as its mean and what follows it, since only the mean may be bold."""
+        if column not in self.values:
+            return NOT_RECORDED, ""
+        value = self.values[column]
+        mean, sign, margin = str(value).partition(" ± ")
+        fewer_seeds = f" (n = {value.n})" if 0 < value.n < len(self.group.trials) else ""
+        return mean, sign + margin + fewer_seeds
+
+
+@dataclass(frozen=True)
+class PaperTable:
+    benchmark: str
+    scenario: str
+    entries: list[Entry]
+
+    @property
+    def blocks(self) -> list[list[Entry]]:
+        """The entries that compete: those of one buffer size, or all if no two share a size."""
+        by_buffer = list(split(self.entries, lambda entry: entry.group.buffer).values())
+        is_shared = any(len({entry.group for entry in block}) > 1 for block in by_buffer)
+        return by_buffer if is_shared else [self.entries]
+
+    @property
+    def shows_buffer(self) -> bool:
+        return any(entry.group.buffer.known for entry in self.entries)
+
+    @property
+    def caption(self) -> str:
+        sentences = [
+            f"Results on {self.benchmark} in {self.scenario}.",
+            "Last is the accuracy (%) on all test samples after the last task, and Avg is its mean "
+            "over all task ends.",
+            "Forgetting is the mean fall in a past task's accuracy since that task ended.",
+            "Values are means over seeds",
+        ]
+        has_interval = any(len(entry.group.trials) > 1 for entry in self.entries)
+        sentences[-1] += " ± half the width of Student's 95% interval." if has_interval else "."
+        if len(self.entries) > 1:
+            where = " at each buffer size" if len(self.blocks) > 1 else ""
+            sentences.append(f"The best mean{where} is in bold.")
+        return " ".join(sentences)
+
+    def is_best(self, entry: Entry, column: str) -> bool:
+        """Means that are printed alike are both the best. An entry with no rival is not."""
+        block = next(block for block in self.blocks if entry in block)
+        if any(column not in rival.values for rival in block):  # that rival may be the best
+            return False
+        scores = [_score(rival, column) for rival in block]
+        known = [score for score in scores if score is not None]
+        return len(known) > 1 and _score(entry, column) == max(known)
+
+
+def _score(entry: Entry, column: str) -> float | None:
+    """Higher is better."""
+    value = entry.values.get(column)
+    if value is None or not value.n:
+        return None
+    return round(-value.mean if column == "forgetting" else value.mean, 1)
+
+
+def paper_tables(study: Study) -> list[PaperTable]:
+    """Make one table for each benchmark and scenario."""
+    return [
+        PaperTable(title, scenario, [entry for g in members for entry in _entries(study, g)])
+        for title, groups in study.benchmarks.items()
+        for scenario, members in split(groups, lambda group: group.scenario).items()
+    ]
+
+
+def _entries(study: Study, group: Group) -> Iterator[Entry]:
+    names = {"head": study.method(group).name}
+    if group.has("corrected_accuracy"):
+        names["corrected"] = f"{names['head']} + corrected head"
+    for readout, name in names.items():
+        metrics = {
+            "last": f"{readout}_pooled_accuracy",
+            "avg": f"{readout}_pooled_incremental_accuracy",
+            "forgetting": FORGETTING[readout],
+        }
+        recorded = {column: metric for column, metric in metrics.items() if metric in group.metrics}
+        yield Entry(group, name, {column: group.final(m) for column, m in recorded.items()})
+
+
+def as_frame(tables: list[PaperTable]) -> pd.DataFrame:
+    """paper-table.csv has the same entries as unrounded numbers, and marks the best ones."""
+    rows = []
+    for table in tables:
+        for entry in table.entries:
+            row: dict[str, object] = {"benchmark": table.benchmark, "scenario": table.scenario}
+            row |= {"method": entry.name, "buffer": entry.group.buffer.label}
+            row["n_seeds"] = len(entry.group.trials)
+            for column in HEADINGS:
+                value = entry.values.get(column, Estimate.of([]))
+                row |= {f"{column}_mean": value.mean, f"{column}_low": value.low}
+                row |= {f"{column}_high": value.high, f"{column}_n_seeds": value.n}
+                row[f"{column}_best"] = table.is_best(entry, column)
+            rows.append(row)
+    return pd.DataFrame(rows)

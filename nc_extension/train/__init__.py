@@ -1,1 +1,0 @@
-"""Our own methods: the buffer, the sampler, the learner, and resuming."""

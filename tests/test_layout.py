@@ -1,0 +1,89 @@
+"""What the import rules can't see: names, and what is passed from folder to folder."""
+
+import ast
+import sys
+from collections import Counter
+from dataclasses import asdict, fields
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, config, quick, run
+
+from nc_extension import InputError
+from nc_extension.config import OUR_MODELS, Settings
+from nc_extension.config.flags import FLAGS
+from nc_extension.config.identity import RunIdentity, identity
+from nc_extension.config.models import method_class, method_fields
+from nc_extension.config.options import Role
+from nc_extension.report.runs import facts
+from nc_extension.store.run_folder import RunFolder
+
+PACKAGE = ROOT / "nc_extension"
+
+
+def test_each_class_name_has_one_meaning():
+    trees = [ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")]
+    names = Counter(n.name for tree in trees for n in tree.body if isinstance(n, ast.ClassDef))
+    assert names["Method"] == 1
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+@pytest.mark.parametrize("model", OUR_MODELS)
+def test_only_a_methods_file_names_its_class_and_no_setting_has_two_meanings(model):
+    name = method_class(model).__name__
+    files = {
+        path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py") if name in path.read_text()
+    }
+    naming = {path.stem for path in files if path.parts[0] != "compat"}
+    assert model in naming and naming <= set(OUR_MODELS)
+    assert not method_fields(model).keys() & FLAGS.keys()
+
+
+def test_the_whole_settings_stay_with_the_host(tmp_path):
+    receivers = set()
+
+    def note(frame, event, _argument):
+        file = frame.f_code.co_filename
+        is_ours = event == "call" and file.startswith(str(PACKAGE))
+        if is_ours and any(isinstance(value, Settings) for value in frame.f_locals.values()):
+            receivers.add(Path(file).relative_to(PACKAGE).parts[0])
+
+    sys.setprofile(note)
+    try:
+        run(tmp_path, model="er_keep", n_tasks=2, n_iters=2, nc_every=1, corrected_head=True)
+    finally:
+        sys.setprofile(None)
+    assert receivers == {"config", "hosts"}
+
+
+def test_the_store_needs_only_an_identity(tmp_path):
+    def folder(**values):
+        return RunFolder(
+            RunIdentity(tmp_path / "run", values, asdict(Settings()), frozenset(["lr"]))
+        )
+
+    (first := folder(dataset="absent")).claim({})
+    first.release()
+    assert config(first.path)["identity"] == {"dataset": "absent"}
+    assert config(first.path)["settings"]["lr"] is None
+    with pytest.raises(InputError, match=r"other settings \(dataset\)"):
+        folder(dataset="other")
+
+
+def test_the_identity_and_the_reports_groups_follow_from_the_roles():
+    assert all(isinstance(item.metadata["role"], Role) for item in fields(Settings))
+    hardware = {"data_root": "x", "run_dir": "y", "device": "mps", "threads": 3, "compile": True}
+    hardware |= {"fast_kernels": "on", "grad_checkpointing": "on", "checkpoint_every": 1}
+    assert hardware.keys() == {k for k, f in FLAGS.items() if f.metadata["role"] is Role.HARDWARE}
+    assert identity(quick(**hardware)) == identity(quick())
+    benchmark = "dataset data images n_classes n_tasks class_order holdout probe probe_classes"
+    assert " ".join(facts.BENCHMARK) == benchmark
+    measuring = "measure nc_every nc_samples track_population save_features corrected_head"
+    assert " ".join(facts.MEASURING) == f"{measuring} readouts layers"
+
+
+def test_the_help_lists_each_flag_under_its_role(cli):
+    sections = cli("train", "--help").out.split("\n\n")
+    for name, item in FLAGS.items():
+        (section,) = (text for text in sections if f"\n  --{name} " in text)
+        assert section.startswith(item.metadata["role"].value)

@@ -1,0 +1,181 @@
+"""What commit 8696445 wrote still opens and resumes, and every name that it had still works."""
+
+import re
+import shutil
+from importlib import import_module
+from inspect import signature
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, quick, run, same_run, summary
+from safetensors.torch import load_file
+from test_released import assert_holds, contents, values
+
+import nc_extension as nc
+
+RELEASED = Path(__file__).parent / "released" / "8696445"
+FINISHED = Path("runs/er_keep-digits-cil-buf18-seed1000-b04c4890")
+CUT_OFF = Path("runs/er_keep-digits-dil-buf18-seed1000-a13620ff")
+CUT_OFF_READOUT = Path("runs/er_nc-digits-cil-buf18-seed1000-0a9e9444")
+CUT_OFF_NARROW = Path("runs/er_keep-digits-cil-buf18-seed1000-ed3758b3")
+LINES = [line.split() for line in (RELEASED / "commands.txt").read_text().splitlines()]
+COMMANDS = dict(zip((FINISHED, CUT_OFF, CUT_OFF_READOUT, CUT_OFF_NARROW), LINES, strict=True))
+
+
+@pytest.fixture
+def runs(tmp_path):
+    return shutil.copytree(RELEASED / "runs", tmp_path / "runs")
+
+
+def assert_same_head(found, released):
+    """By direction, since another processor's rounding moves an unconverged fit a little."""
+    rows = [load_file(path)["head.weight"] for path in (found, released)]
+    assert torch.cosine_similarity(*rows).min() > 0.999
+
+
+def test_the_finished_run_is_found_predicts_and_is_reported(runs, cli):
+    before = contents(runs)
+    assert "already complete" in cli(*COMMANDS[FINISHED]).err
+    saved, model = np.load(RELEASED / "predictions.npz"), nc.load_model(FINISHED)
+    features = model.features(saved["images"])
+    np.testing.assert_allclose(features, saved["features"], atol=1e-5)
+    np.testing.assert_array_equal(model.predict(saved["images"]), saved["labels"])
+    probabilities = nc.load_corrected_head(FINISHED).probabilities(features)
+    np.testing.assert_allclose(probabilities, saved["probabilities"], atol=1e-3)
+    final = values(FINISHED / "metrics.csv")[60, "head_accuracy", None]
+    assert nc.analyze(FINISHED / "features.npz")["head_accuracy", None] == pytest.approx(final)
+    assert contents(runs) == before
+
+    assert cli(*COMMANDS[FINISHED], "--seed", 1).status == 0
+    result = cli("report", "runs")
+    assert (result.status, "earlier release, which" in result.out) == (0, False)
+    assert "1 1000" in (runs / "report" / "summary.csv").read_text()  # one group of two seeds
+
+
+def test_the_same_command_gives_the_finished_run_afresh(cli):
+    assert cli(*COMMANDS[FINISHED]).status == 0
+    assert_holds(values(FINISHED / "metrics.csv"), values(RELEASED / FINISHED / "metrics.csv"))
+    head = FINISHED / "corrected_head.safetensors"
+    assert_same_head(head, RELEASED / head)
+
+
+@pytest.mark.parametrize("folder", [CUT_OFF, CUT_OFF_READOUT], ids=["er_keep", "corrected_head"])
+def test_a_run_that_was_cut_off_resumes_to_the_releases_results(runs, cli, folder):
+    result = cli(*COMMANDS[folder])
+    assert (result.status, "from step 32" in result.err) == (0, True)
+    resumed = RELEASED / "resumed" / folder.name
+    assert_holds(values(folder / "metrics.csv"), values(resumed.with_suffix(".csv")))
+    assert_same_head(folder / "corrected_head.safetensors", resumed.with_suffix(".safetensors"))
+
+
+def test_an_ablated_run_with_narrow_features_resumes(runs, cli):
+    result = cli(*COMMANDS[CUT_OFF_NARROW])
+    assert (result.status, "from step 32" in result.err) == (0, True)
+    assert summary(CUT_OFF_NARROW)["status"] == "complete"
+    images = np.load(RELEASED / "predictions.npz")["images"]
+    assert nc.load_model(CUT_OFF_NARROW).features(images).shape == (40, 2)
+
+
+def test_its_examples_run_unchanged():
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", (RELEASED / "api.md").read_text(), re.S):
+        exec(example, names)
+    assert summary(Path("saved/mine"))["status"] == names["run"].summary["status"] == "complete"
+    assert names["run"].settings.corrected_head
+
+
+def broken_names(in_mammoth):
+    """The lines of names.txt that can't be imported, or called with the release's arguments."""
+    broken = []
+    for line in (RELEASED / "names.txt").read_text().splitlines():
+        module, path, arguments = re.fullmatch(r"(\S+) ([\w.]+)(?:\((.*)\))?", line).groups()
+        if module.startswith("hosts.mammoth") != in_mammoth:
+            continue
+        try:
+            found = import_module(f"nc_extension.{module}")
+            for name in path.split("."):
+                found = getattr(found, name)
+            if arguments is not None:
+                assert_takes(found, arguments)
+        except (ImportError, AttributeError, TypeError, AssertionError) as error:
+            broken.append(f"{line}: {error}")
+    return broken
+
+
+def assert_takes(function, arguments):
+    """In names.txt, an argument that ends in = is optional, and those after * are keywords."""
+    now = signature(function)
+    now = now.replace(parameters=[p for p in now.parameters.values() if p.name != "self"])
+    by_position, _, by_keyword = arguments.partition("*")
+    by_position, by_keyword = (re.findall(r"\w+=?", part) for part in (by_position, by_keyword))
+    assert list(now.parameters)[: len(by_position)] == [name.rstrip("=") for name in by_position]
+    now.bind(*by_position, **dict.fromkeys(name.rstrip("=") for name in by_keyword))
+    required = [[name for name in part if "=" not in name] for part in (by_position, by_keyword)]
+    now.bind(*required[0], **dict.fromkeys(required[1]))
+
+
+def test_every_name_is_still_there_with_its_arguments():
+    assert broken_names(in_mammoth=False) == []
+    with pytest.raises(ImportError):
+        from nc_extension.train.learner import Unheard  # noqa: F401
+
+
+@pytest.mark.mammoth
+def test_every_name_of_the_mammoth_host_is_still_there(launch, tmp_path):
+    script = tmp_path / "names.py"
+    paths = [str(ROOT / "mammoth"), str(ROOT / "tests")]
+    script.write_text(
+        f"import os, sys; sys.path[:0] = {paths}; os.chdir(sys.path[0])\n"
+        "from test_released_8696445 import broken_names\n"
+        "print('broken:', broken_names(in_mammoth=True))"
+    )
+    assert "broken: []" in launch(script).out
+
+
+@pytest.mark.parametrize("model", ["er_nc", "er_keep"])
+def test_the_released_trainer_and_learners_give_todays_run(tmp_path, model):
+    from nc_extension.train.setup import Setup
+    from nc_extension.train.trainer import LEARNERS, Trainer
+
+    options = {"model": model, "n_tasks": 2, "n_iters": 4, "measure": False}
+    setup = Setup.load(quick(run_dir=str(tmp_path / "old"), **options))
+    with Trainer(setup, setup.network()) as active:
+        for _ in range(2):
+            active.begin_task()
+            while active.steps_left:
+                active.take_step()
+            active.end_task()
+    assert same_run(tmp_path / "old", run(tmp_path / "new", **options))
+
+    learner = LEARNERS[model](setup.network(), setup.preprocess, setup.stream, setup.settings)
+    for task in range(2):
+        learner.begin_task(task)
+        while learner.steps_done < learner.steps_per_task:
+            learner.step()
+    assert torch.equal(learner.losses, active.learner.losses)
+
+
+def test_the_released_class_statistics_still_fit_a_head():
+    from nc_extension.readouts.memory import Drift, Memory
+    from nc_extension.train.shapes import ShapedMemory
+
+    from nc_extension.measure.samples import Samples
+    from nc_extension.readouts.corrected import fit_head, fit_to_stand_ins
+
+    torch.manual_seed(0)
+    labels = torch.arange(80) % 4
+    old = 5 * torch.eye(4)[labels] + 0.3 * torch.randn(80, 4)
+    before, now = (Samples(x, labels, labels // 2) for x in (old, old + 9))
+    drift, rng = Drift.fit(old, old + 9, labels < 2), torch.Generator()
+    plain, shaped = (
+        kind.of(before[labels < 2]).carried(drift).joined(kind.of(now[labels >= 2]))
+        for kind in (Memory, ShapedMemory)
+    )
+    current = now[labels >= 2]
+    for head in (
+        fit_head(plain, current, rng, multi_head=False),
+        fit_to_stand_ins(shaped.rest, shaped.stand_ins(current, rng), multi_head=False),
+    ):
+        assert torch.equal(head.predict(now.features), labels)
