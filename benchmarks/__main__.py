@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from threadpoolctl import threadpool_limits
 
-from benchmarks import Clock, monitor, probe, run, scaling, steps, synthetic
+from benchmarks import Clock, classifier, monitor, probe, run, scaling, steps, synthetic
 from nc_extension.nets.device import available_cores, choose_device
 
-SECTIONS = ("mlp", "resnet18", "probe", "monitor", "scaling", "run")
+SECTIONS = ("mlp", "resnet18", "probe", "monitor", "scaling", "classifier", "run")
 
 
 def main() -> None:
@@ -51,6 +51,7 @@ def main() -> None:
             "probe": lambda: probe.compare(options.features, clock, rounds),
             "monitor": lambda: monitor.compare(root, clock, rounds),
             "scaling": lambda: scaling.compare(clock),
+            "classifier": lambda: classifier.compare(clock),
             "run": lambda: run.compare(
                 preset, options.data_root or root, clock, shortened=not options.whole
             ),

@@ -55,7 +55,9 @@ class KeptHead(nn.Linear):
         self.covariance.copy_(statistics.covariance.float())
         self.trained_rows.copy_(torch.column_stack([self.weight, self.bias]))
         self.cell_rows[:cells].copy_(torch.column_stack([head.weight, head.bias]).float())
-        self._set_rows(self.cell_rows[: max(cells, labels)].unflatten(0, (-1, labels)).mean(0))
+        # In DIL each task so far has a row for every label. Elsewhere there is one set of rows.
+        n_sets = max(cells // labels, 1)
+        self._set_rows(self.cell_rows[: n_sets * labels].view(n_sets, labels, -1).mean(0))
         self.corrected.fill_(True)
 
     @torch.no_grad()

@@ -104,10 +104,9 @@ class Storage:
     def _holds_images(self, value: Any) -> bool:
         if not isinstance(value, Tensor | np.ndarray) or value.ndim < 2:
             return False
-        size, sides = math.prod(self._shape), value.shape[-3:]
-        is_any_image = value.ndim == 4 and {sides[0], sides[2]} & {1, 3} and math.prod(sides) > 27
-        is_one = sorted(value.squeeze().shape) == sorted(n for n in self._shape if n > 1)
-        return size == math.prod(value.shape[1:]) or is_one or bool(is_any_image)
+        rows_are_ours = math.prod(value.shape[1:]) == math.prod(self._shape)
+        is_one_of_ours = sorted(value.squeeze().shape) == sorted(n for n in self._shape if n > 1)
+        return rows_are_ours or is_one_of_ours or _is_batch_of_images(value.shape)
 
     def _as_stored(self, images: Tensor) -> Tensor | None:
         """(n, H, W, C), from one image or many, flat or with their channels first or last."""
@@ -121,6 +120,15 @@ class Storage:
     @staticmethod
     def _bytes(images: Tensor) -> Tensor:
         return (images * 255).round().byte() if images.is_floating_point() else images.byte()
+
+
+def _is_batch_of_images(shape: tuple[int, ...]) -> bool:
+    """Whether it is that of grey or colour images of any size, with channels first or last."""
+    if len(shape) != 4:
+        return False
+    has_channels = shape[1] in (1, 3) or shape[3] in (1, 3)
+    is_larger_than_a_kernel = math.prod(shape[1:]) > 3 * 3 * 3
+    return has_channels and is_larger_than_a_kernel
 
 
 def _contents(value: Any) -> list[Any]:

@@ -184,12 +184,17 @@ class FeatureSeries:
         unpaired = {}
         for task in range(current + 1):
             own = marks[test.tasks.numpy() == task]
-            is_sorted = (own[1:] != own[:-1]).sum() < len(set(own)) < len(own)
             if not np.array_equal(self._test_rows.setdefault(task, own), own):
                 unpaired[task] = OTHER_ROWS
-            elif is_sorted and not fixed_order:
+            elif _is_sorted_by_class(own) and not fixed_order:
                 unpaired[task] = UNSURE_ROWS
         return replace(snapshot, unpaired=unpaired)
+
+
+def _is_sorted_by_class(marks: np.ndarray) -> bool:
+    """Whether each class's rows stand together, and some class has several that could swap."""
+    n_classes, n_blocks = len(set(marks)), 1 + int((marks[1:] != marks[:-1]).sum())
+    return n_blocks == n_classes and len(marks) > n_classes
 
 
 def _n_rows(labels: np.ndarray) -> int:

@@ -56,7 +56,13 @@ def pooled(module: nn.Module, output: Any, n: int) -> Tensor | None:
         return None
     if output.ndim == 2:
         return output.float().clone()  # a later in-place ReLU would change it
+    return output.float().movedim(_feature_axis(module, output), 1).flatten(2).mean(2)
+
+
+def _feature_axis(module: nn.Module, output: Tensor) -> int:
+    """Take the usual axis, unless only the other has the width of the module's last weight."""
     usual, other = (-1, 1) if output.ndim == 3 else (1, -1)
-    width = [len(weight) for weight in module.parameters() if weight.ndim][-1:]
-    axis = other if [output.shape[other]] == width != [output.shape[usual]] else usual
-    return output.float().movedim(axis, 1).flatten(2).mean(2)
+    widths = [len(weight) for weight in module.parameters() if weight.ndim]
+    if widths and output.shape[other] == widths[-1] and output.shape[usual] != widths[-1]:
+        return other
+    return usual

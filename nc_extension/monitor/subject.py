@@ -94,8 +94,9 @@ class Subject:
         logits: list[Tensor] = []
 
         def note_layer(name: str, module: nn.Module, _inputs: Any, output: Any) -> None:
-            # A module that runs twice in one pass counts by its last output.
-            inner.setdefault(name, [])[len(features) :] = [pooled(module, output, len(inputs))]
+            outputs, batches_done = inner.setdefault(name, []), len(features)
+            del outputs[batches_done:]  # a module that runs twice in a pass counts by its last run
+            outputs.append(pooled(module, output, len(inputs)))
 
         def note_head(_module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
             calls.append((next(iter((*args, *kwargs.values())), None), output))

@@ -50,9 +50,7 @@ def wire(subject: Subject, inputs: Tensor, named: str | None) -> None:
             raise InputError(f"--head_module {named} gets no vector of features; name another")
         direct = used[0] in by_model
     elif by_model or by_net:
-        nets_own = USUAL_HEAD if USUAL_HEAD in by_net else next(reversed(by_net), None)
-        direct = bool(by_model) and (nets_own in by_model or by_model[-1] not in by_net)
-        head = by_model[-1] if direct else str(nets_own)
+        head, direct = _likely_head(by_model, by_net)
     else:
         cause = one_line(failure)[:160] if failure else "no module takes a vector for each sample"
         raise InputError(
@@ -61,6 +59,19 @@ def wire(subject: Subject, inputs: Tensor, named: str | None) -> None:
         )
     subject.head_name = head
     subject.call, subject.rule = (None, None) if direct else (lambda x, _tasks: net(x), model)
+
+
+def _likely_head(by_model: list[str], by_net: list[str]) -> tuple[str, bool]:
+    """Choose among the modules that each call reached, and say whether the model's call does."""
+    if not by_net:
+        return by_model[-1], True
+    nets_head = USUAL_HEAD if USUAL_HEAD in by_net else by_net[-1]
+    if not by_model:
+        return nets_head, False
+    reaches_nets_head, has_its_own_head = nets_head in by_model, by_model[-1] not in by_net
+    if reaches_nets_head or has_its_own_head:
+        return by_model[-1], True
+    return nets_head, False
 
 
 def _trace(
