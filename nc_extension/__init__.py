@@ -29,9 +29,9 @@ _HOMES = {
     "analyze_tasks": "hosts.saved",
     "attach": "hosts.attached",
     "load_corrected_head": "store.corrected_file",
-    "load_metrics": "report.load",
+    "load_metrics": "report.runs.load",
     "load_model": "methods.trained",
-    "load_runs": "report.load",
+    "load_runs": "report.runs.load",
 }
 __all__ = list(_HOMES)
 

@@ -108,6 +108,25 @@ def test_a_new_classifier_loads_the_state_and_goes_on_alike(tmp_path, options):
     assert all(same_tensors(each.state_dict(), whole[1].state_dict()) for each in loaded)
 
 
+def test_a_loaded_classifier_can_be_differentiated_and_exported():
+    classifier, x = CorrectedClassifier(D), torch.randn(5, D, requires_grad=True)
+    with torch.inference_mode():
+        classifier.load_state_dict(after((0, 1), (3,)).state_dict())
+    classifier(x)[:, 0].sum().backward()
+    assert x.grad.any()
+    assert torch.equal(torch.export.export(classifier, (x.detach(),)).module()(x), classifier(x))
+
+
+def test_it_works_where_float64_is_the_default():
+    torch.set_default_dtype(torch.float64)
+    try:
+        classifier, (x, y) = CorrectedClassifier(D), classes(0, 1)
+        classifier.update(x, y, device="cpu")
+        assert accuracy(classifier, x, y) == 100
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_a_state_of_another_width_is_refused():
     with pytest.raises(InputError, match="has 8 features and this one 3"):
         CorrectedClassifier(3).load_state_dict(after((0, 1)).state_dict())
@@ -169,6 +188,10 @@ def test_other_mistakes_are_named():
         (lambda: after((0, 1))(X[:, :3]), r"give \(n, 8\)"),
         (lambda: CorrectedClassifier(0), "n_features must be"),
         (lambda: CorrectedClassifier(D, rank=-1), "rank must be"),
+        (lambda: CorrectedClassifier(D, rank=None), "rank must be"),
+        (lambda: after((0, 1))(X.numpy()), "features is a ndarray"),
+        (lambda: after((0, 5)).blend_with(X, None, knows_old_classes=True), "each of 6 labels"),
+        (lambda: RecoveryLoss(D)(X, None), "previous is a NoneType"),
         (lambda: RecoveryLoss(D)(X, X[:1]), r"give both as \(n, 8\)"),
         (lambda: RecoveryLoss(3)(X, X), r"give both as \(n, 3\)"),
     ]:
@@ -205,7 +228,7 @@ def narrow_classes(*labels, n=100):
     return centres[y] + 0.3 * torch.randn(len(y), 2), y
 
 
-def test_stored_samples_mend_the_means_that_a_narrow_map_misplaces(capsys):
+def test_stored_samples_correct_the_means_that_a_narrow_map_misplaces(capsys):
     classifier = CorrectedClassifier(2)
     classifier.update(*narrow_classes(0, 1))
     x, y = map(torch.cat, zip(narrow_classes(0, 1, n=5), narrow_classes(2, 3), strict=True))
@@ -268,7 +291,7 @@ def test_the_recovery_loss_keeps_full_precision_under_autocast():
     recovery, new, old = RecoveryLoss(4), 200 * torch.randn(64, 4).half(), torch.randn(64, 4).half()
     with torch.autocast("cpu", torch.bfloat16):
         inside = recovery(new, old)
-    assert inside == recovery(new.float(), old.float())
+    assert inside == recovery(new.float(), old.float()) == recovery.half()(new, old)
 
 
 def test_both_parts_load_without_the_rest_of_the_package():

@@ -12,6 +12,11 @@ from nc_extension.classifiers.corrected import DOUBTFUL
 from nc_extension.hosts.setup import Setup
 
 
+@pytest.fixture(autouse=True)
+def no_pictures(monkeypatch):
+    monkeypatch.setattr("nc_extension.store.board.Board.pictures", lambda *_: None)
+
+
 def corrected_head_after(folder, corrupt, options):
     setup = Setup.load(quick(run_dir=str(folder), **options))
     with setup.trainer(setup.network()) as active:
@@ -141,3 +146,16 @@ def test_the_monitor_says_why_it_has_no_classifier():
         monitor.end_task(buffer=None)
         with pytest.raises(InputError, match="buffer was given as unknown"):
             _ = monitor.corrected
+
+
+def test_the_monitors_classifier_predicts_labels_that_start_again_in_each_task():
+    arrays = blobs(scenario="dil")
+    data = tuple(torch.tensor(arrays[f"train_{key}"]) for key in ("features", "labels", "tasks"))
+    heads = torch.nn.ModuleList(torch.nn.Linear(12, 3) for _ in range(3)).double()
+    model = torch.nn.ModuleDict({"heads": heads})
+    options = {"logits": lambda _, x, tasks: heads[tasks[0]](x), "corrected_head": True}
+    with attach(model, "heads", data, data, "run", scenario="til", **options) as monitor:
+        measured = [monitor.end_task()["corrected_accuracy", None] for _ in range(3)][-1]
+    x, y, tasks = data
+    right = monitor.corrected(x, tasks).argmax(1) == y
+    assert 100 * right.double().mean() == approx(measured) and measured > 90

@@ -9,11 +9,13 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, config, quick, run
 
+import nc_extension
 from nc_extension import InputError
+from nc_extension.compat.moves import MOVED_MODULES
 from nc_extension.config import OUR_MODELS, Settings
 from nc_extension.config.flags import FLAGS
 from nc_extension.config.identity import RunIdentity, identity
-from nc_extension.config.models import method_class, method_fields
+from nc_extension.config.models import method_class
 from nc_extension.config.options import Role
 from nc_extension.report.runs import facts
 from nc_extension.store.run_folder import RunFolder
@@ -29,14 +31,17 @@ def test_each_class_name_has_one_meaning():
 
 
 @pytest.mark.parametrize("model", OUR_MODELS)
-def test_only_a_methods_file_names_its_class_and_no_setting_has_two_meanings(model):
+def test_only_a_methods_file_names_its_class(model):
     name = method_class(model).__name__
     files = {
         path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py") if name in path.read_text()
     }
     naming = {path.stem for path in files if path.parts[0] != "compat"}
     assert model in naming and naming <= set(OUR_MODELS)
-    assert not method_fields(model).keys() & FLAGS.keys()
+
+
+def test_the_packages_own_names_take_no_old_path():
+    assert not set(nc_extension._HOMES.values()) & MOVED_MODULES.keys()
 
 
 def test_the_whole_settings_stay_with_the_host(tmp_path):

@@ -2,16 +2,24 @@
 
 import re
 import shutil
+from dataclasses import make_dataclass
+from typing import Literal
 
 import pandas as pd
 import pytest
+import torch
 from helpers import MAIN, ROOT, config, flags, quick, run, same_run, same_tensors, summary, weights
 from safetensors.torch import load_file
 
 from nc_extension import InputError, load_runs
 from nc_extension.config import Settings
+from nc_extension.config.flags import parse_known
 from nc_extension.config.identity import identity
 from nc_extension.config.models import method_fields
+from nc_extension.config.options import option
+from nc_extension.hosts.setup import Setup
+from nc_extension.methods.base import Method
+from nc_extension.methods.er_nc import ErNc
 from nc_extension.sweep.plan import parse_grid, plan
 
 # Runs a command with the package in `argv[1]`, and kills it after the step in `argv[2]`.
@@ -21,7 +29,9 @@ import os, runpy, signal, sys
 _, package, last_step, *sys.argv = sys.argv
 sys.path.insert(0, package)
 from nc_extension.methods.trainer import Trainer
+from nc_extension.store.board import Board
 
+Board.pictures = lambda *_: None  # for speed
 take_step = Trainer.take_step
 
 
@@ -95,7 +105,7 @@ def test_a_methods_own_setting_counts_only_off_its_default():
     assert quick(model="er_keep", recovery_weight=3, shape_rank=16) == plain
     changed = quick(model="er_keep", recovery_weight=1)
     assert identity(changed) == identity(plain) | {"recovery_weight": 1.0}
-    assert Settings(**vars(changed)) == changed
+    assert {Settings(**vars(changed))} == {changed} != {plain}
     with pytest.raises(InputError, match="--recovery_weight is for er_keep, not er_nc"):
         quick(recovery_weight=1)
 
@@ -147,3 +157,69 @@ def test_a_methods_own_settings_are_in_its_help_and_the_manual(cli):
     assert len(names) == 3
     for name in names:
         assert f"--{name}" in shown and f"--{name}" not in plain and f"`--{name}`" in manual
+
+
+class Scaled(Method):
+    """It is built on the interface alone, and its optimiser trains a tensor of its memory."""
+
+    def begin_task(self, task):
+        scale = self.memory.setdefault("scale", torch.ones(())).requires_grad_()
+        self.optimizer = torch.optim.SGD([*self.net.parameters(), scale], lr=0.1)
+        self.samples = self.observed(task)
+
+    def step(self, index):
+        train, batch = self.stream.train, self.samples[torch.randint(len(self.samples), (16,))]
+        logits = self.memory["scale"] * self.net(self.preprocess(train.images(batch)))
+        loss = torch.nn.functional.cross_entropy(logits, train.labels[batch])
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        return loss.item()
+
+
+def test_memory_that_an_optimiser_trains_resumes_exactly(tmp_path, monkeypatch):
+    monkeypatch.setattr("nc_extension.hosts.setup.method_class", lambda _: Scaled)
+    options = SHORT | {"measure": False}
+    setup = Setup.load(quick(run_dir=str(tmp_path / "broken"), checkpoint_every=0, **options))
+    with setup.trainer(setup.network()) as active:
+        active.begin_task()
+        active.take_step()
+        active.method.state = lambda: {"losses": torch.ones(1)}
+        with pytest.raises(InputError, match="saves 'losses' itself"):
+            active.take_step()
+    broken, whole = (
+        load_file(run(tmp_path / name, **options) / "checkpoint.safetensors")
+        for name in ("broken", "whole")
+    )
+    assert same_tensors(broken, whole) and whole["method.scale"] != 1
+
+
+def declare(monkeypatch, *field):
+    monkeypatch.setattr(ErNc, "Options", make_dataclass("Own", [field], frozen=True))
+
+
+def test_a_methods_own_setting_may_be_a_choice_of_numbers(monkeypatch):
+    declare(monkeypatch, "recipe", Literal[1, 2], option(1, "which recipe"))
+    assert parse_known(["--Recipe", "2"], "train") == ({"recipe": 2}, [])
+    with pytest.raises(InputError, match="choose from 1, 2"):
+        quick(recipe=3)
+
+
+@pytest.mark.parametrize(
+    ("field", "cause"),
+    [
+        (("lr", float, option(0.5, "a rate")), "a shared setting already"),
+        (("alpha", float, 0.5), "declare it with option"),
+        (("alpha", "float", option(0.5, "a weight")), "__future__"),
+    ],
+)
+def test_a_setting_that_is_declared_wrongly_is_named(monkeypatch, tmp_path, field, cause):
+    declare(monkeypatch, *field)
+    with pytest.raises(InputError, match=cause):
+        run(tmp_path)
+
+
+def test_an_axis_of_one_methods_setting_leaves_the_other_methods_alone(tmp_path):
+    grid = parse_grid(["model=er_nc,er-keep", "recovery_weight=1,3"])
+    labels = [job.label for job in plan(flags(), grid, tmp_path, None)[0]]
+    assert labels == ["model=er_nc", *(f"model=er-keep recovery_weight={w}" for w in (1, 3))]

@@ -24,6 +24,12 @@ LINES = [line.split() for line in (RELEASED / "commands.txt").read_text().splitl
 COMMANDS = dict(zip((FINISHED, CUT_OFF, CUT_OFF_READOUT, CUT_OFF_NARROW), LINES, strict=True))
 
 
+@pytest.fixture(autouse=True)
+def no_pictures(monkeypatch):
+    monkeypatch.setattr("nc_extension.store.board.Board.pictures", lambda *_: None)
+    monkeypatch.setattr("nc_extension.report.build._draw", lambda *_: [])
+
+
 @pytest.fixture
 def runs(tmp_path):
     return shutil.copytree(RELEASED / "runs", tmp_path / "runs")
@@ -118,6 +124,9 @@ def assert_takes(function, arguments):
 
 def test_every_name_is_still_there_with_its_arguments():
     assert broken_names(in_mammoth=False) == []
+    starred = {}
+    exec("from nc_extension.report.load import *\nfrom nc_extension.train.shapes import *", starred)
+    assert starred.keys() >= {"load_runs", "ShapedMemory"}
     with pytest.raises(ImportError):
         from nc_extension.train.learner import Unheard  # noqa: F401
 
@@ -140,7 +149,10 @@ def test_the_released_trainer_and_learners_give_todays_run(tmp_path, model):
     from nc_extension.train.trainer import LEARNERS, Trainer
 
     options = {"model": model, "n_tasks": 2, "n_iters": 4, "measure": False}
-    setup = Setup.load(quick(run_dir=str(tmp_path / "old"), **options))
+    setup = Setup.load(quick(run_dir=str(tmp_path / "old"), checkpoint_every=0, **options))
+    with Trainer(setup, setup.network()) as active:  # cut off after a step
+        active.begin_task()
+        active.take_step()
     with Trainer(setup, setup.network()) as active:
         for _ in range(2):
             active.begin_task()

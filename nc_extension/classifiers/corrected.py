@@ -13,7 +13,12 @@ from nc_extension.classifiers.drift import Drift
 from nc_extension.classifiers.fitting import fit_rows
 from nc_extension.classifiers.sampling import Mixture
 from nc_extension.classifiers.statistics import ClassStatistics
-from nc_extension.classifiers.task_samples import checked_features, checked_ids, task_samples
+from nc_extension.classifiers.task_samples import (
+    checked_features,
+    checked_ids,
+    require_tensor,
+    task_samples,
+)
 from nc_extension.errors import InputError, warn
 from nc_extension.measure.device import full_precision
 from nc_extension.measure.samples import Samples
@@ -27,7 +32,7 @@ WIDE = 128
 DOUBTFUL, DOUBTFUL_HALF_TRUST = 0.05, 5
 """Once the map has missed this share of the variance, so few stored samples count as much as it."""
 UNRELIABLE = 0.25
-"""Once it has missed this share with no stored sample to mend it, the user is warned."""
+"""Once it has missed this share with no stored sample to check it against, the user is warned."""
 HANDOVER, LATE_HANDOVER = (0.1, 0.4), (0.44, 0.45)
 """Between these missed shares, a trained head's part in `blend_with` grows from none to all. The
 late one is for a head that has forgotten the old classes, and that would drown them in a blend."""
@@ -68,9 +73,9 @@ class CorrectedClassifier(nn.Module):
         share that grows with their number.
         """
         super().__init__()
-        for name, value, least in (("n_features", n_features, 1), ("rank", rank, 0)):
-            if value is not None and (not isinstance(value, Integral) or value < least):
-                raise InputError(f"{name} must be a whole number of {least} or more, not {value!r}")
+        if n_features is not None:
+            _check_count(n_features, "n_features", least=1)
+        _check_count(rank, "rank", least=0)
         d = n_features or 0
         shapes = {"weight": (0, d), "bias": (0,), "means": (0, d), "covariance": (d, d)}
         for name, shape in (shapes | {"axes": (0, 0, d), "drift_error": ()}).items():
@@ -79,6 +84,8 @@ class CorrectedClassifier(nn.Module):
             self.register_buffer(name, torch.zeros(0, dtype=torch.long))
         self.register_buffer("rank", torch.tensor(rank))
         self.register_buffer("equal_shares", torch.tensor(equal_shares))
+        self.n_labels = 0
+        """The largest label so far, plus 1."""
 
     @property
     def n_features(self) -> int | None:
@@ -105,7 +112,7 @@ class CorrectedClassifier(nn.Module):
         *,
         tasks: Tensor | None = None,
         generator: torch.Generator | None = None,
-        device: torch.device | None = None,
+        device: torch.device | str | None = None,
     ) -> None:
         """Learn a task that has just ended, from the (n, d) features of its training samples.
 
@@ -137,7 +144,7 @@ class CorrectedClassifier(nn.Module):
         mixture = Mixture(statistics, observed, equal_shares=bool(self.equal_shares))
         if self.drift_error > DOUBTFUL:
             mixture = Mixture(statistics, observed, DOUBTFUL_HALF_TRUST)
-        device = device or features.device
+        device = torch.device(device or features.device)
         weight, bias = fit_rows(
             mixture,
             generator or torch.Generator().manual_seed(task),
@@ -158,7 +165,8 @@ class CorrectedClassifier(nn.Module):
         Where several tasks share a label, its probability is the sum over them. Given each
         sample's task as (n,), only that task's classes compete, as in TIL.
         """
-        if not len(self.labels):
+        require_tensor(features, "features")
+        if not self.n_labels:
             raise InputError("the classifier has learned no class yet; call update first")
         if features.ndim != 2 or features.shape[1] != self.n_features:
             shape = tuple(features.shape)
@@ -172,7 +180,7 @@ class CorrectedClassifier(nn.Module):
             if (tasks > own_tasks[-1]).any():
                 raise InputError(f"tasks must be from 0 to {int(own_tasks[-1])}, the last so far")
             scores = scores.masked_fill(tasks[:, None] != own_tasks, UNSEEN)
-        return _by_label(scores, labels)
+        return _by_label(scores, labels, self.n_labels)
 
     @torch.no_grad()
     def blend_with(self, weight: Tensor, bias: Tensor | None, *, knows_old_classes: bool) -> None:
@@ -181,6 +189,11 @@ class CorrectedClassifier(nn.Module):
         A head `knows_old_classes` unless it was trained in CIL with no buffer. With 128 features
         or more, this changes nothing.
         """
+        if weight.ndim != 2 or len(weight) < self.n_labels or weight.shape[1] != self.n_features:
+            raise InputError(
+                f"weight has shape {tuple(weight.shape)}; give a row of {self.n_features} features "
+                f"for each of {self.n_labels} labels"
+            )
         start, end = HANDOVER if knows_old_classes else LATE_HANDOVER
         share = min((float(self.drift_error) - start) / (end - start), 1)
         if share <= 0:
@@ -223,7 +236,12 @@ class CorrectedClassifier(nn.Module):
         """Replace buffers, whose shapes grow, and keep the module's device and precision."""
         for name, value in tensors.items():
             setattr(self, name, value.to(getattr(self, name), copy=True))
+        self._count_labels()
 
+    def _count_labels(self) -> None:
+        self.n_labels = max(self.labels.tolist(), default=-1) + 1
+
+    @torch.inference_mode(False)
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any
     ) -> None:
@@ -238,6 +256,12 @@ class CorrectedClassifier(nn.Module):
             if prefix + name in state_dict:
                 setattr(self, name, torch.empty_like(state_dict[prefix + name], device=own.device))
         super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
+        self._count_labels()
+
+
+def _check_count(value: int, name: str, least: int) -> None:
+    if not isinstance(value, Integral) or value < least:
+        raise InputError(f"{name} must be a whole number of {least} or more, not {value!r}")
 
 
 def n_axes(rank: int, equal_shares: bool = False) -> int:
@@ -249,10 +273,10 @@ def n_axes(rank: int, equal_shares: bool = False) -> int:
     return rank if equal_shares else max(rank, RANK)
 
 
-def _by_label(scores: Tensor, labels: Tensor) -> Tensor:
+def _by_label(scores: Tensor, labels: Tensor, n_labels: int) -> Tensor:
     """Turn (n, K) scores of cells into logits of labels, by log-sum-exp over each label's cells."""
     columns = labels.expand_as(scores)
-    logits = scores.new_full((len(scores), int(labels.max()) + 1), UNSEEN)
+    logits = scores.new_full((scores.shape[0], n_labels), UNSEEN)
     best = logits.scatter_reduce(1, columns, scores.detach(), "amax", include_self=False)
     total = torch.zeros_like(best).scatter_add(1, columns, (scores - best.gather(1, columns)).exp())
     return best + total.where(total > 0, 1).log()

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from nc_extension.classifiers.task_samples import require_tensor
 from nc_extension.errors import InputError
 
 WEIGHT = 3.0
@@ -36,15 +37,18 @@ class RecoveryLoss(nn.Module):
 
     def forward(self, features: Tensor, previous: Tensor) -> Tensor:
         """Take one batch's (n, d) features under the network in training and the previous one."""
+        require_tensor(features, "features")
+        require_tensor(previous, "previous")
         if features.shape != previous.shape or features.shape[1:] != (self.n_features,):
             raise InputError(
                 f"features have shape {tuple(features.shape)} and previous has "
                 f"{tuple(previous.shape)}; give both as (n, {self.n_features})"
             )
-        dtype = self.projection.dtype
-        # In half precision, the sums of squares overflow.
+        # In half precision, the sums of squares would overflow.
+        dtype = torch.promote_types(self.projection.dtype, torch.float32)
         with torch.autocast(features.device.type, enabled=False):
-            missed = unrecovered(features.to(dtype), previous.detach().to(dtype), self.projection)
+            old = previous.detach().to(dtype)
+            missed = unrecovered(features.to(dtype), old, self.projection.to(dtype))
         # The logarithm changes little, but bounds the step where the old features hardly vary.
         return self.loss_weight * missed.log1p()
 

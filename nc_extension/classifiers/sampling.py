@@ -37,10 +37,11 @@ class Mixture:
         statistics, by_cell = self.statistics, self.statistics.rows_by_cell(self.observed)
         n_real, n_drawn = self._counts(by_cell)
         root = covariance_root(statistics.covariance)
-        features = torch.empty(len(statistics), n_real + n_drawn, len(root))
+        features = root.new_empty(len(statistics), n_real + n_drawn, len(root))
         for cell, (mean, rows) in enumerate(zip(statistics.means.float(), by_cell, strict=True)):
             spread = torch.cat([statistics.axes[cell].float(), root])
-            parts = [mean + torch.randn(n_drawn, len(spread), generator=generator) @ spread]
+            noise = torch.randn(n_drawn, len(spread), generator=generator, dtype=spread.dtype)
+            parts = [mean + noise @ spread]
             if n_real:
                 order = torch.randperm(len(rows), generator=generator)
                 real = self._moved(rows, mean)[order[torch.arange(n_real) % len(rows)]]

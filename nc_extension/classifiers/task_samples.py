@@ -11,7 +11,7 @@ MAX_LABEL = 10**6
 
 def checked_features(features: Tensor, name: str, width: int | None) -> Tensor:
     """Return (n, d) features on the CPU, in float32 unless they are in float64."""
-    _require_tensor(features, name)
+    require_tensor(features, name)
     if features.ndim != 2 or not features.numel() or width not in (None, features.shape[1]):
         raise InputError(f"{name} has shape {tuple(features.shape)}; give (n, {width or 'd'})")
     features = features.detach().cpu()
@@ -22,7 +22,7 @@ def checked_features(features: Tensor, name: str, width: int | None) -> Tensor:
 
 def checked_ids(ids: Tensor, name: str, n_rows: int) -> Tensor:
     """Return one label or task for each row, as int64 on the CPU."""
-    _require_tensor(ids, name)
+    require_tensor(ids, name)
     if ids.shape != (n_rows,) or ids.is_floating_point():
         raise InputError(
             f"{name} holds {ids.dtype} of shape {tuple(ids.shape)}; give an integer for each of "
@@ -74,6 +74,6 @@ def _tasks_by_label(labels: Tensor, known: list[tuple[int, int]], current: int) 
     return tasks
 
 
-def _require_tensor(value: object, name: str) -> None:
+def require_tensor(value: object, name: str) -> None:
     if not isinstance(value, Tensor):
         raise InputError(f"{name} is a {type(value).__name__}; give a torch.Tensor")

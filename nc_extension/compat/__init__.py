@@ -6,6 +6,7 @@ the classes whose shape has changed.
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
@@ -43,15 +44,23 @@ class _OldPathLoader(Loader):
             # Tracebacks, and reading a package's data files, need its ordinary loader.
             module.__loader__ = module.__spec__.loader = self._source
             self._source.exec_module(module)
-        vars(module)["__getattr__"] = self._find
+        vars(module)["__getattr__"] = partial(self._find, module)
 
-    def _find(self, name: str) -> Any:
+    def _find(self, module: ModuleType, name: str) -> Any:
+        if name == "__all__":
+            return self._public_names(module)
         if place := MOVED_NAMES.get(self._old, {}).get(name):
             home, _, new_name = place.partition(":")
             return getattr(import_module(PREFIX + home), new_name or name)
         if self._old in MOVED_MODULES and not name.startswith("__"):
             return getattr(import_module(PREFIX + MOVED_MODULES[self._old]), name)
         raise AttributeError(f"module {PREFIX + self._old!r} has no attribute {name!r}")
+
+    def _public_names(self, module: ModuleType) -> list[str]:
+        names = {*vars(module), *MOVED_NAMES.get(self._old, {})}
+        if self._old in MOVED_MODULES:
+            names |= vars(import_module(PREFIX + MOVED_MODULES[self._old])).keys()
+        return sorted(name for name in names if not name.startswith("_"))
 
 
 def install() -> None:

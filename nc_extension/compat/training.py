@@ -49,6 +49,8 @@ class Learner(ErNc):
         options = method_options(self.NAME, own)
         super().__init__(net, preprocess, stream, settings.part(TrainingSettings), options)
         self.progress = TaskProgress(self)
+        self.counts_its_steps = True
+        """False under a trainer, which then counts them and saves the count."""
 
     @property
     def losses(self) -> Tensor:
@@ -63,14 +65,16 @@ class Learner(ErNc):
         super().begin_task(task)
 
     def step(self, index: int | None = None) -> Tensor:
-        return self.progress.add(super().step(self.steps_done))
+        loss = super().step(self.steps_done)
+        return self.progress.add(loss) if self.counts_its_steps else loss
 
     def state(self) -> dict[str, Tensor]:
-        return super().state() | self.progress.state()
+        return super().state() | (self.progress.state() if self.counts_its_steps else {})
 
     def restore(self, state: dict[str, Tensor]) -> None:
         super().restore(state)
-        self.progress.restore(state)
+        if self.counts_its_steps:
+            self.progress.restore(state)
 
 
 class Keeper(Learner, ErKeep):
@@ -95,5 +99,7 @@ class SetupTrainer(trainer.Trainer):
         settings = setup.settings
         self.setup = setup
         self.learner = LEARNERS[settings.model](net, setup.preprocess, setup.stream, settings)
+        self.learner.counts_its_steps = False
         origin = setup.origin(self.learner.steps_per_task, mammoth)
         super().__init__(self.learner, LocatedFolder(settings), origin, settings.checkpoint_every)
+        self.learner.progress = self.progress

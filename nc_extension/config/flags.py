@@ -131,7 +131,7 @@ def _add_flag(group: Any, item: Field[Any], remark: str = "") -> None:
 
 def _conversion(annotation: Any) -> dict[str, Any]:
     if get_origin(annotation) is Literal:
-        return {"choices": get_args(annotation)}
+        return {"choices": get_args(annotation), "type": type(get_args(annotation)[0])}
     if annotation is bool:
         return {"type": _switch, "metavar": "{on,off}"}
     kind, *others = get_args(annotation) or (annotation,)

@@ -24,11 +24,24 @@ def method_fields(model: str) -> dict[str, Field[Any]]:
     """Return the declarations of a method's own settings. Other people's models have none."""
     if model not in OUR_MODELS:
         return {}
-    return {item.name: item for item in fields(method_class(model).Options)}
+    from nc_extension.config.settings import Settings  # it imports this module
+
+    shared = {item.name for item in fields(Settings)}
+    declared = {item.name: item for item in fields(method_class(model).Options)}
+    for name, item in declared.items():
+        if name in shared:
+            raise InputError(f"{model}'s {name} is a shared setting already; rename it")
+        if "help" not in item.metadata or isinstance(item.type, str):
+            raise InputError(
+                f"{model}'s {name} can't become a flag; declare it with option(), in a file "
+                "without `from __future__ import annotations`"
+            )
+    return declared
 
 
 def method_options(model: str, given: dict[str, Any] | None) -> Any:
     """Return a method's own settings: those that are given, over its defaults."""
+    method_fields(model)  # refuses a declaration that is wrong
     kind = method_class(model).Options
     options = kind(**with_floats(kind, given or {}))
     check_values(options)

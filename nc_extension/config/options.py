@@ -41,7 +41,7 @@ def option(
 
 def without_flag(default: Any, role: Role) -> Any:
     """Declare a setting that the package fills in itself."""
-    return field(default=default, metadata={"role": role, "identity": True})
+    return field(default=default, hash=False, metadata={"role": role, "identity": True})
 
 
 def check_values(settings: Any) -> None:
@@ -53,7 +53,7 @@ def check_values(settings: Any) -> None:
 def _check(item: Field[Any], value: Any) -> None:
     name, least, most = item.name, item.metadata.get("least"), item.metadata.get("most")
     if get_origin(item.type) is Literal and value not in get_args(item.type):
-        choices = ", ".join(get_args(item.type))
+        choices = ", ".join(map(str, get_args(item.type)))
         raise InputError(f"--{name} {value} is unknown; choose from {choices}")
     if item.type is bool and not isinstance(value, bool):
         raise InputError(f"{name} must be True or False, not {value!r}")

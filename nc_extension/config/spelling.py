@@ -28,7 +28,7 @@ def respelled(name: str, annotation: Any, text: str) -> str:
     ('5', '1000')
     """
     if get_origin(annotation) is Literal:
-        return _one_of(get_args(annotation), text)
+        return _one_of(map(str, get_args(annotation)), text)
     if annotation is bool:
         return _one_of(("on", "off"), text)
     if name in NAMED:

@@ -1,6 +1,7 @@
 """The monitor on a user's own PyTorch loop."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Self
@@ -149,7 +150,8 @@ class AttachedMonitor:
     def corrected(self) -> CorrectedClassifier:
         """The corrected head as an `nn.Module`, which each `end_task` brings up to date.
 
-        It takes the input of the model's head. Changing it does not change what the run measures.
+        It takes the input of the model's head, and in TIL each sample's task, counted from 0. It
+        predicts your own labels. Changing it does not change what the run measures.
         """
         if "corrected" not in self._recorder.settings.further_readouts:
             raise InputError("this run has no corrected head; give attach corrected_head=True")
@@ -182,7 +184,16 @@ class AttachedMonitor:
     def end_task(self, buffer: GivenBuffer = ()) -> Metrics:
         """Call after each task, before the buffer changes. Returns every metric by (name, task)."""
         self._check_turn()
-        return self._recorder.end_task(self._buffers.read(buffer, self._recorder.task))
+        metrics = self._recorder.end_task(self._buffers.read(buffer, self._recorder.task))
+        self._restore_own_labels()
+        return metrics
+
+    def _restore_own_labels(self) -> None:
+        """Where TIL's labels start again in each task, the run counts on, and the user does not."""
+        statistics = self._corrected.statistics
+        if len(statistics):
+            own = [int(name) for name in self._recorder.stream.class_names[: len(statistics)]]
+            self._corrected.statistics = replace(statistics, labels=torch.tensor(own))
 
     def _check_turn(self) -> None:
         if not self._open:

@@ -36,7 +36,7 @@ class Method(ABC):
     PARTS: ClassVar[tuple[str, ...]] = ()
     """The parts that --ablate can leave out."""
     CLASSIFIER: ClassVar[str] = "head"
-    """What it predicts by once a task has ended: the trained `head`, or the `corrected` one."""
+    """Tells reports whether `end_task` leaves it predicting by its `head` or a `corrected` one."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class Method(ABC):
         """Get ready to learn this task. A run that resumes within the task calls it again."""
 
     @abstractmethod
-    def step(self, index: int) -> Tensor:
+    def step(self, index: int) -> Tensor | float:
         """Take the task's step of this number, counted from 0, and return its loss."""
 
     def end_task(self, task: int) -> CorrectedHead | None:

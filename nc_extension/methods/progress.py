@@ -4,7 +4,10 @@ import torch
 from torch import Tensor
 
 from nc_extension import seeds
+from nc_extension.errors import InputError
 from nc_extension.methods.base import Method
+
+PROGRESS_KEYS = ("losses", "rng.cpu", "rng.cuda")
 
 
 class TaskProgress:
@@ -21,9 +24,9 @@ class TaskProgress:
         torch.manual_seed(seeds.torch_seed(self._seed, "dropout", task))
         self.steps_done = 0
 
-    def add(self, loss: Tensor) -> Tensor:
+    def add(self, loss: Tensor | float) -> Tensor:
         """Count a step, and return its loss as it is recorded."""
-        self.losses[self.steps_done] = loss.detach()
+        self.losses[self.steps_done] = torch.as_tensor(loss).detach()
         self.steps_done += 1
         return self.losses[self.steps_done - 1]
 
@@ -35,6 +38,12 @@ class TaskProgress:
         if self._device.type == "cuda":
             state["rng.cuda"] = torch.cuda.get_rng_state(self._device)
         return state
+
+    def joined_with(self, of_method: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return the state beside a method's, as checkpoints hold them."""
+        if taken := of_method.keys() & set(PROGRESS_KEYS):
+            raise InputError(f"the trainer saves {min(taken)!r} itself; rename it in state()")
+        return of_method | self.state()
 
     def restore(self, state: dict[str, Tensor]) -> None:
         self.steps_done = len(state["losses"])

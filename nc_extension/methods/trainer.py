@@ -4,7 +4,7 @@ import time
 from typing import Any, Self
 
 from nc_extension.methods.base import Method
-from nc_extension.methods.progress import TaskProgress
+from nc_extension.methods.progress import PROGRESS_KEYS, TaskProgress
 from nc_extension.monitor.provenance import Origin
 from nc_extension.monitor.recorder import Recorder
 from nc_extension.monitor.subject import Subject
@@ -50,8 +50,9 @@ class Trainer:
         resumed, self.recorder.resumed = self.recorder.resumed, None
         if resumed and WITHIN_TASK in resumed.parts:
             self._load_weights_and_memory(resumed)  # again, since begin_task may change them
-            self.method.restore(resumed.parts[WITHIN_TASK])
-            self.progress.restore(resumed.parts[WITHIN_TASK])
+            state = resumed.parts[WITHIN_TASK]
+            self.method.restore({k: v for k, v in state.items() if k not in PROGRESS_KEYS})
+            self.progress.restore(state)
             unlogged = self.recorder.steps - resumed.notes["logged_step"]
             self.recorder.losses = [*self.progress.latest(unlogged)]
 
@@ -59,7 +60,7 @@ class Trainer:
         loss = self.progress.add(self.method.step(self.progress.steps_done))
         self.recorder.step(loss, last=not self.steps_left)
         if time.monotonic() - self._saved_at >= self._checkpoint_every:
-            state = self.method.state() | self.progress.state()
+            state = self.progress.joined_with(self.method.state())
             self.recorder.save_checkpoint({METHOD_MEMORY: self.method.memory, WITHIN_TASK: state})
             self._saved_at = time.monotonic()
 
@@ -76,4 +77,11 @@ class Trainer:
         method = self.method
         method.net.load_state_dict(checkpoint.parts[NET])
         saved = checkpoint.parts.get(METHOD_MEMORY, {})
-        method.memory = {name: saved[name].to(method.device, copy=True) for name in sorted(saved)}
+        held = dict(method.memory)
+        method.memory.clear()
+        for name in sorted(saved):
+            if name in held and held[name].shape == saved[name].shape:
+                held[name].detach().copy_(saved[name])  # in place, as an optimiser may hold it
+                method.memory[name] = held[name]
+            else:
+                method.memory[name] = saved[name].to(method.device, copy=True)

@@ -34,7 +34,7 @@ def fit(context: Context, inputs: Inputs) -> CorrectedHead | Undefined:
         generator=seeds.torch_generator(context.seed, "corrected", task),
         device=context.device,
     )
-    if inputs.head is not None:
+    if inputs.head is not None and len(inputs.head[0]) >= classifier.n_labels:
         replays = bool((observed.tasks < task).any())
         classifier.blend_with(*inputs.head, knows_old_classes=replays or context.scenario != "cil")
 

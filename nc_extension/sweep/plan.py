@@ -11,6 +11,7 @@ from typing import Literal
 
 from nc_extension.config import Settings, resolve
 from nc_extension.config.flags import FLAGS, flag_name, normalise, parse_known
+from nc_extension.config.models import method_fields
 from nc_extension.errors import InputError
 from nc_extension.files import remembering
 from nc_extension.hosts.mammoth import command
@@ -93,7 +94,7 @@ def plan(
     notes: dict[str, None] = {}
     folders = _Folders(out.absolute(), compare=bool(grid.keys() & {"data_root", "data_path"}))
     for values in itertools.product(*grid.values()):
-        point = dict(zip(grid, values, strict=True))
+        point = _without_others_settings(dict(zip(grid, values, strict=True)), grid)
         words = [*argv, *normalise([f"--{key}={value}" for key, value in point.items()])]
         given, rest = parse_known(words, "nc-extension sweep")
         settings = resolve(**given)
@@ -114,6 +115,18 @@ def plan(
         job = Job(replace(settings, run_dir=str(folder)), label, launch)
         jobs.setdefault(folder.name, job)
     return list(jobs.values()), list(notes)
+
+
+def _without_others_settings(point: dict[str, str], grid: dict[str, list[str]]) -> dict[str, str]:
+    """Where the grid has several models, an axis of one method's own setting varies only that."""
+    if "model" not in grid or point.keys() <= FLAGS.keys():
+        return point
+
+    def own_settings(model: str) -> set[str]:
+        return set(method_fields(flag_name(model)))
+
+    of_others = set().union(*map(own_settings, grid["model"])) - own_settings(point["model"])
+    return {key: value for key, value in point.items() if flag_name(key) not in of_others}
 
 
 class _Folders:
