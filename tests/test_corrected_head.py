@@ -92,6 +92,16 @@ def test_er_keep_with_narrow_features_keeps_up_with_er_nc(tmp_path):
     assert accuracy("er_keep") > accuracy("er_nc")
 
 
+@pytest.mark.parametrize(("scenario", "blends"), [("cil", False), ("til", True)])
+def test_er_keep_leans_on_its_trained_head_only_outside_cil(
+    tmp_path, monkeypatch, scenario, blends
+):
+    monkeypatch.setattr("nc_extension.classifiers.corrected.HANDOVER", (-2, -1))  # at any error
+    options = {"model": "er_keep", "bottleneck_dim": 2, "n_tasks": 2, "measure": False}
+    head = load_model(run(tmp_path, scenario=scenario, **options)).net.classifier
+    assert torch.allclose(head.weight, head.trained_rows[:, :-1]) == blends
+
+
 @pytest.mark.parametrize("options", [{"corrected_head": True}, {"model": "er_keep"}])
 def test_a_resumed_run_remembers_that_its_drift_map_failed(tmp_path, options):
     options = options | {"bottleneck_dim": 2, "n_tasks": 3, "n_iters": 200, "nc_every": 0}

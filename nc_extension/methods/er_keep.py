@@ -116,8 +116,8 @@ class ErKeep(ErNc):
             generator=seeds.torch_generator(settings.seed, "corrected", task),
             device=self.device,
         )
-        knows_old = settings.replays or settings.scenario != "cil"
-        classifier.blend_with(self.head.weight, self.head.bias, knows_old_classes=knows_old)
+        if settings.scenario != "cil":  # there, so little replay leaves the trained head far weaker
+            classifier.blend_with(self.head.weight, self.head.bias, knows_old_classes=True)
         if classifier.drift_error:
             self.memory["drift_error"] = classifier.drift_error.float()
         head = classifier.as_head(multi_head=settings.scenario == "til")
