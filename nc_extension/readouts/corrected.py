@@ -1,12 +1,10 @@
 """The corrected head as a readout, which --corrected_head adds to any run."""
 
-import torch
-
 from nc_extension import seeds
 from nc_extension.classifiers.corrected import CorrectedClassifier
 from nc_extension.classifiers.corrected_head import CorrectedHead
 from nc_extension.measure.values import Undefined
-from nc_extension.readouts.base import Context, Inputs
+from nc_extension.readouts.base import Context, Inputs, Weights
 
 REMEMBERED = ("means", "covariance", "labels", "tasks")
 """What checkpoints hold of the classifier, with its drift error where that is above 0."""
@@ -19,12 +17,10 @@ def fit(context: Context, inputs: Inputs) -> CorrectedHead | Undefined:
     if task > 0:
         if "memory" not in state or state["memory"]["tasks"].max() != task - 1:
             return Undefined("it could not be kept up through an earlier task")
-        before = inputs.features_under(state["previous"])
-        if isinstance(before, Undefined):
-            return before
-        previous = before
-        no_axes = torch.zeros(len(state["memory"]["means"]), 0, previous.shape[1]).double()
-        classifier.load_state_dict(state["memory"] | {"axes": no_axes}, strict=False)
+        previous = inputs.features_under(state["previous"])
+        _recall(classifier, state["memory"])
+    if isinstance(previous, Undefined):
+        return previous
 
     classifier.update(
         observed.features,
@@ -44,3 +40,10 @@ def fit(context: Context, inputs: Inputs) -> CorrectedHead | Undefined:
     if "corrected" in context.classifiers:
         context.classifiers["corrected"].load_state_dict(learned)
     return classifier.as_head(multi_head=context.scenario == "til")
+
+
+def _recall(classifier: CorrectedClassifier, memory: Weights) -> None:
+    """Give a new classifier what a checkpoint holds. Its next update fits the rows again."""
+    n_cells, d = memory["means"].shape
+    no_axes = memory["means"].new_zeros(n_cells, 0, d)
+    classifier.load_state_dict(memory | {"axes": no_axes}, strict=False)
