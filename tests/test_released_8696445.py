@@ -24,14 +24,14 @@ LINES = [line.split() for line in (RELEASED / "commands.txt").read_text().splitl
 COMMANDS = dict(zip((FINISHED, CUT_OFF, CUT_OFF_READOUT, CUT_OFF_NARROW), LINES, strict=True))
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def no_pictures(monkeypatch):
     monkeypatch.setattr("nc_extension.store.board.Board.pictures", lambda *_: None)
     monkeypatch.setattr("nc_extension.report.build._draw", lambda *_: [])
 
 
 @pytest.fixture
-def runs(tmp_path):
+def runs(tmp_path, no_pictures):
     return shutil.copytree(RELEASED / "runs", tmp_path / "runs")
 
 
@@ -84,7 +84,7 @@ def test_an_ablated_run_with_narrow_features_resumes(runs, cli):
     assert nc.load_model(CUT_OFF_NARROW).features(images).shape == (40, 2)
 
 
-def test_its_examples_run_unchanged():
+def test_its_examples_run_unchanged(no_pictures):
     names = {}
     for example in re.findall(r"```python\n(.*?)```", (RELEASED / "api.md").read_text(), re.S):
         exec(example, names)
