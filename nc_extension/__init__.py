@@ -11,7 +11,10 @@ from nc_extension import compat
 if TYPE_CHECKING:
     from nc_extension.analysis import analyze
     from nc_extension.classifiers.corrected import CorrectedClassifier
+    from nc_extension.classifiers.gaussian import GaussianClassifier
+    from nc_extension.classifiers.nearest_mean import NearestMeanClassifier
     from nc_extension.classifiers.recovery import RecoveryLoss
+    from nc_extension.classifiers.ridge import RandomProjectionClassifier, RidgeClassifier
     from nc_extension.errors import InputError
     from nc_extension.hosts.attached import attach
     from nc_extension.hosts.saved import analyze_tasks
@@ -22,8 +25,12 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "CorrectedClassifier": "classifiers.corrected",
+    "GaussianClassifier": "classifiers.gaussian",
     "InputError": "errors",
+    "NearestMeanClassifier": "classifiers.nearest_mean",
+    "RandomProjectionClassifier": "classifiers.ridge",
     "RecoveryLoss": "classifiers.recovery",
+    "RidgeClassifier": "classifiers.ridge",
     "Undefined": "measure.values",
     "analyze": "analysis",
     "analyze_tasks": "hosts.saved",

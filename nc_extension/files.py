@@ -10,7 +10,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, BinaryIO, ParamSpec, TypeVar
 
-from filelock import BaseFileLock, FileLock
+from filelock import BaseFileLock, FileLock, Timeout
 
 from nc_extension.errors import InputError, warn
 
@@ -64,10 +64,15 @@ def acquire(lock: BaseFileLock) -> None:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[bool]:
-    """Wait for the lock file `path`. Yields whether it is really held."""
-    lock = FileLock(path)
-    acquire(lock)
+def locked(path: Path, waiting: str | None = None) -> Iterator[bool]:
+    """Wait for the lock file `path`, saying `waiting` if it is taken. Yields whether it is held."""
+    lock = FileLock(path, timeout=0 if waiting else -1)
+    try:
+        acquire(lock)
+    except Timeout:
+        warn(str(waiting))
+        lock.timeout = -1
+        acquire(lock)
     try:
         yield lock.is_locked
     finally:

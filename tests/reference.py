@@ -644,3 +644,58 @@ def analyze(arrays):
     for age, tasks in {"past": case.past, "current": [case.current], "future": case.future}.items():
         values[f"entropy_{age}", None] = entropy(case, tasks)
     return values | {("probe_converged", None): probe_converged(case)}
+
+
+# Classifiers on frozen features. `tasks` lists each task's (features, labels), and the result is
+# the (n, labels) scores of `x` after the last of them.
+
+
+def unit(x):
+    return x / np.linalg.norm(x, axis=-1, keepdims=True)
+
+
+def rows_by_label(tasks):
+    features, labels = (np.concatenate(parts) for parts in zip(*tasks, strict=True))
+    return [features[labels == label] for label in range(labels.max() + 1)]
+
+
+def ncm_scores(tasks, x):
+    return unit(x) @ unit(np.array([rows.mean(0) for rows in rows_by_label(tasks)])).T
+
+
+def gaussian_scores(tasks, x):
+    columns = []
+    for rows in map(unit, rows_by_label(tasks)):
+        covariance = np.cov(rows.T)
+        covariance += np.diag(covariance).mean() * np.eye(len(covariance))
+        deviations = np.sqrt(np.diag(covariance))
+        precision = np.linalg.inv(covariance / np.outer(deviations, deviations))
+        columns.append([-gap @ precision @ gap / 2 for gap in unit(x) - rows.mean(0)])
+    return np.array(columns).T
+
+
+def ridge_fit(features, targets, penalty):
+    gram = features.T @ features + penalty * np.eye(features.shape[1])
+    return np.linalg.solve(gram, features.T @ targets)
+
+
+def ridge_penalty(features, labels, order):
+    """Seventeen solves, on the first 80% of one task's rows in this order."""
+    fitted, held_out = np.split(order, [int(0.8 * len(order))])
+    targets, penalties, errors = np.eye(labels.max() + 1)[labels], 10.0 ** np.arange(-8, 9), []
+    for penalty in penalties:
+        weight = ridge_fit(features[fitted], targets[fitted], penalty)
+        errors.append(np.mean((features[held_out] @ weight - targets[held_out]) ** 2))
+    return penalties[np.argmin(errors)]
+
+
+def ridge_scores(tasks, x, order):
+    """`order` shuffles the last task's rows."""
+    features, labels = (np.concatenate(parts) for parts in zip(*tasks, strict=True))
+    targets = np.eye(labels.max() + 1)[labels]
+    return x @ ridge_fit(features, targets, ridge_penalty(*tasks[-1], order))
+
+
+def ranpac_scores(tasks, x, order, projection):
+    expanded = [(np.maximum(features @ projection, 0), labels) for features, labels in tasks]
+    return ridge_scores(expanded, np.maximum(x @ projection, 0), order)

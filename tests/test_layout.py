@@ -81,8 +81,8 @@ def test_the_identity_and_the_reports_groups_follow_from_the_roles():
     hardware |= {"fast_kernels": "on", "grad_checkpointing": "on", "checkpoint_every": 1}
     assert hardware.keys() == {k for k, f in FLAGS.items() if f.metadata["role"] is Role.HARDWARE}
     assert identity(quick(**hardware)) == identity(quick())
-    benchmark = "dataset data images n_classes n_tasks class_order holdout probe probe_classes"
-    assert " ".join(facts.BENCHMARK) == benchmark
+    benchmark = "dataset data images n_classes n_tasks class_order holdout first_task_classes"
+    assert " ".join(facts.BENCHMARK) == f"{benchmark} probe probe_classes"
     measuring = "measure nc_every nc_samples track_population save_features corrected_head"
     assert " ".join(facts.MEASURING) == f"{measuring} readouts layers"
 

@@ -11,6 +11,7 @@ import torch
 from helpers import (
     MAIN,
     ROOT,
+    blobs,
     config,
     flags,
     logged,
@@ -74,6 +75,50 @@ def test_both_hosts_give_the_same_numbers(mammoth, tmp_path, scenario):
     assert "The three parts of shallow forgetting" in output
     assert "Error in model" not in output
     assert "tensorboard --logdir run/tensorboard" in output
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model": "frozen", "backbone": "small-cnn", "classifier": "gaussian", "layers": "auto"},
+        {"model": "frozen", "scenario": "dil"},
+        {"model": "er_nc", "classifier": "ridge", "first_task_classes": 4, "n_tasks": 3},
+        {"model": "frozen", "preset": None, "data_path": "features.npz", "scenario": "til"},
+    ],
+)
+def test_both_hosts_give_the_same_classifiers(mammoth, tmp_path, options):
+    arrays = blobs(n_tasks=5, per_task=2)
+    np.savez(
+        "features.npz", **{k: v for k, v in arrays.items() if "features" in k or "labels" in k}
+    )
+    options = options | {"class_order": "numpy:1993"}
+    output = mammoth(*flags(run_dir="run", **options))
+    assert same_run(tmp_path / "run", run(tmp_path / "builtin", **options))
+    own = printed(output, options.get("scenario", "cil"))
+    assert summary(tmp_path / "run")["accuracy"]["head"] == own
+
+
+def test_frozen_on_mammoths_own_data_and_backbone(mammoth, tmp_path):
+    write_mnist(tmp_path / "base")
+    output = mammoth("--model=frozen", "--dataset=seq-mnist", "--classifier=ridge", "--run_dir=run")
+    head = summary(tmp_path / "run")["accuracy"]["head"]
+    assert head == printed(output, "cil") and min(head[-1]) > 70
+
+
+@pytest.mark.parametrize("model", ["er", "icarl"])
+def test_a_stock_model_follows_the_published_protocols(mammoth, tmp_path, model):
+    options = {"first_task_classes": 4, "n_tasks": 4, "class_order": "numpy:1993"}
+    output = mammoth(*flags(model=model, run_dir="run", readouts="ncm", **options))
+    found = config(tmp_path / "run")
+    assert found["class_order"] == np.random.RandomState(1993).permutation(10).tolist()
+    assert found["classes_per_task"] == [4, 2, 2, 2]
+    assert summary(tmp_path / "run")["accuracy"]["head"] == printed(output, "cil")
+    assert summary(tmp_path / "run")["pooled"]["ncm"][-1] > 60
+
+
+def test_a_stock_model_is_refused_a_features_file(mammoth):
+    np.savez("f.npz", **blobs(n_tasks=5))
+    assert "--data_path holds features" in mammoth("--model=er", "--data_path=f.npz", status=2)
 
 
 @pytest.mark.parametrize(("model", "scenario"), PAIRS)

@@ -56,7 +56,7 @@ def extended(launch, tmp_path):
     (source,) = re.findall(r'```python\n("""`er_anchor`.*?)```', manual, re.S)
     (package / "methods" / "er_anchor.py").write_text(source)
     registry = package / "config" / "models.py"
-    registry.write_text(registry.read_text().replace('"er_keep")', '"er_keep", "er_anchor")'))
+    registry.write_text(registry.read_text().replace('"frozen")', '"frozen", "er_anchor")'))
     (tmp_path / "with_copy.py").write_text(WITH_COPY)
 
     def call(*argv, killed_after=-1):

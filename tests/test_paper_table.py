@@ -105,3 +105,29 @@ def test_it_compiles_alone_and_fits_a_papers_column(tmp_path):
         command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "-draftmode", name]
         assert "Overfull" not in subprocess.check_output(command, text=True)
     assert r"\newlabel{tab:digits-cil}{{1}" in (tmp_path / "paper.aux").read_text()
+
+
+def test_a_joint_run_is_a_row_of_its_own_and_never_the_best(cli, tmp_path):
+    write_method(tmp_path, "er_nc", 5, 20, 45, 50)
+    write_method(tmp_path, "der", 5, 25, 40, 30)
+    write_run(tmp_path / "joint", {"head_pooled_accuracy": 70}, n_tasks=1)
+    write_run(tmp_path / "other data", {"head_pooled_accuracy": 99}, n_tasks=1, n_classes=4)
+    write_run(tmp_path / "til", {"head_pooled_accuracy": 80}, scenario="til")
+    assert cli("report", ".").status == 0
+    source = (tmp_path / "report/paper-table.tex").read_text()
+    assert re.findall("joint er.*", source) == [r"joint er\_nc & n/a & 1 & 70.0 & n/a & n/a \\"]
+    assert bold_means(tmp_path) == ["45.0", "25.0", "30.0"]
+    assert "<td>joint er_nc</td>" in (tmp_path / "report/index.html").read_text()
+
+
+def test_each_frozen_backbone_has_its_joint_probe(tmp_path):
+    for backbone, probe in (("mlp", 80), ("small-cnn", 60)):
+        for classifier in ("ncm", "ridge"):
+            settings = {"model": "frozen", "backbone": backbone, "classifier": classifier}
+            write_run(
+                tmp_path / backbone / classifier, {"probe_pooled_accuracy": probe}, **settings
+            )
+    write_run(tmp_path / "trained", {"probe_pooled_accuracy": 99})
+    (table,) = paper_tables(Study.load(tmp_path))
+    bounds = {entry.name: entry.texts("last")[0] for entry in table.sections[-1]}
+    assert bounds == {"joint linear probe, mlp": "80.0", "joint linear probe, small-cnn": "60.0"}

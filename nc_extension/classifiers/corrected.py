@@ -1,31 +1,22 @@
 """The corrected head as a module for any training loop. docs/er-keep.md explains the method."""
 
 from dataclasses import fields, replace
-from numbers import Integral
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
+from nc_extension.classifiers.base import UNSEEN, Classifier, check_count, fitting_device
 from nc_extension.classifiers.corrected_head import CorrectedHead
 from nc_extension.classifiers.drift import Drift
 from nc_extension.classifiers.fitting import fit_rows
 from nc_extension.classifiers.sampling import Mixture
 from nc_extension.classifiers.statistics import ClassStatistics
-from nc_extension.classifiers.task_samples import (
-    checked_features,
-    checked_ids,
-    require_tensor,
-    task_samples,
-)
 from nc_extension.errors import InputError, warn
 from nc_extension.measure.device import full_precision
 from nc_extension.measure.samples import Samples
 
 RANK = 16
-UNSEEN = -1e4
-"""The logit of a class that is yet to come."""
 
 WIDE = 128
 """From this many features on, the drift map fits the stored samples too and is taken on trust."""
@@ -38,7 +29,7 @@ HANDOVER, LATE_HANDOVER = (0.1, 0.4), (0.44, 0.45)
 late one is for a head that has forgotten the old classes, and that would drown them in a blend."""
 
 
-class CorrectedClassifier(nn.Module):
+class CorrectedClassifier(Classifier):
     """A linear classifier that remembers each class as a Gaussian, and follows feature drift.
 
     Call `update` at the end of each task. It stores no samples and has no parameters to train.
@@ -55,8 +46,6 @@ class CorrectedClassifier(nn.Module):
     bias: Tensor  # (K,)
     means: Tensor
     covariance: Tensor
-    labels: Tensor
-    tasks: Tensor
     axes: Tensor
     rank: Tensor
     equal_shares: Tensor
@@ -72,24 +61,14 @@ class CorrectedClassifier(nn.Module):
         With `equal_shares`, stored samples make up half of what the head is fitted to, and not a
         share that grows with their number.
         """
-        super().__init__()
-        if n_features is not None:
-            _check_count(n_features, "n_features", least=1)
-        _check_count(rank, "rank", least=0)
+        super().__init__(n_features)
+        check_count(rank, "rank", least=0)
         d = n_features or 0
         shapes = {"weight": (0, d), "bias": (0,), "means": (0, d), "covariance": (d, d)}
         for name, shape in (shapes | {"axes": (0, 0, d), "drift_error": ()}).items():
             self.register_buffer(name, torch.zeros(shape))
-        for name in ("labels", "tasks"):
-            self.register_buffer(name, torch.zeros(0, dtype=torch.long))
         self.register_buffer("rank", torch.tensor(rank))
         self.register_buffer("equal_shares", torch.tensor(equal_shares))
-        self.n_labels = 0
-        """The largest label so far, plus 1."""
-
-    @property
-    def n_features(self) -> int | None:
-        return len(self.covariance) or None
 
     @property
     def statistics(self) -> ClassStatistics:
@@ -123,17 +102,7 @@ class CorrectedClassifier(nn.Module):
         `generator` seeds the synthetic features, and torch's global random stream is left alone.
         `device` is the GPU to fit on, if the features are not on it.
         """
-        rows = checked_features(features, "features", self.n_features)
-        known = list(zip(self.tasks.tolist(), self.labels.tolist(), strict=True))
-        observed = task_samples(rows, labels, tasks, known)
-        if previous is not None:
-            previous = checked_features(previous, "previous", rows.shape[1])
-            if len(previous) != len(rows):
-                raise InputError(
-                    f"previous has {len(previous)} rows and features has {len(rows)}; give the "
-                    "features of the same samples, in the same order"
-                )
-
+        observed, previous = self._checked_update(features, labels, previous, tasks)
         task = int(observed.tasks.max())
         statistics = ClassStatistics.of(observed[observed.tasks == task], int(self.rank))
         statistics = statistics.padded(n_axes(int(self.rank), bool(self.equal_shares)))
@@ -144,12 +113,8 @@ class CorrectedClassifier(nn.Module):
         mixture = Mixture(statistics, observed, equal_shares=bool(self.equal_shares))
         if self.drift_error > DOUBTFUL:
             mixture = Mixture(statistics, observed, DOUBTFUL_HALF_TRUST)
-        device = torch.device(device or features.device)
-        weight, bias = fit_rows(
-            mixture,
-            generator or torch.Generator().manual_seed(task),
-            device if device.type == "cuda" else None,  # Apple's mps has no float64
-        )
+        generator = generator or torch.Generator().manual_seed(task)
+        weight, bias = fit_rows(mixture, generator, fitting_device(device or features.device))
         self._store(weight=weight, bias=bias, **vars(statistics))
 
         if self.drift_error > UNRELIABLE and not all(map(len, statistics.rows_by_cell(observed))):
@@ -165,20 +130,11 @@ class CorrectedClassifier(nn.Module):
         Where several tasks share a label, its probability is the sum over them. Given each
         sample's task as (n,), only that task's classes compete, as in TIL.
         """
-        require_tensor(features, "features")
-        if not self.n_labels:
-            raise InputError("the classifier has learned no class yet; call update first")
-        if features.ndim != 2 or features.shape[1] != self.n_features:
-            shape = tuple(features.shape)
-            raise InputError(f"features has shape {shape}; give (n, {self.n_features})")
-        features = features.to(torch.promote_types(features.dtype, torch.float32))
+        features, tasks = self._checked_forward(features, tasks)
         with full_precision():
             scores = F.linear(features, self.weight.to(features), self.bias.to(features))
         labels, own_tasks = self.labels.to(scores.device), self.tasks.to(scores.device)
         if tasks is not None:
-            tasks = checked_ids(tasks, "tasks", len(features)).to(scores.device)
-            if (tasks > own_tasks[-1]).any():
-                raise InputError(f"tasks must be from 0 to {int(own_tasks[-1])}, the last so far")
             scores = scores.masked_fill(tasks[:, None] != own_tasks, UNSEEN)
         return _by_label(scores, labels, self.n_labels)
 
@@ -212,8 +168,10 @@ class CorrectedClassifier(nn.Module):
         weight, bias = self.weight.cpu(), self.bias.cpu()
         return CorrectedHead(weight, bias, self.labels.cpu(), self.tasks.cpu(), multi_head)
 
-    def extra_repr(self) -> str:
-        return f"n_features={self.n_features}, classes={len(self.labels.unique())}"
+    def linear_rows(self) -> tuple[Tensor, Tensor] | None:
+        if len(self.labels.unique()) < len(self.labels):  # a sum over a label's cells is not linear
+            return None
+        return self.labels, torch.column_stack([self.weight, self.bias])
 
     def _follow_drift(self, observed: Samples, previous: Tensor) -> ClassStatistics:
         """Return the past classes' statistics, corrected for the drift since the last update."""
@@ -231,37 +189,6 @@ class CorrectedClassifier(nn.Module):
             if len(rows):
                 means[cell] += (features[rows] - drift.apply(previous[rows].double())).mean(0)
         return replace(past, means=means)
-
-    def _store(self, **tensors: Tensor) -> None:
-        """Replace buffers, whose shapes grow, and keep the module's device and precision."""
-        for name, value in tensors.items():
-            setattr(self, name, value.to(getattr(self, name), copy=True))
-        self._count_labels()
-
-    def _count_labels(self) -> None:
-        self.n_labels = max(self.labels.tolist(), default=-1) + 1
-
-    @torch.inference_mode(False)
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any
-    ) -> None:
-        """Take the saved shapes and precision first, so that any number of classes loads."""
-        saved = state_dict.get(f"{prefix}covariance")
-        if saved is not None and self.n_features not in (None, len(saved)):
-            raise InputError(
-                f"the saved classifier has {len(saved)} features and this one {self.n_features}; "
-                f"load it into CorrectedClassifier({len(saved) or ''})"
-            )
-        for name, own in self.named_buffers():
-            if prefix + name in state_dict:
-                setattr(self, name, torch.empty_like(state_dict[prefix + name], device=own.device))
-        super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
-        self._count_labels()
-
-
-def _check_count(value: int, name: str, least: int) -> None:
-    if not isinstance(value, Integral) or value < least:
-        raise InputError(f"{name} must be a whole number of {least} or more, not {value!r}")
 
 
 def n_axes(rank: int, equal_shares: bool = False) -> int:

@@ -9,6 +9,8 @@ RIDGE = 1e-3
 """The pull of the drift map towards the identity, relative to the mean feature variance."""
 BUFFER_WEIGHT, HALF_TRUST = 1.5, 300
 """A buffer of n samples weighs 1.5 · n / (n + 300) against the current task's 1."""
+RESIDUAL_SHARE = 0.5
+"""How much of what the drift map can't explain is added to a corrected covariance."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,10 @@ class Drift:
     def apply(self, old: Tensor) -> Tensor:
         """Predict the new features from (n, d) old ones."""
         return old @ self.matrix + self.offset
+
+    def apply_to_covariance(self, old: Tensor) -> Tensor:
+        """Predict the new features' (d, d) covariance from the old one."""
+        return self.matrix.T @ old @ self.matrix + RESIDUAL_SHARE * self.residual
 
     def unexplained(self, new: Tensor) -> float:
         """Return the share of the (n, d) new features' variance that the map misses."""

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nc_extension.classifiers.corrected import RANK, UNSEEN, n_axes
+from nc_extension.classifiers.base import UNSEEN
+from nc_extension.classifiers.corrected import RANK, n_axes
 from nc_extension.classifiers.corrected_head import CorrectedHead
 from nc_extension.classifiers.statistics import ClassStatistics
 from nc_extension.measure.samples import Cells

@@ -10,9 +10,6 @@ from nc_extension.classifiers.drift import Drift
 from nc_extension.measure.moments import group_means, residuals
 from nc_extension.measure.samples import Cells, Samples
 
-RESIDUAL_SHARE = 0.5
-"""How much of what the drift map can't explain is added to the corrected covariance."""
-
 
 @dataclass(frozen=True)
 class ClassStatistics:
@@ -53,8 +50,7 @@ class ClassStatistics:
 
     def corrected_for(self, drift: Drift) -> "ClassStatistics":
         """Move the Gaussians through the drift map, into the new network's features."""
-        covariance = drift.matrix.T @ self.covariance @ drift.matrix
-        covariance += RESIDUAL_SHARE * drift.residual
+        covariance = drift.apply_to_covariance(self.covariance)
         means, axes = drift.apply(self.means), self.axes @ drift.matrix
         return replace(self, means=means, covariance=covariance, axes=axes)
 

@@ -80,7 +80,7 @@ MOVED_NAMES: dict[str, dict[str, str]] = {
         "fit_to_stand_ins": "compat.statistics",
     },
     "readouts.logistic": {"Method": "classifiers.logistic:Preconditioning"},
-    "readouts.memory": {"Memory": "compat.statistics", "RESIDUAL_SHARE": "classifiers.statistics"},
+    "readouts.memory": {"Memory": "compat.statistics", "RESIDUAL_SHARE": "classifiers.drift"},
     "report.groups": {"Buffer": "report.runs.groups:BufferSize"},
     "report.page": {"Saved": "report.page.rendering:SavedFigure"},
     "report.study": {"Method": "report.runs.study:Variant"},
@@ -90,7 +90,7 @@ MOVED_NAMES: dict[str, dict[str, str]] = {
     "train.keeper": {"replay_slots": "methods.er_keep", "unrecovered": "classifiers.recovery"},
     "train.kept_head": {
         "KeptHead": "compat.training:KeptHeadAdapter",
-        "UNSEEN": "classifiers.corrected",
+        "UNSEEN": "classifiers.base",
     },
     "train.learner": {"OPTIMIZERS": "methods.er_nc"},
     "train.trainer": {"Trainer": "compat.training:SetupTrainer"},

@@ -84,7 +84,7 @@ class Keeper(Learner, ErKeep):
     def projection(self) -> Tensor:
         return self.recovery.projection
 
-    def end_task(self, task: int, inputs: Inputs | None = None) -> CorrectedHead:
+    def end_task(self, task: int, inputs: Inputs | None = None) -> CorrectedHead | None:
         """The method reads the same features as `inputs` would give."""
         return ErKeep.end_task(self, task)
 

@@ -7,8 +7,15 @@ from typing import Any
 from nc_extension.config.options import check_values, with_floats
 from nc_extension.errors import InputError
 
-OUR_MODELS = ("er_nc", "er_keep")
+OUR_MODELS = ("er_nc", "er_keep", "frozen")
 """Our own methods, each in methods/<name>.py. Adding a name here registers it on both hosts."""
+
+CLASSIFIER_NAMES = ("ncm", "ridge", "ranpac", "gaussian", "corrected")
+
+OWN_DEFAULTS: dict[str, dict[str, Any]] = {
+    "frozen": {"classifier": "ncm", "buffer_percent": 0.0, "precision": "auto"},
+}
+"""Shared settings whose usual defaults don't suit one of our methods."""
 
 
 def method_class(model: str) -> Any:
@@ -18,6 +25,22 @@ def method_class(model: str) -> Any:
         if isinstance(value, type) and vars(value).get("NAME") == model:
             return value
     raise InputError(f"{module.__file__} has no Method whose NAME is {model!r}; set its NAME")
+
+
+def trains(model: str) -> bool:
+    """Whether a model's features change. Other people's models are taken to train."""
+    return model not in OUR_MODELS or method_class(model).TRAINS
+
+
+def check_classifier(model: str, name: str) -> None:
+    if name not in CLASSIFIER_NAMES:
+        choices = ", ".join(CLASSIFIER_NAMES)
+        raise InputError(f"--classifier {name} is unknown; choose from {choices}")
+    if model not in OUR_MODELS:
+        raise InputError(
+            f"--classifier is for {', '.join(OUR_MODELS)}, not {model}; --readouts {name} scores "
+            "that classifier beside the model's own"
+        )
 
 
 def method_fields(model: str) -> dict[str, Field[Any]]:

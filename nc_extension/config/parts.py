@@ -34,6 +34,7 @@ class DatasetSettings(SettingsPart):
 class TaskSettings(SettingsPart):
     scenario: str
     n_tasks: int
+    first_task_classes: int | None
     n_classes: int | None
     class_order: str | None
     holdout: float
@@ -46,6 +47,9 @@ class NetworkSettings(SettingsPart):
     weights: str
     bottleneck_dim: int | None
     image_size: int | None
+    resize_to: int | None
+    interpolation: str
+    normalize: bool
     batch_size: int
     grad_checkpointing: str
     seed: int
@@ -90,6 +94,7 @@ class TrainingSettings(BufferSettings, ScheduleSettings, KernelSettings):
 
     scenario: str
     n_tasks: int
+    classifier: str | None
     augment: bool
     ablate: str
     head_init: str

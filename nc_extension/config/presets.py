@@ -3,9 +3,11 @@
 import os
 import re
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
-from nc_extension.config.models import published
+from nc_extension.config.data_kind import holds_features
+from nc_extension.config.models import OUR_MODELS, OWN_DEFAULTS, method_class, published, trains
 from nc_extension.config.options import with_floats
 from nc_extension.config.settings import Settings
 from nc_extension.errors import InputError
@@ -16,6 +18,15 @@ _CUB = {
     "n_epochs": 80,
     "batch_size": 32,
     "lr": 0.03,
+}
+_FROZEN_VIT = {
+    "model": "frozen",
+    "dataset": "cifar100",
+    "class_order": "numpy:1993",
+    "backbone": "timm:vit_base_patch16_224.augreg_in21k",
+    "interpolation": "bicubic",
+    "normalize": False,
+    "augment": False,
 }
 _SMALL = {"n_tasks": 5, "backbone": "mlp", "augment": False}
 
@@ -35,6 +46,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "n_tasks": 4,
         "bottleneck_dim": 10,
     },
+    "cifar100-simplecil": _FROZEN_VIT | {"n_tasks": 20, "resize_to": 256, "classifier": "ncm"},
+    "cifar100-ranpac": _FROZEN_VIT | {"n_tasks": 10, "classifier": "ranpac"},
     "tiny-imagenet": {"dataset": "tiny-imagenet", "n_epochs": 200},
     "cub200": _CUB,
     "cub200-scratch": _CUB | {"weights": "scratch"},
@@ -88,30 +101,51 @@ def resolve(**given: Any) -> Settings:
     shared = {item.name for item in fields(Settings)}
     own = {name: given.pop(name) for name in given.keys() - shared}
     given["method_settings"] = (given.get("method_settings") or {}) | own
+    for name in ("data_root", "data_path", "weights", "run_dir"):  # no shell expands --flag=~/x
+        if given.get(name) is not None:
+            given[name] = os.path.expanduser(given[name])  # noqa: PTH111  # Path rewrites more
     if "dataset" in given:
         given["dataset"] = given["dataset"].replace("_", "-").removeprefix("nc-")
     elif given.get("data_path"):
         given["dataset"] = "custom"
-    given["model"] = given.get("model", Settings.model).replace("-", "_")
     datasets_own = _preset_of(given.get("dataset", "cifar100"))
     given["preset"] = given.get("preset") or datasets_own
     if given["preset"] not in PRESETS:
         raise InputError(f"--preset {given['preset']} is unknown; choose from {', '.join(PRESETS)}")
 
-    values: dict[str, Any] = {"buffer_percent": 5.0}
-    values |= published(given["model"]).settings | PRESETS[given["preset"]]
+    presets_model = PRESETS[given["preset"]].get("model", Settings.model)
+    given["model"] = given.get("model", presets_model).replace("-", "_")
+    if _changes_nothing(given["model"], given.get("classifier")):
+        given.pop("classifier", None)
+
+    values = _defaults(given["model"], PRESETS[given["preset"]], given.get("data_path"))
     for pair in _ALTERNATIVES:
         if any(given.get(name) is not None for name in pair):
             values |= dict.fromkeys(pair)
     values |= given
-    for name in ("data_root", "data_path", "weights", "run_dir"):  # no shell expands --flag=~/x
-        if values.get(name) is not None:
-            values[name] = os.path.expanduser(values[name])  # noqa: PTH111  # Path rewrites more
     if values.get("class_order") is not None:
         values["class_order"] = _class_list(values["class_order"])
     if values.get("backbone", "").startswith("timm:"):
         values.setdefault("weights", "pretrained")
     return Settings(**with_floats(Settings, values))
+
+
+def _defaults(model: str, preset: dict[str, Any], data_path: str | None) -> dict[str, Any]:
+    """Return the values that hold where no flag is given."""
+    own = OWN_DEFAULTS.get(model, {})
+    values = {"buffer_percent": 5.0} | own | published(model).settings | preset
+    if model != preset.get("model", model):  # a preset's classifier goes with its method
+        values["classifier"] = own.get("classifier")
+    if data_path and holds_features(Path(data_path)):
+        values |= {"backbone": "none", "augment": False}
+    return values
+
+
+def _changes_nothing(model: str, classifier: str | None) -> bool:
+    """Naming the classifier that a method provides itself is the same run as leaving it out."""
+    if classifier is None:
+        return True
+    return model in OUR_MODELS and trains(model) and classifier == method_class(model).CLASSIFIER
 
 
 def _class_list(order: Any) -> str:
@@ -124,12 +158,23 @@ def _class_list(order: Any) -> str:
         items = " ".join(items).split()
     if [item.lower() for item in items] == ["natural"]:
         return "natural"
+    if by_numpy := re.fullmatch(r"numpy *: *([^,]*)", " ".join(items), re.IGNORECASE):
+        return _numpy_order(by_numpy[1])
     if len(items) < 2:
         raise InputError(
             f"--class_order {''.join(items)!r} is no list of classes; give one such as 3,0,2,1 "
-            "(in --grid, 'class_order=3 0 2 1'), or natural"
+            "(in --grid, 'class_order=3 0 2 1'), numpy:1993 or natural"
         )
     return ",".join(items)
+
+
+def _numpy_order(seed: str) -> str:
+    if not re.fullmatch("[0-9]{1,10}", seed) or int(seed) >= 2**32:
+        raise InputError(
+            f"--class_order numpy:{seed} has no seed that NumPy takes; give a whole number below "
+            "2**32, as in numpy:1993"
+        )
+    return f"numpy:{int(seed)}"
 
 
 def _preset_of(dataset: str) -> str:

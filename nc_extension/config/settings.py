@@ -3,7 +3,13 @@
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeVar
 
-from nc_extension.config.models import OUR_MODELS, changed_options, check_ablation
+from nc_extension.config.models import (
+    CLASSIFIER_NAMES,
+    OUR_MODELS,
+    changed_options,
+    check_ablation,
+    check_classifier,
+)
 from nc_extension.config.options import Role, check_values, option, without_flag
 from nc_extension.config.parts import (
     BufferSettings,
@@ -16,7 +22,7 @@ from nc_extension.errors import InputError
 
 Scenario = Literal["cil", "til", "dil"]
 Part = TypeVar("Part", bound=SettingsPart)
-OUR_BACKBONES = ("resnet18", "small-cnn", "mlp")
+OUR_BACKBONES = ("resnet18", "small-cnn", "mlp", "none")
 
 DATA, METHOD, MEASURING, HARDWARE = Role.DATA, Role.METHOD, Role.MEASURING, Role.HARDWARE
 
@@ -32,6 +38,9 @@ class Settings:
     model: str = option(
         OUR_MODELS[0], f"{', '.join(OUR_MODELS)}, or under Mammoth one of its own models", METHOD
     )
+    classifier: str | None = option(
+        None, f"{', '.join(CLASSIFIER_NAMES)}: what our methods predict by (default: their own)"
+    )
     preset: str | None = option(None, "named settings; a given flag beats it", DATA, identity=False)
 
     # Data
@@ -42,7 +51,7 @@ class Settings:
         None, "folder of datasets (default: $NC_DATA_ROOT, else ./data)", HARDWARE
     )
     data_path: str | None = option(
-        None, "image folder or .npz of --dataset custom", DATA, identity=False
+        None, "image folder, .npz of images, or features file", DATA, identity=False
     )
     image_size: int | None = option(
         None,
@@ -51,6 +60,11 @@ class Settings:
         least=1,
         most=4096,
     )
+    resize_to: int | None = option(
+        None, "resize to this side, then crop the input from the centre", METHOD, least=1, most=4096
+    )
+    interpolation: Literal["bilinear", "bicubic"] = option("bilinear", "of resizing", METHOD)
+    normalize: bool = option(True, "off leaves the pixels in 0..1", METHOD)
     augment: bool = option(True, "random crop and flip", METHOD)
     holdout: float = option(
         0.0,
@@ -60,10 +74,13 @@ class Settings:
     )
     scenario: Scenario = option("cil", "class-, task- or domain-incremental", DATA)
     n_tasks: int = option(10, "number of tasks", DATA, least=1)
-    n_classes: int | None = option(None, "use a seeded subset of the classes", DATA, least=2)
+    first_task_classes: int | None = option(
+        None, "classes in the first task; the other tasks share the rest", DATA, least=1
+    )
+    n_classes: int | None = option(None, "use the first classes of the order", DATA, least=2)
     class_order: str | None = option(
         None,
-        "class names or ids in the order to learn them, or natural (default: by the seed)",
+        "class names or ids in their order, natural, or numpy:SEED (default: by --seed)",
         DATA,
     )
 
@@ -75,7 +92,7 @@ class Settings:
     ablate: str = option("nothing", "a part of the method to leave out", METHOD)
 
     # Network
-    backbone: str = option("resnet18", "resnet18, small-cnn, mlp or timm:NAME", METHOD)
+    backbone: str = option("resnet18", "resnet18, small-cnn, mlp, none or timm:NAME", METHOD)
     weights: str = option("scratch", "pretrained (the default for timm), scratch or a file", METHOD)
     bottleneck_dim: int | None = option(
         None, "width of a linear layer before the head", METHOD, least=1, most=65_536
@@ -98,7 +115,9 @@ class Settings:
     )
     optim_wd: float = option(1e-4, "weight decay", METHOD, least=0, most=1e30)
     seed: int = option(1000, "seeds the class order, weights, buffer and batches", METHOD, least=0)
-    precision: Literal["fp32", "bf16"] = option("fp32", "of our methods' training steps", METHOD)
+    precision: Literal["fp32", "bf16", "auto"] = option(
+        "fp32", "of our methods' training steps, or of a frozen backbone (there: auto)", METHOD
+    )
 
     # Measurement
     measure: bool = option(True, "probes and collapse statistics", MEASURING)
@@ -179,12 +198,14 @@ class Settings:
             )
         if self.ablate != "nothing":
             check_ablation(self.model, self.ablate)
+        if self.classifier is not None:
+            check_classifier(self.model, self.classifier)
         if self.holdout >= 100:
             raise InputError("--holdout leaves no training data; give a percentage below 100")
         if self.seed >= 2**32:
             raise InputError(f"--seed {self.seed} is too large; give one below 2**32")
         if self.dataset == "custom" and self.data_path is None:
-            raise InputError("--dataset custom needs --data_path, an image folder or an .npz")
+            raise InputError("--dataset custom needs --data_path, an image folder or a file")
         if self.dataset != "custom" and self.data_path is not None:
             raise InputError("--data_path goes with --dataset custom; other data is in --data_root")
         needs_monitor = self.corrected_head or self.track_population or self.save_features != "none"

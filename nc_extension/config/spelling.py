@@ -6,6 +6,7 @@ from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from typing import Any, Literal, get_args, get_origin
 
+from nc_extension.config.models import CLASSIFIER_NAMES
 from nc_extension.config.presets import DATASETS, PRESETS
 from nc_extension.config.settings import OUR_BACKBONES
 
@@ -14,6 +15,7 @@ NAMED = {
     "preset": tuple(PRESETS),
     "dataset": (*DATASETS, *(f"nc-{name}" for name in DATASETS)),
     "backbone": OUR_BACKBONES,
+    "classifier": CLASSIFIER_NAMES,
 }
 """Settings with known values that take others too."""
 SYNONYMS = {"classil": "cil", "taskil": "til", "domainil": "dil", "float32": "fp32"}

@@ -5,13 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
+from nc_extension.config.data_kind import IMAGE_WORDS
 from nc_extension.data.images import Images
 from nc_extension.data.pixels import Extent, Scale, losses, own_scale, usual_scale
 from nc_extension.errors import InputError, some
 from nc_extension.inputs import npz
 from nc_extension.inputs.labels import column, encode
 
-ROLES = {"x": "x|images?|imgs?|data|inputs?", "y": "y|labels?|targets?"}
+ROLES = {"x": IMAGE_WORDS, "y": "y|labels?|targets?"}
 SPLITS = {"train": "train|training", "test": "test|testing", "val": "val|valid|validation"}
 
 

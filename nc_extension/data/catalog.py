@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from nc_extension.config.data_kind import holds_features
 from nc_extension.config.identity import file_digest
 from nc_extension.config.parts import DatasetSettings
 from nc_extension.data import official
@@ -16,6 +17,7 @@ from nc_extension.data.arrays import read_arrays
 from nc_extension.data.cache import cached
 from nc_extension.data.decode import Listing
 from nc_extension.data.download import Archive, provide
+from nc_extension.data.embeddings import read_embeddings
 from nc_extension.data.folder import contents, has_splits, list_folder, unwrapped
 from nc_extension.data.images import Images
 from nc_extension.data.preprocess import Recipe
@@ -99,7 +101,7 @@ def load_dataset(settings: DatasetSettings) -> tuple[Images, Recipe]:
         return official.digits(), Recipe((0.0,), (1.0,), crop=(8, 8), padding=1)
     if settings.dataset not in BENCHMARKS and settings.data_path is None:
         raise InputError(f"{settings.dataset} is Mammoth's own; run it with mammoth/main.py")
-    images, recipe = find_dataset(settings) or _download(settings.dataset, _root(settings))
+    images, recipe = find_dataset(settings) or _download(settings.dataset, data_root(settings))
     for note in images.notes:
         warn(note)
     return images, recipe
@@ -108,13 +110,13 @@ def load_dataset(settings: DatasetSettings) -> tuple[Images, Recipe]:
 def find_dataset(settings: DatasetSettings) -> tuple[Images, Recipe] | None:
     """The run's images, if they are read from files and those are here."""
     if settings.data_path is not None:
-        return _custom(Path(settings.data_path), _root(settings), settings.image_size)
+        return _custom(Path(settings.data_path), data_root(settings), settings.image_size)
     if settings.dataset in BENCHMARKS:
-        return _benchmark(settings.dataset, _root(settings))
+        return _benchmark(settings.dataset, data_root(settings))
     return None
 
 
-def _root(settings: DatasetSettings) -> Path:
+def data_root(settings: DatasetSettings) -> Path:
     return Path(settings.data_root or os.environ.get("NC_DATA_ROOT") or "data").expanduser()
 
 
@@ -173,6 +175,9 @@ def _holds_only(folder: Path, archives: tuple[Archive, ...]) -> bool:
 
 @remembered
 def _custom(path: Path, root: Path, side: int | None) -> tuple[Images, Recipe]:
+    if holds_features(path):
+        features = read_embeddings(path)
+        return features, Recipe.of_features(features.train_images.shape[2])
     if path.is_dir():
         images = list_folder(path).load(root, side)
     elif path.is_file():

@@ -19,6 +19,16 @@ class Recipe:
     """Black pixels on each side that a random window may reach into."""
     flip: bool = True
     resize: tuple[int, int] | None = None
+    """(height, width) of the network's input, if that is not the window's."""
+    enlarged: tuple[int, int] | None = None
+    """If given, the image is resized to this, and the input is cropped from its centre."""
+    interpolation: str = "bilinear"
+    pixels: bool = True
+    """False for features, which are stored as (n, 1, d, 1) floats and reach the network as such."""
+
+    @classmethod
+    def of_features(cls, width: int) -> "Recipe":
+        return cls((0.0,), (1.0,), (1, width), flip=False, pixels=False)
 
     @property
     def input_shape(self) -> tuple[int, int, int]:
@@ -42,24 +52,26 @@ class Preprocess(nn.Module):
         self.recipe = recipe
         self.layout = torch.channels_last if channels_last else torch.contiguous_format
         mean, std = torch.tensor(recipe.mean), torch.tensor(recipe.std)
-        self.register_buffer("scale", 1 / (255 * std))
+        self.register_buffer("scale", 1 / (255 * std if recipe.pixels else std))
         self.register_buffer("shift", -mean / std)
 
     def forward(self, images: Tensor, views: Tensor | None = None) -> Tensor:
         """(n, H, W, C) pixels in 0..255 to a normalised (n, C, h, w) batch."""
-        window = self._central(images) if views is None else self._random(images, views.long())
-        inputs = torch.addcmul(self.shift, window.float(), self.scale).permute(0, 3, 1, 2)
-        size = self.recipe.resize
-        if size is not None and size != self.recipe.crop:
-            inputs = F.interpolate(inputs, size, mode="bilinear", antialias=size < self.recipe.crop)
-        return inputs.contiguous(memory_format=self.layout)
+        recipe, size = self.recipe, self.recipe.input_shape[1:]
+        if views is not None:
+            images = self._random(images, views.long())
+        elif recipe.enlarged is None:
+            images = _centre(images, recipe.crop)
 
-    def _central(self, images: Tensor) -> Tensor:
-        height, width = self.recipe.crop
-        if images.shape[1:3] == (height, width):
-            return images
-        top, left = (images.shape[1] - height) // 2, (images.shape[2] - width) // 2
-        return images[:, top : top + height, left : left + width]
+        target = recipe.enlarged or size
+        if recipe.interpolation == "bicubic":
+            images = _bicubic(images, target)
+        inputs = torch.addcmul(self.shift, images.float(), self.scale).permute(0, 3, 1, 2)
+        if (current := tuple(inputs.shape[2:])) != target:
+            inputs = F.interpolate(inputs, target, mode="bilinear", antialias=target < current)
+        if recipe.enlarged is not None:
+            inputs = _centre(inputs.permute(0, 2, 3, 1), size).permute(0, 3, 1, 2)
+        return inputs.contiguous(memory_format=self.layout)
 
     def _random(self, images: Tensor, views: Tensor) -> Tensor:
         """Crop and flip as one gather."""
@@ -73,3 +85,23 @@ class Preprocess(nn.Module):
         pixels = (rows * padded_width)[:, :, None] + columns[:, None, :]
         gathered = padded.reshape(-1, channels).index_select(0, pixels.flatten())
         return gathered.view(n, height, width, channels)
+
+
+def _centre(images: Tensor, size: tuple[int, int]) -> Tensor:
+    """Crop (n, H, W, C) images."""
+    height, width = size
+    if images.shape[1:3] == (height, width):
+        return images
+    top, left = (images.shape[1] - height) // 2, (images.shape[2] - width) // 2
+    return images[:, top : top + height, left : left + width]
+
+
+def _bicubic(images: Tensor, size: tuple[int, int]) -> Tensor:
+    """Resize (n, H, W, C) pixels as Pillow does: across, then down, rounding to bytes each time.
+
+    Published results were made with Pillow. Torch uses its kernel only when it antialiases.
+    """
+    pixels = images.permute(0, 3, 1, 2).float()
+    for shape in ((pixels.shape[2], size[1]), size):
+        pixels = F.interpolate(pixels, shape, mode="bicubic", antialias=True).round().clamp(0, 255)
+    return pixels.permute(0, 2, 3, 1)

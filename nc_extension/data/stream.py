@@ -1,5 +1,6 @@
 """Cutting a dataset into a sequence of tasks."""
 
+import re
 from collections import Counter
 
 import numpy as np
@@ -16,7 +17,7 @@ from nc_extension.inputs.stream import Split, Stream
 def split_into_tasks(images: Images, settings: TaskSettings) -> Stream:
     """Put the classes in the given order, or else the seed's, and cut them into blocks."""
     available = len(images.class_names)
-    n_classes, n_tasks = settings.n_classes or available, settings.n_tasks
+    n_classes = settings.n_classes or available
     if n_classes > available:
         raise InputError(
             f"--n_classes {n_classes} is more than the dataset's {available}; lower it"
@@ -26,17 +27,7 @@ def split_into_tasks(images: Images, settings: TaskSettings) -> Stream:
             f"{n_classes:,} classes are over the limit of {MAX_CLASSES:,}; "
             "check the labels, or give --n_classes"
         )
-    least = 1 if settings.scenario == "cil" else 2
-    if n_classes < max(2, least * n_tasks):
-        raise InputError(
-            f"{n_classes} classes are too few for --n_tasks {n_tasks} in {settings.scenario}; "
-            f"each task needs {least}"
-        )
-    if settings.scenario == "dil" and n_classes % n_tasks:
-        raise InputError(
-            f"dil needs equal tasks, and --n_tasks {n_tasks} does not divide {n_classes} classes; "
-            "change it or --n_classes"
-        )
+    sizes = task_sizes(n_classes, settings)
     if settings.class_order is None:
         order = seeds.stream(settings.seed, "class order").permutation(available)
     else:
@@ -46,7 +37,40 @@ def split_into_tasks(images: Images, settings: TaskSettings) -> Stream:
             f"--class_order lists {len(order)} of {n_classes} classes; "
             f"list them all, or give --n_classes {len(order)}"
         )
-    return arrange(images, np.array_split(order[:n_classes], n_tasks), settings)
+    return arrange(images, np.split(order[:n_classes], np.cumsum(sizes[:-1], dtype=int)), settings)
+
+
+def task_sizes(n_classes: int, settings: TaskSettings) -> list[int]:
+    """Count each task's classes. Where they don't divide evenly, earlier tasks get one more."""
+    n_tasks, first, scenario = settings.n_tasks, settings.first_task_classes, settings.scenario
+    least = 1 if scenario == "cil" else 2
+    if n_classes < max(2, least * n_tasks):
+        raise InputError(
+            f"{n_classes} classes are too few for --n_tasks {n_tasks} in {scenario}; "
+            f"each task needs {least}"
+        )
+    if scenario == "dil" and n_classes % n_tasks:
+        raise InputError(
+            f"dil needs equal tasks, and --n_tasks {n_tasks} does not divide {n_classes} classes; "
+            "change it or --n_classes"
+        )
+    if first is None:
+        return _shares(n_classes, n_tasks)
+
+    fewest, most = least, n_classes - least * (n_tasks - 1)
+    if scenario == "dil" or n_tasks == 1:  # all tasks are of one size
+        fewest = most = n_classes // n_tasks
+    if not fewest <= first <= most:
+        allowed = f"{fewest} to {most}" if fewest < most else most
+        raise InputError(
+            f"--first_task_classes {first} does not fit {n_classes} classes and --n_tasks "
+            f"{n_tasks} in {scenario}; give {allowed}. --n_tasks counts the first task too"
+        )
+    return [first, *_shares(n_classes - first, n_tasks - 1)]
+
+
+def _shares(n_classes: int, n_tasks: int) -> list[int]:
+    return [n_classes // n_tasks + (task < n_classes % n_tasks) for task in range(n_tasks)]
 
 
 def _given_order(text: str, names: list[str]) -> np.ndarray:
@@ -54,6 +78,8 @@ def _given_order(text: str, names: list[str]) -> np.ndarray:
     if text == "natural":
         is_by_letter = names == sorted(names)  # and not in a dataset's own order
         return np.array(counting_order(names)) if is_by_letter else np.arange(len(names))
+    if by_numpy := re.fullmatch(r"numpy:(\d+)", text):
+        return np.random.RandomState(int(by_numpy[1])).permutation(len(names))
     items = text.split(",")
     ids = {name: index for index, name in enumerate(names)}
     if not ids.keys() >= set(items) and all(item.isdecimal() for item in items):

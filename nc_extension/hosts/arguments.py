@@ -13,6 +13,7 @@ from nc_extension.errors import InputError
 NOT_GUESSED = frozenset(
     {"augment", "holdout", "weights", "head_init", "batch_size", "lr", "optimizer", "optim_wd"}
     | {"seed", "precision", "compile", "fast_kernels", "checkpoint_every", "method_settings"}
+    | {"interpolation", "normalize"}
 )
 """Settings of someone else's training. A run records them only if they were given."""
 

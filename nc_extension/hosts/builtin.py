@@ -37,6 +37,6 @@ def train(settings: Settings) -> LocatedFolder:
 def check_model(settings: Settings) -> None:
     if not settings.is_ours:
         raise InputError(
-            f"the built-in loop runs {' and '.join(OUR_MODELS)} only; run {settings.model} with "
+            f"the built-in loop runs {', '.join(OUR_MODELS)} only; run {settings.model} with "
             "python mammoth/main.py, or sweep with --host mammoth"
         )

@@ -3,14 +3,14 @@
 This is where a run's settings are divided, so that each part is given only what it needs.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import nn
 
 from nc_extension.config import Settings
-from nc_extension.config.models import method_class, method_options
+from nc_extension.config.models import method_class, method_options, trains
 from nc_extension.config.parts import (
     DatasetSettings,
     KernelSettings,
@@ -18,9 +18,11 @@ from nc_extension.config.parts import (
     TaskSettings,
     TrainingSettings,
 )
-from nc_extension.data.catalog import load_dataset
+from nc_extension.data.catalog import data_root, load_dataset
 from nc_extension.data.preprocess import Preprocess, Recipe
 from nc_extension.data.stream import split_into_tasks
+from nc_extension.errors import warn
+from nc_extension.hosts.extraction import Extraction
 from nc_extension.hosts.folder import LocatedFolder
 from nc_extension.inputs.stream import Stream
 from nc_extension.methods.base import Method
@@ -29,6 +31,7 @@ from nc_extension.monitor.provenance import Origin
 from nc_extension.nets.device import choose_device, choose_threads, fast_kernels
 from nc_extension.nets.memory import save_memory
 from nc_extension.nets.network import Network, build_network, fit_recipe
+from nc_extension.store.backbone_file import SavedBackbone
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,32 @@ class Setup:
         return method_class(model)(net, self.preprocess, self.stream, training, options)
 
     def trainer(self, net: Network, mammoth: Path | None = None) -> Trainer:
-        method = self.method(net)
+        """A method that doesn't train gets another network, which reads `net`'s cached features."""
+        settings, folder = self.settings, LocatedFolder(self.settings)
+        setup, backbone = self, None
+        if not trains(settings.model) and settings.backbone != "none":
+            setup, net, backbone = self._on_cached_features(net, folder.path)
+        method = setup.method(net)
         origin = self.origin(method.steps_per_task, mammoth)
-        return Trainer(method, LocatedFolder(self.settings), origin, self.settings.checkpoint_every)
+        return Trainer(method, folder, origin, settings.checkpoint_every, backbone)
+
+    def _on_cached_features(
+        self, net: Network, run_dir: Path
+    ) -> tuple["Setup", Network, SavedBackbone]:
+        settings, precision = self.settings, str(self.settings.precision)
+        if settings.weights == "scratch":
+            warn(f"The frozen {settings.backbone} has random weights. --weights gives it others.")
+        if begun_with := SavedBackbone.find(run_dir):  # a resumed run must see the same features
+            net.load_state_dict(begun_with.weights, strict=False)
+            precision = begun_with.precision
+
+        root = data_root(settings.part(DatasetSettings))
+        extraction = Extraction(net, self.preprocess, self.stream, settings.backbone, root)
+        if precision == "auto":
+            precision = extraction.best_precision()
+        stream, body = extraction.features(precision, settings.layer_names)
+
+        preprocess = Preprocess(Recipe.of_features(stream.train.store.shape[2]))
+        setup = replace(self, stream=stream.on(self.device), preprocess=preprocess.to(self.device))
+        reader = Network(body, nn.Identity(), net.classifier)
+        return setup, reader, SavedBackbone(net.extractor_state(), precision)

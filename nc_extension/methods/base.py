@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from nc_extension.classifiers.corrected_head import CorrectedHead
+from nc_extension.classifiers.predictor import Predictor
 from nc_extension.config.parts import TrainingSettings
 from nc_extension.data.preprocess import Preprocess
 from nc_extension.inputs.stream import Stream
@@ -36,7 +37,9 @@ class Method(ABC):
     PARTS: ClassVar[tuple[str, ...]] = ()
     """The parts that --ablate can leave out."""
     CLASSIFIER: ClassVar[str] = "head"
-    """Tells reports whether `end_task` leaves it predicting by its `head` or a `corrected` one."""
+    """What it predicts by without --classifier. A method that trains provides this itself."""
+    TRAINS: ClassVar[bool] = True
+    """If not, it takes no steps, and is given cached features in place of images."""
 
     def __init__(
         self,
@@ -46,17 +49,26 @@ class Method(ABC):
         settings: TrainingSettings,
         options: Any,
     ) -> None:
-        self.prepare(net, settings, options)
+        self.predictor = self.shape(net, settings, options)
         self.net, self.preprocess, self.stream = net, preprocess, stream
         self.settings, self.options = settings, options
         self.device = net.classifier.weight.device
         self.buffer = Buffer(stream.train, settings)
-        self.steps_per_task = settings.steps_per_task(len(stream.train.of_task(0)))
+        first_task_size = len(stream.train.of_task(0))
+        self.steps_per_task = settings.steps_per_task(first_task_size) if self.TRAINS else 0
         self.memory: dict[str, Tensor] = {}
         """What the method keeps from task to task, beside the network's weights.
 
         Every checkpoint holds it, and a resumed run gets it back on the method's device.
         """
+
+    @classmethod
+    def shape(cls, net: Network, settings: TrainingSettings, options: Any) -> Predictor | None:
+        """Call `prepare`, and give the head the classifier that the trainer is to update."""
+        cls.prepare(net, settings, options)
+        if settings.classifier is None and cls.TRAINS:
+            return None
+        return Predictor.install(net.classifier, settings.classifier or cls.CLASSIFIER)
 
     @classmethod  # noqa: B027  # overriding it is optional
     def prepare(cls, net: Network, settings: TrainingSettings, options: Any) -> None:

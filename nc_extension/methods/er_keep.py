@@ -57,7 +57,8 @@ class ErKeep(ErNc):
 
     @classmethod
     def prepare(cls, net: Network, settings: TrainingSettings, options: KeepOptions) -> None:
-        cells_per_label = settings.n_tasks if settings.scenario == "dil" else 1
+        mixes_rows = settings.scenario == "dil" and settings.classifier is None
+        cells_per_label = settings.n_tasks if mixes_rows else 1
         net.classifier = KeptHead(net.classifier, cells_per_label, options.shape_rank)
 
     def __init__(self, *arguments: Any) -> None:
@@ -99,8 +100,10 @@ class ErKeep(ErNc):
         recovery = self.recovery(features, previous)
         return self.cross_entropy(logits, labels) + recovery
 
-    def end_task(self, task: int) -> CorrectedHead:
+    def end_task(self, task: int) -> CorrectedHead | None:
         """Correct the class statistics for drift, and predict by a head that is fitted to them."""
+        if self.predictor:  # --classifier has chosen another
+            return None
         settings, train, samples = self.settings, self.stream.train, self.observed(task)
         rank = 0 if settings.ablate == "shapes" else self.options.shape_rank
         classifier = CorrectedClassifier(self.head.in_features, rank).double()

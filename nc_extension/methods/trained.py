@@ -8,21 +8,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nc_extension.classifiers.task_samples import checked_features
 from nc_extension.config import OUR_BACKBONES, Settings
 from nc_extension.config.models import method_class, method_options
 from nc_extension.config.parts import NetworkSettings, TaskSettings, TrainingSettings
 from nc_extension.data.preprocess import Preprocess, Recipe
-from nc_extension.errors import InputError
+from nc_extension.data.stream import task_sizes
+from nc_extension.errors import InputError, some
 from nc_extension.measure.linear import restricted_argmax
 from nc_extension.monitor.subject import Reading, Subject
 from nc_extension.nets.network import build_network
+from nc_extension.store import backbone_file
+from nc_extension.store.backbone_file import SavedBackbone
 from nc_extension.store.checkpoint import NET, Checkpoint
 from nc_extension.store.corrected_file import load_corrected_head
 from nc_extension.store.stored import read_config, says_complete
 
 
 class TrainedModel:
-    """Images are (n, H, W, C) uint8, as the run stored them. Labels are the head's rows."""
+    """Images are (n, H, W, C) uint8, as the run stored them. Labels are the head's rows.
+
+    A run that learned from a features file takes (n, d) features in their place.
+    """
 
     def __init__(
         self, subject: Subject, run_dir: Path, class_names: list[str], settings: TaskSettings
@@ -41,7 +48,7 @@ class TrainedModel:
     def predict(self, images: Any, tasks: Any = None) -> Tensor:
         """(n,) labels: the argmax of the network's logits, in TIL within each image's task, (n,).
 
-        For a method that predicts by a corrected head, these are that head's labels.
+        For a method that predicts by a classifier, these are that classifier's labels.
 
         >>> load_model(example_run).predict(torch.zeros(3, 8, 8, 1, dtype=torch.uint8)).shape
         torch.Size([3])
@@ -51,7 +58,7 @@ class TrainedModel:
             return logits.argmax(1)
         if tasks is None or np.shape(tasks) != (len(logits),):
             raise InputError("this network was trained in til; give each image's task")
-        sizes = [len(block) for block in np.array_split(self.class_names, n_tasks)]
+        sizes = task_sizes(len(self.class_names), self._settings)
         task_of_label = torch.arange(n_tasks).repeat_interleave(torch.tensor(sizes))
         allowed = torch.as_tensor(tasks).cpu()[:, None] == task_of_label
         if not allowed.any(1).all():
@@ -69,8 +76,11 @@ class TrainedModel:
         return load_corrected_head(self._run_dir).predict(self.features(images), tasks)
 
     def _read(self, images: Any) -> Reading:
-        images = torch.as_tensor(images)
-        if images.dtype != torch.uint8 or images.ndim != 4 or images.shape[3] not in (1, 3):
+        images, preprocess = torch.as_tensor(images), self._subject.preprocess
+        if isinstance(preprocess, Preprocess) and not preprocess.recipe.pixels:
+            images = checked_features(images, "features", preprocess.recipe.crop[1])
+            images = images[:, None, :, None]
+        elif images.dtype != torch.uint8 or images.ndim != 4 or images.shape[3] not in (1, 3):
             raise InputError(
                 f"images are {tuple(images.shape)} {images.dtype}; give (n, H, W, C) uint8"
             )
@@ -101,6 +111,8 @@ def load_model(run_dir: str | Path, device: str = "cpu") -> TrainedModel:
             "to load_corrected_head"
         )
     weights = Checkpoint.load(run_dir / "checkpoint.safetensors").parts[NET]
+    if backbone := SavedBackbone.find(run_dir):
+        weights = backbone.weights | weights
     values: dict[str, Any] = {
         k: tuple(v) if isinstance(v, list) else v for k, v in config["recipe"].items()
     }
@@ -108,7 +120,12 @@ def load_model(run_dir: str | Path, device: str = "cpu") -> TrainedModel:
     net = build_network(settings.part(NetworkSettings), recipe, len(weights["classifier.weight"]))
     if settings.is_ours:
         options = method_options(settings.model, settings.method_settings)
-        method_class(settings.model).prepare(net, settings.part(TrainingSettings), options)
+        method_class(settings.model).shape(net, settings.part(TrainingSettings), options)
+    if missing := net.extractor_state().keys() - weights.keys():
+        raise InputError(
+            f"{run_dir} lacks the weights {some(sorted(missing))}; restore its {backbone_file.FILE}"
+        )
     net.load_state_dict(weights)
+    net.body_precision = backbone.precision if backbone else "fp32"
     subject = Subject(net.to(device).eval(), "classifier", Preprocess(recipe).to(device))
     return TrainedModel(subject, run_dir, config["class_names"], settings.part(TaskSettings))

@@ -4,11 +4,20 @@ import time
 from typing import Any, Self
 
 from nc_extension.methods.base import Method
+from nc_extension.methods.prediction import Prediction
 from nc_extension.methods.progress import PROGRESS_KEYS, TaskProgress
 from nc_extension.monitor.provenance import Origin
 from nc_extension.monitor.recorder import Recorder
 from nc_extension.monitor.subject import Subject
-from nc_extension.store.checkpoint import METHOD_MEMORY, NET, WITHIN_TASK, Checkpoint
+from nc_extension.nets.cached_body import CachedBody
+from nc_extension.store.backbone_file import SavedBackbone
+from nc_extension.store.checkpoint import (
+    FOR_CLASSIFIER,
+    METHOD_MEMORY,
+    NET,
+    WITHIN_TASK,
+    Checkpoint,
+)
 from nc_extension.store.corrected_file import save_corrected_head
 from nc_extension.store.run_folder import RunFolder
 
@@ -17,12 +26,21 @@ class Trainer:
     """Counts the steps, has them measured, and saves and restores checkpoints."""
 
     def __init__(
-        self, method: Method, folder: RunFolder, origin: Origin, checkpoint_every: float
+        self,
+        method: Method,
+        folder: RunFolder,
+        origin: Origin,
+        checkpoint_every: float,
+        backbone: SavedBackbone | None = None,
     ) -> None:
-        self.method, self._checkpoint_every = method, checkpoint_every
+        """`backbone` is what computed the features, if the method was given cached ones."""
+        self.method, self._checkpoint_every, self._backbone = method, checkpoint_every, backbone
         subject = Subject(
             method.net, "classifier", method.preprocess, lambda: method.buffer.during(self.task)
         )
+        if isinstance(method.net.body, CachedBody):
+            subject.known_layers = method.net.body.layers
+        self._prediction = Prediction(method, method.predictor) if method.predictor else None
         self.recorder = Recorder(subject, method.stream, folder, origin, resumable=True)
         self.progress = TaskProgress(method)
         self._saved_at = time.monotonic()
@@ -45,6 +63,8 @@ class Trainer:
         return self.method.steps_per_task - self.progress.steps_done
 
     def begin_task(self) -> None:
+        if self._prediction:
+            self._prediction.begin_task(self.task)
         self.progress.begin(self.task)
         self.method.begin_task(self.task)
         resumed, self.recorder.resumed = self.recorder.resumed, None
@@ -53,6 +73,8 @@ class Trainer:
             state = resumed.parts[WITHIN_TASK]
             self.method.restore({k: v for k, v in state.items() if k not in PROGRESS_KEYS})
             self.progress.restore(state)
+            if self._prediction:
+                self._prediction.state = resumed.parts.get(FOR_CLASSIFIER, {})
             unlogged = self.recorder.steps - resumed.notes["logged_step"]
             self.recorder.losses = [*self.progress.latest(unlogged)]
 
@@ -61,7 +83,10 @@ class Trainer:
         self.recorder.step(loss, last=not self.steps_left)
         if time.monotonic() - self._saved_at >= self._checkpoint_every:
             state = self.progress.joined_with(self.method.state())
-            self.recorder.save_checkpoint({METHOD_MEMORY: self.method.memory, WITHIN_TASK: state})
+            parts = {METHOD_MEMORY: self.method.memory, WITHIN_TASK: state}
+            if self._prediction:
+                parts[FOR_CLASSIFIER] = self._prediction.state
+            self.recorder.save_checkpoint(parts)
             self._saved_at = time.monotonic()
 
     def end_task(self) -> None:
@@ -70,6 +95,10 @@ class Trainer:
         stored = method.buffer.during(self.task)
         if head := method.end_task(self.task):
             save_corrected_head(head, recorder.folder.path)
+        if self._prediction:
+            self._prediction.end_task(self.task)
+        if self._backbone and self.task == 0:
+            self._backbone.save(recorder.folder.path)
         recorder.end_task(stored, parts={METHOD_MEMORY: method.memory})
         self._saved_at = time.monotonic()
 

@@ -37,6 +37,8 @@ class Progress:
     ) -> None:
         self._settings, self._stream, self._n_tasks = settings, stream, stream.n_tasks
         self._total, self._first_step = (origin.steps_per_task or 0) * stream.n_tasks, first_step
+        self._says_task_ends = origin.steps_per_task is not None
+        self._trains = origin.steps_per_task != 0
         hidden = None if self._total else True  # None: only on a terminal
         self._bar = tqdm(
             total=self._total, initial=first_step, smoothing=0, leave=False, disable=hidden
@@ -87,7 +89,7 @@ class Progress:
             say(f"The probe ran out of iterations, and is recorded so{mend}.")
         if task == self._n_tasks - 1 and results.accuracy["head"]:
             self._remark_on(results)
-        if self._total:
+        if self._says_task_ends:
             scores = [f"{k} {_percent(fmean(v[-1]))}" for k, v in results.accuracy.items() if v]
             say("  ".join([f"Task {task + 1}/{self._n_tasks} done", *scores]))
 
@@ -98,9 +100,10 @@ class Progress:
             counts = [len(train.labels.unique())]
         chance, final = fmean(100 / n for n in counts), fmean(results.accuracy["head"][-1])
         if final <= NEAR_CHANCE * chance < 100:
+            suspect = "learning rate" if self._trains else "backbone"
             say(
                 f"The head ends at {final:.1f}%, and guessing gets {chance:.1f}%. "
-                "If that is not expected, try another learning rate."
+                f"If that is not expected, try another {suspect}."
             )
         if not math.isnan(results.forgetting("probe") or 0):
             tasks = range(self._n_tasks - 1)

@@ -24,7 +24,13 @@ from nc_extension.readouts.pictures import pictures_of
 from nc_extension.readouts.refits import refit_probes
 from nc_extension.readouts.scoring import measure_all
 from nc_extension.readouts.table import chosen
-from nc_extension.store.checkpoint import METHOD_MEMORY, NET, WITHIN_TASK, Checkpoint
+from nc_extension.store.checkpoint import (
+    FOR_CLASSIFIER,
+    METHOD_MEMORY,
+    NET,
+    WITHIN_TASK,
+    Checkpoint,
+)
 from nc_extension.store.results import Results
 from nc_extension.store.run_folder import RunFolder
 
@@ -222,9 +228,11 @@ class Recorder:
     def _resume(self, checkpoint: Checkpoint) -> None:
         notes = checkpoint.notes
         self.steps, self.task = notes["step"], notes["task"]
+        if WITHIN_TASK not in checkpoint.parts:
+            self._ended_at = self.steps
         self.results, self.resumed = Results.from_json(notes["results"]), checkpoint
         self.results.fill_pooled(self.stream.test.tasks.bincount(minlength=self.task).tolist())
-        of_training = (NET, WITHIN_TASK, METHOD_MEMORY)
+        of_training = (NET, WITHIN_TASK, METHOD_MEMORY, FOR_CLASSIFIER)
         self._state = {k: v for k, v in checkpoint.parts.items() if k not in of_training}
         say(f"Resuming {self.folder.path.name} from step {self.steps}.")
         self.folder.open_logs(notes)

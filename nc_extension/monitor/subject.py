@@ -48,6 +48,8 @@ class Subject:
     """The part of `net` whose weights a run saves, and within which layers are named."""
     guard: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Puts back any further state that a forward pass changes."""
+    known_layers: dict[str, nn.Module] | None = None
+    """The modules that give the asked layers' outputs, if `net` does not hold those layers."""
 
     @property
     def backbone(self) -> nn.Module:
@@ -65,6 +67,8 @@ class Subject:
         return next(weights, torch.empty(0)).device
 
     def layers(self, names: tuple[str, ...]) -> dict[str, nn.Module]:
+        if names and self.known_layers is not None:
+            return self.known_layers
         chosen = main_blocks(self.backbone, self.heads) if names == ("auto",) else names
         return {name: find_module(self.backbone, name, "a layer") for name in chosen}
 

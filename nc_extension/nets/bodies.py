@@ -34,7 +34,12 @@ def resnet18(input_shape: tuple[int, int, int]) -> nn.Module:
     )
 
 
-BODIES = {"mlp": mlp, "small-cnn": small_cnn, "resnet18": resnet18}
+def none(input_shape: tuple[int, int, int]) -> nn.Module:
+    """The inputs are the features, as they are in a features file."""
+    return nn.Flatten()
+
+
+BODIES = {"mlp": mlp, "small-cnn": small_cnn, "resnet18": resnet18, "none": none}
 
 
 def batch_norms(body: nn.Module) -> list[nn.Module]:

@@ -72,6 +72,13 @@ def _number_in(variable: str) -> int | None:
     return int(text) or None if text.isdecimal() else None
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the processor has instructions for it. Without them it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
 def fast_kernels(settings: KernelSettings, device: torch.device) -> bool:
     """Off by default on a GPU, where they have never been run."""
     return settings.fast_kernels == "on" or (settings.fast_kernels, device.type) == ("auto", "cpu")

@@ -23,22 +23,53 @@ class Network(nn.Module):
     def __init__(self, body: nn.Module, bottleneck: nn.Module, classifier: nn.Linear) -> None:
         super().__init__()
         self.body, self.bottleneck, self.classifier = body, bottleneck, classifier
+        self.body_precision = "fp32"
+        """A frozen body may run in bf16."""
 
     def features(self, inputs: Tensor) -> Tensor:
-        return self.bottleneck(self.body(inputs))
+        if self.body_precision == "fp32":
+            return self.bottleneck(self.body(inputs))
+        with torch.autocast(inputs.device.type, torch.bfloat16):
+            outputs = self.body(inputs)
+        return self.bottleneck(outputs.float())
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.classifier(self.features(inputs))
 
+    def extractor_state(self) -> dict[str, Tensor]:
+        """Return the weights that the features depend on."""
+        body = self.body.state_dict(prefix="body.")
+        return body | self.bottleneck.state_dict(prefix="bottleneck.")
+
 
 def fit_recipe(recipe: Recipe, settings: NetworkSettings) -> Recipe:
     """A dataset's recipe, with the backbone's own normalisation and input size if it has them."""
+    if not recipe.pixels:
+        _check_takes_features(settings)
+        return recipe
     if settings.backbone.startswith("timm:"):
         config = timm_config(settings.backbone.removeprefix("timm:"))
         recipe = replace(recipe, mean=config.mean, std=config.std, resize=config.input_size[1:])
     if settings.image_size is not None:
         recipe = replace(recipe, resize=(settings.image_size, settings.image_size))
-    return recipe
+    if not settings.normalize:
+        recipe = replace(recipe, mean=(0.0,) * len(recipe.mean), std=(1.0,) * len(recipe.std))
+    if settings.resize_to is not None:
+        if settings.resize_to < (side := max(recipe.input_shape[1:])):
+            raise InputError(
+                f"--resize_to {settings.resize_to} is smaller than the input of {side} pixels that "
+                "is cropped from it; raise it, or lower --image_size"
+            )
+        recipe = replace(recipe, enlarged=(settings.resize_to, settings.resize_to))
+    return replace(recipe, interpolation=settings.interpolation)
+
+
+def _check_takes_features(settings: NetworkSettings) -> None:
+    if settings.backbone not in ("none", "mlp"):
+        raise InputError(
+            f"--backbone {settings.backbone} takes images, and --data_path holds features; "
+            "leave it out, or give mlp"
+        )
 
 
 def build_network(

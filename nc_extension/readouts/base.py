@@ -44,6 +44,12 @@ class Context:
     """What readouts keep from one task to the next. Checkpoints hold it."""
     classifiers: dict[str, nn.Module] = field(default_factory=dict)
     """The user's live copies of the readouts' classifiers, for a readout to bring up to date."""
+    previous: Weights = field(init=False)
+    """The network's weights at the last task's end. A readout that will need this task's puts
+    them into `state["previous"]`, so that checkpoints hold one copy for all readouts."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "previous", self.state.get("previous", {}))
 
 
 @dataclass(frozen=True)

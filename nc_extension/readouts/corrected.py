@@ -8,6 +8,7 @@ from nc_extension.readouts.base import Context, Inputs, Weights
 
 REMEMBERED = ("means", "covariance", "labels", "tasks")
 """What checkpoints hold of the classifier, with its drift error where that is above 0."""
+NOT_KEPT_UP = Undefined("it could not be kept up through an earlier task")
 
 
 def fit(context: Context, inputs: Inputs) -> CorrectedHead | Undefined:
@@ -16,8 +17,8 @@ def fit(context: Context, inputs: Inputs) -> CorrectedHead | Undefined:
     classifier, previous = CorrectedClassifier(rank=0, equal_shares=True).double(), None
     if task > 0:
         if "memory" not in state or state["memory"]["tasks"].max() != task - 1:
-            return Undefined("it could not be kept up through an earlier task")
-        previous = inputs.features_under(state["previous"])
+            return NOT_KEPT_UP
+        previous = inputs.features_under(context.previous)
         _recall(classifier, state["memory"])
     if isinstance(previous, Undefined):
         return previous
@@ -36,7 +37,8 @@ def fit(context: Context, inputs: Inputs) -> CorrectedHead | Undefined:
 
     learned = classifier.state_dict()
     names = (*REMEMBERED, "drift_error") if classifier.drift_error else REMEMBERED
-    state["memory"], state["previous"] = {name: learned[name] for name in names}, inputs.weights()
+    state["memory"] = {name: learned[name] for name in names}
+    state["previous"] = inputs.weights()
     if "corrected" in context.classifiers:
         context.classifiers["corrected"].load_state_dict(learned)
     return classifier.as_head(multi_head=context.scenario == "til")

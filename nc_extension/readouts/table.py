@@ -6,10 +6,16 @@ from functools import partial
 from nc_extension.errors import InputError
 from nc_extension.measure.parts import PARTS
 from nc_extension.measure.table import METRICS, Named
-from nc_extension.readouts import corrected, knn, lda, probes
+from nc_extension.readouts import classifiers, corrected, knn, lda, probes
 from nc_extension.readouts.base import Readout
 
 PROBE = Readout("probe", "probe", probes.fit, ("probed",), "deep_forgetting", iterative=True)
+CLOSED_FORM = {
+    "ncm": "nearest mean",
+    "ridge": "ridge",
+    "ranpac": "random projection",
+    "gaussian": "Gaussian",
+}
 
 # fmt: off
 READOUTS = (
@@ -30,6 +36,11 @@ READOUTS = (
             optional=True),
     Readout("probe_all", "probe on all classes", probes.fit, ("everything",),
             "probe_all_forgetting", optional=True, iterative=True),
+    *(
+        Readout(name, label, partial(classifiers.fit, name), ("inputs",), f"{name}_forgetting",
+                optional=True)
+        for name, label in CLOSED_FORM.items()
+    ),
 )
 # fmt: on
 

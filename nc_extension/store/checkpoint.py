@@ -14,7 +14,7 @@ from nc_extension.errors import InputError
 from nc_extension.files import atomic
 
 FORMAT = 1
-NET, WITHIN_TASK, METHOD_MEMORY = "net", "learner", "method"
+NET, WITHIN_TASK, METHOD_MEMORY, FOR_CLASSIFIER = "net", "learner", "method", "classifier"
 """The parts that belong to training. Every other part of a run's checkpoint is a readout's."""
 
 

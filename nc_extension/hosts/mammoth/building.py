@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from nc_extension.config import OUR_MODELS
 from nc_extension.config.parts import BufferSettings
 from nc_extension.errors import InputError, one_line
 from nc_extension.hosts.mammoth.quirks import quirks
@@ -17,6 +18,11 @@ from nc_extension.monitor.console import say
 def suited(setup: Setup) -> Setup:
     """With grey images in three equal channels, for a model that needs colour."""
     stream, recipe = setup.stream, setup.preprocess.recipe
+    if not recipe.pixels and not setup.settings.is_ours:
+        raise InputError(
+            f"Mammoth's {setup.settings.model} stores its samples as images, and --data_path holds "
+            f"features; choose from {', '.join(OUR_MODELS)}"
+        )
     if not quirks(setup.settings.model).needs_colour or stream.train.store.shape[3] == 3:
         return setup
     say(f"{setup.settings.model} needs colour, so it gets each grey image in three channels.")
@@ -75,6 +81,9 @@ def _size_buffer(args: Namespace, setup: Setup) -> None:
             f"{name} needs a slot for each of {stream.n_outputs} classes, and the buffer has "
             f"{args.buffer_size}; enlarge it"
         )
+    first = settings.first_task_classes
+    if needs.equal_tasks and first and first * stream.n_tasks != len(stream.class_order):
+        raise InputError(f"{name} needs equal tasks; leave out --first_task_classes")
     if needs.equal_tasks and stream.n_outputs % stream.n_tasks:
         raise InputError(
             f"{name} needs equal tasks; give an --n_tasks that divides {stream.n_outputs}"

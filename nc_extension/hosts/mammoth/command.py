@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from nc_extension.config import OUR_BACKBONES, OUR_MODELS, Settings, resolve
 from nc_extension.config.flags import FLAGS, parse_known
-from nc_extension.config.models import published
+from nc_extension.config.models import published, trains
 from nc_extension.config.presets import DATASETS
 from nc_extension.errors import InputError
 from nc_extension.hosts.mammoth.quirks import quirks
@@ -52,7 +53,10 @@ NOT_FOR_ER_NC = (
     *("enable_other_metrics", "eval_epochs", "code_optimization", "O"),
 )
 NOT_FOR_OUR_DATA = ("permute_classes", "custom_class_order", "custom_task_order", "drop_last")
-NOT_FOR_MAMMOTHS_DATA = ("n_tasks", "n_classes", "holdout", "image_size", "augment", "class_order")
+NOT_FOR_MAMMOTHS_DATA = (
+    *("n_tasks", "n_classes", "holdout", "image_size", "augment", "class_order"),
+    *("first_task_classes", "resize_to", "interpolation", "normalize"),
+)
 SWITCHED_OFF = (["0"], ["0.0"], ["no"], ["False"], ["false"])
 
 
@@ -120,9 +124,16 @@ def spell(flags: dict[str, list[str]]) -> list[str]:
     return [word for name, values in flags.items() for word in (f"--{name}", *values)]
 
 
-def read_command(argv: list[str], rehearses: Callable[[str], bool]) -> Request:
-    """`rehearses` tells whether one of Mammoth's models takes a buffer."""
+def read_command(
+    argv: list[str], rehearses: Callable[[str], bool], home: Path | None = None
+) -> Request:
+    """`rehearses` tells whether one of Mammoth's models takes a buffer.
+
+    `home` is the folder that the user stands in, if Mammoth has left it.
+    """
     given, rest = parse_known(argv, PROG)
+    if home and given.get("data_path"):  # the defaults depend on what the file holds
+        given["data_path"] = str(home / Path(given["data_path"]).expanduser())
     flags = group_flags(rest)
     if "" in flags:
         raise InputError(f"{flags[''][0]!r} belongs to no flag; see {PROG} --help")
@@ -166,6 +177,8 @@ def _check(request: Request) -> None:
     settings = request.settings
     if request.checkpoints and not settings.measure:
         raise InputError("--from_checkpoints only measures; leave out --measure off")
+    if request.checkpoints and not trains(settings.model):
+        raise InputError(f"{settings.model} trains nothing; run it without --from_checkpoints")
     refused = {name: f"would make the measurements wrong; {m}" for name, m in UNMEASURABLE.items()}
     refused["fitting_mode"] = "is not supported; give --n_epochs or --n_iters"
     if settings.is_ours:
@@ -181,6 +194,8 @@ def _check(request: Request) -> None:
         raise InputError("--weights is for our backbones and timm's, on an nc-* dataset")
     if request.native:
         fixed = [f"--{name}" for name in NOT_FOR_MAMMOTHS_DATA if name in request.given]
+        if settings.class_order is not None:
+            fixed.append(f"the class order of --preset {settings.preset}")
         if settings.scenario == "dil":
             fixed.append("--scenario dil")
         if "backbone" in request.given and settings.backbone.startswith("timm:"):

@@ -10,6 +10,7 @@ from models.utils.continual_model import ContinualModel
 from torch import Tensor, nn
 
 from nc_extension.errors import raise_on_signals
+from nc_extension.hosts.mammoth.tasks import test_loader
 from nc_extension.methods.trainer import Trainer
 
 STEPS_AT_A_TIME = 100
@@ -30,6 +31,9 @@ class OurModel(ContinualModel):
 
         def paced() -> tuple[_Pacer, Any]:
             train, test = get_data_loaders()
+            if not run.method.TRAINS:  # Mammoth's own evaluation reads the cached features too
+                task = len(dataset.test_loaders) - 1
+                test = dataset.test_loaders[task] = test_loader(run.method, task)
             return _Pacer(train.dataset), test
 
         dataset.get_data_loaders = paced

@@ -141,13 +141,13 @@ class Session:
             args.lr_scheduler = None  # the paper's rate is constant
         vars(sys.modules["utils.training"])["print"] = lambda *_: None  # it marks each epoch's end
         if setup.settings.is_ours:
-            steps = setup.settings.steps_per_task(len(setup.stream.train.of_task(0)))
-            args.fitting_mode, args.n_iters = "iters", steps
             if self._series is None:
                 trainer = setup.trainer(net, self.mammoth).__enter__()
                 self.run = trainer.recorder
-                return OurModel(net, loss, args, dataset, trainer)
-            setup.method(net)  # gives the network the structure that its checkpoints have
+                args.fitting_mode, args.n_iters = "iters", trainer.method.steps_per_task
+                return OurModel(trainer.method.net, loss, args, dataset, trainer)
+            steps = setup.method(net).steps_per_task  # it also gives the network its structure
+            args.fitting_mode, args.n_iters = "iters", steps
             model = CheckpointedModel(net, loss, args, None, dataset=dataset)
         else:
             construct = partial(get_model, args, net, loss, transform, dataset)

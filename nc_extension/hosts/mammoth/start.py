@@ -45,7 +45,7 @@ def start(mammoth: Path) -> None:
         from nc_extension.hosts.mammoth.session import Session, log_from
 
         log_from(logging.CRITICAL)  # start-up warns about every model whose packages are absent
-        request = command.read_command(argv, rehearses)
+        request = command.read_command(argv, rehearses, home)
         request = replace(request, settings=_anchored(request.settings, home))
         Session(request, mammoth, home).install()
 
@@ -58,7 +58,6 @@ def _anchored(settings: Settings, home: Path) -> Settings:
     return replace(
         settings,
         data_root=absolute(settings.data_root or os.environ.get("NC_DATA_ROOT") or "data"),
-        data_path=absolute(settings.data_path),
         run_dir=absolute(settings.run_dir),
         weights=str(absolute(settings.weights)) if is_file else settings.weights,
     )

@@ -17,9 +17,11 @@ from nc_extension import seeds
 from nc_extension.errors import InputError
 from nc_extension.hosts.setup import Setup
 from nc_extension.inputs.stream import Split
+from nc_extension.methods.base import Method
 
 ToInputs = Callable[[Tensor], Tensor]
 """From (n, H, W, C) pixels in 0..255 to the network's input."""
+FEATURES_AT_A_TIME = 1024
 
 
 def dataset_class(setup: Setup) -> type:
@@ -75,6 +77,12 @@ def dataset_class(setup: Setup) -> type:
             return stream.class_names
 
     return Tasks
+
+
+def test_loader(method: Method, task: int) -> "Loader":
+    """Give a task's test data as the method's own network takes it."""
+    plain = BatchTransform(lambda rows: method.preprocess(rows.to(method.device)))
+    return Loader(TaskData(method.stream.test, task, plain), FEATURES_AT_A_TIME, None)
 
 
 def _to_inputs(setup: Setup, rng: np.random.Generator | None) -> ToInputs:

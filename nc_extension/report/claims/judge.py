@@ -57,6 +57,8 @@ def judge(study: Study) -> Findings:
 def _findings(claim: Claim, study: Study) -> list[Finding]:
     findings = []
     for group in study.groups:
+        if group["classifier"]:  # the paper's claims are about a head that is trained
+            continue
         wanted = claim.needs(study, group)
         groups = [found for found in wanted if found is not None]
         if groups and len(groups) == len(wanted) and (effect := paired(claim.effect, *groups)).n:

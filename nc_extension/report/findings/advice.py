@@ -199,7 +199,8 @@ def _unknown_damage(found: Evidence) -> str:
 def _corrected_head(found: Evidence) -> str:
     """Say what the corrected head gained, or how to run it."""
     group, gain = found.group, found.corrected_gain
-    if group["model"] in OUR_MODELS and method_class(group["model"]).CLASSIFIER == "corrected":
+    its_own = method_class(group["model"]).CLASSIFIER if group["model"] in OUR_MODELS else "head"
+    if (group["classifier"] or its_own) == "corrected":
         return "This method predicts by the corrected head already."
     if not math.isnan(gain):
         return f"The corrected head {'gained' if gain >= 0 else 'lost'} {number(abs(gain))} here."

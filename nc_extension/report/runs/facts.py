@@ -35,6 +35,8 @@ _IDLE = settings_with(identity=False)
 _PHRASES = {
     "n_classes": "{} classes",
     "n_tasks": "{} tasks",
+    "first_task_classes": "{} classes first",
+    "classifier": "{} classifier",
     "holdout": "{}% held out",
     "probe": "{} probe",
     "probe_classes": "probe on {} classes",
@@ -51,7 +53,12 @@ _PHRASES = {
     "buffer_percent": "buffer {}%",
     "buffer_size": "buffer of {}",
 }
-_ABSENT = {"bottleneck_dim": "no bottleneck", "n_classes": "all classes", "holdout": "test set"}
+_ABSENT = {
+    "bottleneck_dim": "no bottleneck",
+    "n_classes": "all classes",
+    "holdout": "test set",
+    "first_task_classes": "equal tasks",
+}
 
 
 def facts_of(run: RunRecord) -> Facts:

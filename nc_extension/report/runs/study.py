@@ -175,7 +175,7 @@ def _variants(groups: list[Group]) -> Iterator[tuple[Any, str, list[Group]]]:
 
 def _is_named(key: str, recipe: Facts, recipes: list[Facts]) -> bool:
     """Whether a variant's name needs this setting, in which the model's variants differ."""
-    if is_methods_own(key):  # a variant that lacks it has the default
+    if is_methods_own(key) or key == "classifier":  # a variant that lacks it has the default
         return key in recipe
     n_alike = sum(other.get(key) == recipe.get(key) for other in recipes)
     return (key.startswith(TAG) and key in recipe) or 2 * n_alike <= len(recipes)

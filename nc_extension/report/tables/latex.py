@@ -74,7 +74,7 @@ def _whole_file(body: str, packages: str, most_rows: int) -> str:
 def _paper_table(table: PaperTable) -> str:
     names = ["Method", "Buffer"] if table.shows_buffer else ["Method"]
     lines = [_row([*names, "Seeds", *map(escape, HEADINGS.values())])]
-    for block in table.blocks:
+    for block in table.sections:
         lines += [r"\midrule", *(_paper_row(table, entry) for entry in block)]
     tabular = _tabular("l" * len(names) + "r" * (1 + len(HEADINGS)), lines)
     label = "-".join(re.findall("[a-z0-9]+", f"{table.benchmark} {table.scenario}".lower()))
@@ -86,7 +86,7 @@ def _paper_table(table: PaperTable) -> str:
 def _paper_row(table: PaperTable, entry: Entry) -> str:
     cells = [escape(entry.name)]
     if table.shows_buffer:
-        cells.append(escape(entry.group.buffer.label))
+        cells.append(escape(entry.buffer))
     cells.append(str(len(entry.group.trials)))
     for column in HEADINGS:
         mean, rest = map(escape, entry.texts(column))

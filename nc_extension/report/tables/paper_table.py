@@ -5,28 +5,37 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from nc_extension.readouts.table import FORGETTING
+from nc_extension.readouts.table import CLOSED_FORM, FORGETTING
 from nc_extension.report.runs.groups import Group, split
 from nc_extension.report.runs.intervals import Estimate
 from nc_extension.report.runs.study import Study
+from nc_extension.report.tables.joint import joint_bounds
 
 HEADINGS = {"last": "Last ↑", "avg": "Avg ↑", "forgetting": "Forgetting ↓"}
-NOT_RECORDED = "not recorded"
+NOT_RECORDED, NOT_APPLICABLE = "not recorded", "n/a"
+CLASSIFIERS = {"corrected": "corrected head"} | CLOSED_FORM
+"""The readouts that see no more than the method does, and so could take its head's place."""
 
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """One method at one buffer size, predicting by its own head or by the corrected one."""
+    """One method at one buffer size, predicting by its own head or by a further classifier."""
 
     group: Group
     name: str
     values: dict[str, Estimate]
     """By column. A run that an earlier release stored has no Last and no Avg."""
+    is_bound: bool = False
+    """A joint upper bound has a Last alone, and competes with nothing."""
+
+    @property
+    def buffer(self) -> str:
+        return NOT_APPLICABLE if self.is_bound else self.group.buffer.label
 
     def texts(self, column: str) -> tuple[str, str]:
         """Return a cell as its mean and what follows it, since only the mean may be bold."""
         if column not in self.values:
-            return NOT_RECORDED, ""
+            return NOT_APPLICABLE if self.is_bound else NOT_RECORDED, ""
         value = self.values[column]
         mean, sign, margin = str(value).partition(" ± ")
         fewer_seeds = f" (n = {value.n})" if 0 < value.n < len(self.group.trials) else ""
@@ -42,9 +51,16 @@ class PaperTable:
     @property
     def blocks(self) -> list[list[Entry]]:
         """The entries that compete: those of one buffer size, or all if no two share a size."""
-        by_buffer = list(split(self.entries, lambda entry: entry.group.buffer).values())
+        rivals = [entry for entry in self.entries if not entry.is_bound]
+        by_buffer = list(split(rivals, lambda entry: entry.group.buffer).values())
         is_shared = any(len({entry.group for entry in block}) > 1 for block in by_buffer)
-        return by_buffer if is_shared else [self.entries]
+        return by_buffer if is_shared else [rivals]
+
+    @property
+    def sections(self) -> list[list[Entry]]:
+        """The blocks, and under them the joint upper bounds."""
+        bounds = [entry for entry in self.entries if entry.is_bound]
+        return [*self.blocks, bounds] if bounds else self.blocks
 
     @property
     def shows_buffer(self) -> bool:
@@ -61,13 +77,20 @@ class PaperTable:
         ]
         has_interval = any(len(entry.group.trials) > 1 for entry in self.entries)
         sentences[-1] += " ± half the width of Student's 95% interval." if has_interval else "."
-        if len(self.entries) > 1:
+        if sum(map(len, self.blocks)) > 1:
             where = " at each buffer size" if len(self.blocks) > 1 else ""
             sentences.append(f"The best mean{where} is in bold.")
+        if any(entry.is_bound for entry in self.entries):
+            sentences.append(
+                "A joint row learns all tasks at once. It is the usual upper bound, but another "
+                "kind of classifier may pass it."
+            )
         return " ".join(sentences)
 
     def is_best(self, entry: Entry, column: str) -> bool:
         """Means that are printed alike are both the best. An entry with no rival is not."""
+        if entry.is_bound:
+            return False
         block = next(block for block in self.blocks if entry in block)
         if any(column not in rival.values for rival in block):  # that rival may be the best
             return False
@@ -86,17 +109,21 @@ def _score(entry: Entry, column: str) -> float | None:
 
 def paper_tables(study: Study) -> list[PaperTable]:
     """Make one table for each benchmark and scenario."""
-    return [
-        PaperTable(title, scenario, [entry for g in members for entry in _entries(study, g)])
-        for title, groups in study.benchmarks.items()
-        for scenario, members in split(groups, lambda group: group.scenario).items()
-    ]
+    tables = []
+    for title, groups in study.benchmarks.items():
+        for scenario, members in split(groups, lambda group: group.scenario).items():
+            entries = [entry for group in members for entry in _entries(study, group)]
+            for name, group, metric in joint_bounds(study, members):
+                entries.append(Entry(group, name, {"last": group.final(metric)}, is_bound=True))
+            tables.append(PaperTable(title, scenario, entries))
+    return tables
 
 
 def _entries(study: Study, group: Group) -> Iterator[Entry]:
     names = {"head": study.method(group).name}
-    if group.has("corrected_accuracy"):
-        names["corrected"] = f"{names['head']} + corrected head"
+    for readout, label in CLASSIFIERS.items():
+        if group.has(f"{readout}_accuracy"):
+            names[readout] = f"{names['head']} + {label}"
     for readout, name in names.items():
         metrics = {
             "last": f"{readout}_pooled_accuracy",
@@ -113,7 +140,7 @@ def as_frame(tables: list[PaperTable]) -> pd.DataFrame:
     for table in tables:
         for entry in table.entries:
             row: dict[str, object] = {"benchmark": table.benchmark, "scenario": table.scenario}
-            row |= {"method": entry.name, "buffer": entry.group.buffer.label}
+            row |= {"method": entry.name, "buffer": entry.buffer}
             row["n_seeds"] = len(entry.group.trials)
             for column in HEADINGS:
                 value = entry.values.get(column, Estimate.of([]))

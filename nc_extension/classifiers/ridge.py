@@ -1,0 +1,152 @@
+"""RanPAC's two classifiers: ridge regression on the features, or on a random expansion of them."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from nc_extension.classifiers.base import check_count
+from nc_extension.classifiers.closed_form import ClosedFormClassifier, grown
+from nc_extension.classifiers.drift import Drift
+from nc_extension.classifiers.ridge_regression import (
+    gram_matrix,
+    held_out_errors,
+    ridge_weights,
+    usable_penalties,
+)
+from nc_extension.classifiers.task_samples import checked_features
+from nc_extension.errors import InputError
+
+FITTED_SHARE = 0.8
+
+
+class RidgeClassifier(ClosedFormClassifier):
+    """Ridge regression onto one-hot labels, with no bias, as in RanPAC (McDonnell et al., 2023).
+
+    It sums G = FᵀF and C = FᵀY over the tasks, and solves (G + λI) W = C. After each task, λ is
+    the power of ten from 1e-8 to 1e8 with the least squared error on a random 20% of that task,
+    when fitted to its other 80%. `penalty` holds the latest λ.
+
+    >>> classifier = RidgeClassifier(2)
+    >>> classifier.update(torch.tensor([[1.0, 0.0]]).repeat(5, 1), torch.tensor([0] * 5))
+    >>> classifier.update(torch.tensor([[1.0, 1.0]]).repeat(5, 1), torch.tensor([1] * 5))
+    >>> classifier(torch.tensor([[3.0, 1.0]])).round(decimals=3)
+    tensor([[2., 1.]])
+    """
+
+    WIDTH_FROM = "weight"
+
+    gram: Tensor  # (width, width), G
+    sums: Tensor  # (L, width), the transpose of C
+    weight: Tensor  # (L, width)
+    penalty: Tensor  # ()
+
+    def __init__(self, n_features: int | None = None) -> None:
+        """Without `n_features`, the first update or the loaded state decides the width."""
+        super().__init__(n_features)
+        shapes = {"gram": (0, 0), "sums": (0, 0), "weight": (0, n_features or 0), "penalty": ()}
+        for name, shape in shapes.items():
+            self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
+
+    def linear_rows(self) -> tuple[Tensor, Tensor] | None:
+        return self.classes, F.pad(self.weight, (0, 1))
+
+    def _learn(
+        self, features: Tensor, rows: Tensor, earlier_counts: Tensor, generator: torch.Generator
+    ) -> None:
+        order = torch.randperm(len(rows), generator=generator)
+        features = features[order.to(features.device)]
+        self._start(features.shape[1], generator)
+        inputs = self._expand(features.to(torch.promote_types(self.gram.dtype, torch.float32)))
+        targets = F.one_hot(rows[order], len(earlier_counts)).to(inputs)
+
+        gram, sums = gram_matrix(inputs), targets.T @ inputs
+        if self.n_labels:
+            gram += self.gram.to(gram)
+            sums += grown(self.sums.to(sums), len(sums))
+        if not gram.diagonal().sum().isfinite():
+            raise InputError("the sum of the features' squares overflows; scale them down")
+
+        penalties, n_fit = usable_penalties(gram), int(FITTED_SHARE * len(inputs))
+        errors = held_out_errors(inputs, targets[:, rows.unique()], n_fit, penalties)
+        del inputs
+        weight, penalty = ridge_weights(gram, sums.T, penalties[int(errors.argmin())])
+        self._store(gram=gram, sums=sums, weight=weight.T.contiguous())
+        self._store(penalty=torch.tensor(penalty, dtype=torch.float64))
+
+    def _follow_drift(self, old: Tensor, new: Tensor, is_stored: Tensor) -> None:
+        """G and C follow from the class means and the overall covariance, which can be moved."""
+        drift, counts = Drift.fit(old, new, is_stored), self.counts.cpu()[:, None]
+        sums, n = self.sums.cpu().double(), int(counts.sum())
+        mean = sums.sum(0) / n
+        covariance = self.gram.cpu().double() / n - torch.outer(mean, mean)
+        mean, covariance = drift.apply(mean), drift.apply_to_covariance(covariance)
+        self._store(
+            gram=n * (covariance + torch.outer(mean, mean)),
+            sums=counts * drift.apply(sums / counts),
+        )
+
+    def _scores(self, features: Tensor) -> Tensor:
+        return F.linear(self._expand(features), self.weight.to(features.dtype).to(features.device))
+
+    def _start(self, n_features: int, generator: torch.Generator) -> None:
+        """Draw whatever `_expand` needs, if that has not been done."""
+
+    def _expand(self, features: Tensor) -> Tensor:
+        """Return what the regression is fitted to."""
+        return features
+
+
+class RandomProjectionClassifier(RidgeClassifier):
+    """`RidgeClassifier` on ReLU(F R), with R a fixed standard normal matrix. This is RanPAC's head.
+
+    Its sums are in float32, as RanPAC's are, and G takes 400 MB at the default width.
+
+    >>> corners = torch.tensor([[1.0, 1.0], [-1.0, -1.0], [1.0, -1.0], [-1.0, 1.0]])
+    >>> classifier = RandomProjectionClassifier(2, n_random=50)
+    >>> classifier.update(corners.repeat(5, 1), torch.tensor([0, 0, 1, 1]).repeat(5))
+    >>> classifier(corners).argmax(1).tolist()  # no straight line separates these
+    [0, 0, 1, 1]
+    """
+
+    WIDTH_FROM = "projection"
+
+    projection: Tensor  # (n_random, d), the transpose of R
+    offset: Tensor  # (n_random,), which is 0 unless the features have drifted
+
+    def __init__(
+        self,
+        n_features: int | None = None,
+        n_random: int = 10_000,
+        *,
+        projection: Tensor | None = None,
+    ) -> None:
+        """The first update draws R with `n_random` columns, unless it is given as `projection`."""
+        super().__init__(n_features)
+        check_count(n_random, "n_random", least=1)
+        self._n_random = n_random
+        rows = torch.zeros(0, n_features or 0)
+        if projection is not None:
+            rows = checked_features(projection, "projection", None).T.contiguous()
+            if n_features not in (None, rows.shape[1]):
+                shape = tuple(projection.shape)
+                raise InputError(f"projection has shape {shape}; give ({n_features}, n_random)")
+        self.register_buffer("projection", rows)
+        self.register_buffer("offset", torch.zeros(len(rows)))
+        self.float()
+
+    def linear_rows(self) -> None:
+        return None
+
+    def _follow_drift(self, old: Tensor, new: Tensor, is_stored: Tensor) -> None:
+        """Sums of ReLUs can't be moved, so the projection is made to undo the drift."""
+        back, projection = Drift.fit(new, old, is_stored), self.projection.cpu().double()
+        offset = self.offset.cpu() + projection @ back.offset
+        self._store(projection=projection @ back.matrix.T, offset=offset)
+
+    def _start(self, n_features: int, generator: torch.Generator) -> None:
+        if not len(self.projection):
+            drawn = torch.randn(self._n_random, n_features, generator=generator)
+            self._store(projection=drawn, offset=torch.zeros(self._n_random))
+
+    def _expand(self, features: Tensor) -> Tensor:
+        return F.linear(features, self.projection.to(features), self.offset.to(features)).relu_()

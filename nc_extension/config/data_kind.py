@@ -1,0 +1,24 @@
+"""Telling a features file from an .npz of images, which decides the default backbone."""
+
+import re
+import zipfile
+from pathlib import Path
+
+IMAGE_WORDS = "x|images?|imgs?|data|inputs?"
+"""What an .npz calls its images, as in x_train or test_images."""
+
+
+def holds_features(path: Path) -> bool:
+    """Judge by the suffix and the keys' names. Reading the file says what is wrong with it."""
+    if not path.is_file():
+        return False
+    if path.suffix.lower() in (".pt", ".pth", ".safetensors"):
+        return True
+    try:
+        with zipfile.ZipFile(path) as archive:
+            keys = [name.removesuffix(".npy").lower() for name in archive.namelist()]
+    except zipfile.BadZipFile:
+        return False
+    images = re.compile(f"({IMAGE_WORDS})[-_ ]?train(ing)?|train(ing)?[-_ ]?({IMAGE_WORDS})")
+    names_features = any(re.search("feat|embed", key) for key in keys)
+    return names_features and not any(map(images.fullmatch, keys))

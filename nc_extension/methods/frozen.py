@@ -1,0 +1,17 @@
+"""`frozen`: the backbone is never trained, and only a classifier learns from its features."""
+
+from nc_extension.methods.base import Method
+
+
+class NoTraining(Method):
+    """It takes no steps. The trainer updates its classifier, as it does for any method."""
+
+    NAME = "frozen"
+    CLASSIFIER = "ncm"
+    TRAINS = False
+
+    def begin_task(self, task: int) -> None:
+        """There is nothing to get ready."""
+
+    def step(self, index: int) -> float:
+        raise IndexError("a frozen backbone takes no steps")
