@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from threadpoolctl import threadpool_limits
 
-from benchmarks import Clock, classifier, monitor, probe, run, scaling, steps, synthetic
+from benchmarks import Clock, classifier, monitor, probe, ranpac, run, scaling, steps, synthetic
 from nc_extension.nets.device import available_cores, choose_device
 
-SECTIONS = ("mlp", "resnet18", "probe", "monitor", "scaling", "classifier", "run")
+SECTIONS = ("mlp", "resnet18", "probe", "monitor", "scaling", "classifier", "ranpac", "run")
 
 
 def main() -> None:
@@ -52,6 +52,7 @@ def main() -> None:
             "monitor": lambda: monitor.compare(root, clock, rounds),
             "scaling": lambda: scaling.compare(clock),
             "classifier": lambda: classifier.compare(clock),
+            "ranpac": lambda: ranpac.compare(clock),
             "run": lambda: run.compare(
                 preset, options.data_root or root, clock, shortened=not options.whole
             ),

@@ -226,3 +226,11 @@ def test_bad_input_is_refused_and_loses_nothing(kind):
         with pytest.raises(InputError, match=cause):
             classifier.update(*arguments)
     assert torch.equal(classifier(torch.eye(2)), before)
+
+
+def test_far_fewer_samples_than_random_features_in_float32():
+    """G is then singular, and a λ below its rounding would give noise."""
+    tasks, x = problem(n=4, spread=3)
+    exact = learn(nc.RandomProjectionClassifier(n_random=800).double(), tasks)(torch.tensor(x))
+    rounded = learn(nc.RandomProjectionClassifier(n_random=800), tasks)(torch.tensor(x))
+    assert (rounded.argmax(1) == exact.argmax(1)).double().mean() > 0.98

@@ -80,3 +80,12 @@ def test_under_mammoth(launch, tmp_path, model, scenario):
     assert result.status == 0, result.out
     assert config(tmp_path / "run")["device"] == "cuda:0"
     assert learned(tmp_path / "run")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_frozen_run_agrees_with_the_cpu(tmp_path, precision):
+    options = {"model": "frozen", "classifier": "ranpac", "readouts": "ncm,ridge,gaussian"}
+    options |= {"n_classes": 4, "n_tasks": 2}
+    cpu = run(tmp_path / "cpu", data_root="cpu-data", **options)
+    gpu = run(tmp_path / "gpu", device="cuda", precision=precision, **options)
+    assert final(gpu) == pytest.approx(final(cpu), abs=2)

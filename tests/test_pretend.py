@@ -11,6 +11,7 @@ from pretend import DeviceError, Pretend, is_on_device
 from torch import nn
 
 import nc_extension as nc
+from nc_extension.classifiers.table import CLASSIFIERS
 from nc_extension.hosts.setup import Setup
 from nc_extension.methods.er_nc import ErNc
 from nc_extension.metrics import snr as snr_of
@@ -247,3 +248,22 @@ def test_under_mammoth(launch, tmp_path, model, scenario):
         assert result.status == 0, result.out
     assert config(tmp_path / "cuda")["device"] == "cuda:0"
     assert_alike(tmp_path / "cuda", tmp_path / "cpu")
+
+
+@pytest.mark.parametrize(
+    ("kind", "model", "classifier"),
+    [("cuda", "frozen", "ranpac"), ("cuda", "er_nc", "gaussian"), ("mps", "frozen", "ridge")],
+)
+def test_the_closed_form_classifiers_give_the_cpus_numbers(
+    tmp_path, monkeypatch, kind, model, classifier
+):
+    monkeypatch.setitem(CLASSIFIERS, "ranpac", lambda: nc.RandomProjectionClassifier(n_random=40))
+    options = SHORT | {"model": model, "classifier": classifier, "scenario": "til"}
+    options |= {"readouts": "ncm,ridge,ranpac,gaussian"}
+    images, tasks = torch.arange(256).byte().view(4, 8, 8, 1), torch.tensor([0, 0, 1, 1])
+    with Pretend(kind):
+        there = run(tmp_path / "there", device=kind, data_root="there's", **options)
+        predicted = nc.load_model(there, kind).predict(images.to(kind), tasks.to(kind))
+    here = run(tmp_path / "here", **options)
+    assert_alike(there, here)
+    assert torch.equal(predicted, nc.load_model(here).predict(images, tasks))

@@ -1,9 +1,16 @@
 """The class orders, task sizes and resizing that published results use."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from helpers import config, noise, quick, run, summary, write_cifar100
+from helpers import ROOT, config, noise, quick, run, summary, write_cifar100
+from made_up import write_run
 from PIL import Image
 from pytest import approx
 from torchvision import transforms
@@ -94,3 +101,36 @@ def test_the_presets_give_the_pixels_that_pillow_gives(cifar, preset, side):
 def test_an_input_cannot_be_cropped_from_a_smaller_image():
     with pytest.raises(InputError, match="--resize_to 4 is smaller than the input of 8 pixels"):
         Setup.load(quick(resize_to=4))
+
+
+def test_only_runs_of_a_protocol_stand_beside_its_published_values(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("nc_extension.report.build._draw", lambda *_: [])
+
+    def write(name, preset, sizes, values, **more):
+        more |= {"preset": preset, "n_tasks": len(sizes), "n_classes": sum(sizes)}
+        write_run(tmp_path / name, values, config={"classes_per_task": sizes}, **more)
+
+    two_points = {"head_pooled_accuracy": [97.0, 95.5]}
+    write("begun", "cifar100-simplecil", [5, 5], two_points)
+    write("held out", "cifar100-simplecil", [5, 5], two_points, holdout=10)
+    write("normalised", "cifar100-simplecil", [5, 5], two_points, normalize=True)
+    write("other classifier", "cifar100-simplecil", [5, 5], two_points, classifier="ridge")
+    write("other tasks", "cifar100-simplecil", [10, 10], two_points)
+    finals = {"head_pooled_accuracy": 88.0, "ridge_pooled_accuracy": 87.25}
+    write("whole", "cifar100-ranpac", [10] * 10, finals)
+    result = cli("report", ".")
+    table = pd.read_csv("report/published.csv")
+    assert table.classifier.tolist() == ["ncm", "ncm", "ridge", "ranpac"]
+    assert table.classes.tolist() == [5, 10, 100, 100]
+    assert table.difference.tolist() == approx([-0.8, 0.5, 0.25, -1])
+    assert "87.25" in result.out and "87.25" in (tmp_path / "report/index.html").read_text()
+
+
+@pytest.mark.parametrize(("tasks", "status", "n_runs"), [("", 0, 2), ("4", 0, 2), ("21", 2, 0)])
+def test_the_script_runs_both_presets(tasks, status, n_runs):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "SIMPLECIL_TASKS": tasks}
+    command = [ROOT / "sweeps/published.sh", "--dry_run"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    names = {line for line in result.stdout.splitlines() if "frozen-cifar100" in line}
+    assert (result.returncode, len(names)) == (status, n_runs)

@@ -18,6 +18,8 @@ from helpers import (
 from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from nc_extension import RandomProjectionClassifier
+from nc_extension.classifiers.table import CLASSIFIERS
 from nc_extension.hosts.setup import Setup
 from nc_extension.monitor import console
 from nc_extension.readouts.table import FORGETTING, NAMES
@@ -89,10 +91,14 @@ def test_what_is_logged_and_when(tmp_path):
     }
 
 
-def test_the_tables_name_what_is_logged_and_what_the_reference_page_describes(tmp_path):
+def test_the_tables_name_what_is_logged_and_what_the_reference_page_describes(
+    tmp_path, monkeypatch
+):
     lines = (ROOT / "docs" / "metrics.md").read_text().splitlines()
     first_cells = " ".join(line.split("|")[1] for line in lines if line.startswith("| `"))
-    options = {"scenario": "til", "n_tasks": 2, "readouts": "corrected,knn,probe_all"}
+    monkeypatch.setitem(CLASSIFIERS, "ranpac", lambda: RandomProjectionClassifier(n_random=40))
+    readouts = "corrected,knn,probe_all,ncm,ridge,ranpac,gaussian"
+    options = {"scenario": "til", "n_tasks": 2, "readouts": readouts}
     logged = set(metrics(run(tmp_path / "run", **options)).metric)
     for name in re.findall(r"`<readout>(\w+)`", first_cells):
         first_cells += " ".join(f"`{readout}{name}`" for readout in FORGETTING)

@@ -20,8 +20,12 @@ def gram_matrix(rows: Tensor) -> Tensor:
 
 
 def usable_penalties(gram: Tensor) -> list[float]:
-    """Leave out any λ that is lost in the rounding of G, where solving would give noise."""
-    rounding = torch.finfo(gram.dtype).eps * float(gram.diagonal().double().sum())
+    """Leave out any λ that is lost in the rounding of G, where solving would give noise.
+
+    Independent errors of size e in a width × width matrix move its eigenvalues by 2 e √width.
+    """
+    entry_error = 2 * torch.finfo(gram.dtype).eps * float(gram.diagonal().double().mean())
+    rounding = 2 * entry_error * len(gram) ** 0.5
     return [penalty for penalty in PENALTIES if penalty >= rounding] or [rounding]
 
 

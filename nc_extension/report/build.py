@@ -19,6 +19,7 @@ from nc_extension.report.runs.baseline import Pair, against_baseline
 from nc_extension.report.runs.groups import split
 from nc_extension.report.runs.study import Study
 from nc_extension.report.tables import final_values, latex, paper_table
+from nc_extension.report.tables.published import published_table
 
 INTERVALS = "Means over seeds, ± half the width of Student's 95% interval."
 
@@ -47,6 +48,7 @@ def build_report(folder: Path, baseline: Sequence[str] = ()) -> str:
             *caveats.unconverged(study),
             *caveats.outdated_corrections(study),
         ],
+        published=published_table(study),
     )
     out = folder / "report"
     try:
@@ -64,7 +66,8 @@ def build_report(folder: Path, baseline: Sequence[str] = ()) -> str:
 
 def _remove_old(out: Path) -> None:
     """The figures that the last page names, and no file of the user's."""
-    (out / "differences.csv").unlink(missing_ok=True)
+    for name in ("differences.csv", "published.csv"):
+        (out / name).unlink(missing_ok=True)
     if (out / "index.html").exists():
         old = (out / "index.html").read_text(encoding="utf-8", errors="replace")
         for name in re.findall(r"<figcaption>([\w-]+)\.png", old):
@@ -109,12 +112,17 @@ def _tables(content: rendering.Content, pairs: list[Pair]) -> dict[str, str]:
     }
     if pairs:
         files["differences.csv"] = final_values.as_csv(final_values.full_differences(study, pairs))
+    if not content.published.empty:
+        files["published.csv"] = final_values.as_csv(content.published)
     return files
 
 
 def _terminal(content: rendering.Content, out: Path) -> str:
     blocks = [_plain(title, table) for title, table in content.tables.items()]
     blocks += [f"Less the baseline:\n{_plain(*each)}" for each in content.differences.items()]
+    if not content.published.empty:
+        table = content.published.to_string(index=False, float_format="{:z.2f}".format)
+        blocks.append(f"Pooled accuracy beside the published values:\n{table}")
     diagnoses = [
         f"{content.study.method(group).name} {sentence}\n  {advise(group).text}"
         for group, sentence in content.losses

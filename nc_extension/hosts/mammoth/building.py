@@ -43,7 +43,7 @@ def build_model(
         args.n_epochs = math.ceil(settings.n_iters / math.ceil(size / settings.batch_size))
     asked = args.n_epochs
     try:
-        model = construct()
+        model = _construct(construct, dataset, settings.model)
     except Exception as error:  # a model states its needs by failing in its constructor
         raise InputError(
             f"Mammoth can't build {args.model} on this dataset and backbone "
@@ -67,6 +67,16 @@ def build_model(
     if hasattr(dataset, "serve"):
         dataset.serve(model)
     return model, settings.steps_per_task(size)
+
+
+def _construct(construct: Callable[[], Any], dataset: Any, name: str) -> Any:
+    sizes = dataset.N_CLASSES_PER_TASK
+    if isinstance(sizes, int) or not quirks(name).built_for_equal_tasks:
+        return construct()
+    dataset.N_CLASSES_PER_TASK = max(sizes)
+    model = construct()
+    dataset.N_CLASSES_PER_TASK = model.cpt = sizes
+    return model
 
 
 def _size_buffer(args: Namespace, setup: Setup) -> None:

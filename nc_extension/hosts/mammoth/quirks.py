@@ -11,6 +11,8 @@ class Quirks:
     """It ignores --optim_wd, and adds this flag's value times ‖θ‖² to its loss."""
     slot_per_class: bool = False
     equal_tasks: bool = False
+    built_for_equal_tasks: bool = False
+    """Only its constructor needs one task size, for an array that it never uses."""
     needs_colour: bool = False
     """Its own augmentation takes three channels."""
     fills_at_end: bool = False
@@ -22,15 +24,20 @@ class Quirks:
 
 
 _OFFLINE = Quirks(fills_at_end=True)
-_EXEMPLARS = replace(_OFFLINE, slot_per_class=True, equal_tasks=True)
+_EXEMPLARS = replace(_OFFLINE, slot_per_class=True)
 
 QUIRKS = {
-    **dict.fromkeys(("agem", "bic", "fdr", "gem", "rpc"), _OFFLINE),
-    **dict.fromkeys(("icarl_casper", "icarl_cscct", "icarl_lider", "lucir"), _EXEMPLARS),
-    **dict.fromkeys(("sgd", "lwf", "lwf_mc", "ewc_on", "si"), Quirks(keeps_no_samples=True)),
-    "xder": Quirks(needs_colour=True),
+    **dict.fromkeys(("agem", "fdr", "gem"), _OFFLINE),
+    **dict.fromkeys(("bic", "rpc"), replace(_OFFLINE, equal_tasks=True)),
+    **dict.fromkeys(("hal", "xder_ce"), Quirks(equal_tasks=True)),
+    **dict.fromkeys(("icarl_casper", "icarl_cscct", "icarl_lider"), _EXEMPLARS),
+    **dict.fromkeys(("sgd", "lwf", "ewc_on", "si"), Quirks(keeps_no_samples=True)),
+    "lucir": replace(_EXEMPLARS, equal_tasks=True),
+    "lwf_mc": Quirks(keeps_no_samples=True, equal_tasks=True),
+    "xder": Quirks(needs_colour=True, equal_tasks=True),
     "icarl": replace(
         _EXEMPLARS,
+        built_for_equal_tasks=True,
         no_dil="its exemplars and distillation assume new classes in each task",
         decay_flag="opt_wd",
         replays_from="buffer",

@@ -1,7 +1,7 @@
 """The report as one HTML page that needs no other file. page.html is its template."""
 
 from base64 import b64encode
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pandas as pd
@@ -35,6 +35,7 @@ class Content:
     differences: dict[str, pd.DataFrame]
     findings: Findings
     notes: list[str]
+    published: pd.DataFrame = field(default_factory=pd.DataFrame)
 
 
 @dataclass(frozen=True)
