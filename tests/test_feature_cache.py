@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import noise, quick, run, same_run, summary
+from helpers import config, noise, quick, run, same_run, summary
 from pytest import approx
 
 import nc_extension as nc
@@ -13,7 +13,6 @@ from nc_extension.data import feature_cache
 from nc_extension.hosts import extraction
 from nc_extension.hosts.setup import Setup
 from nc_extension.monitor.recorder import Recorder
-from nc_extension.store.backbone_file import SavedBackbone
 
 OWN = {"preset": None, "model": "frozen", "data_path": "own.npz", "weights": "net.pt"}
 OWN |= {"backbone": "mlp", "n_tasks": 2, "class_order": "natural"}
@@ -81,7 +80,6 @@ def test_only_the_classes_in_use_are_extracted_and_only_once(extracted, capsys):
         {"normalize": False},
         {"resize_to": 12},
         {"resize_to": 10, "interpolation": "bicubic"},
-        {"bottleneck_dim": 5},
         {"weights": "scratch"},
     ],
 )
@@ -157,7 +155,7 @@ def test_when_bfloat16_is_used(fast_processor, monkeypatch, tmp_path, patch, opt
     for name, value in patch.items():
         monkeypatch.setattr(extraction, name, value)
     folder = run(tmp_path / "run", save_features="final", **OWN | options)
-    assert SavedBackbone.find(folder).precision == expected
+    assert config(folder)["feature_precision"] == expected
     saved = torch.tensor(np.load(folder / "features.npz")["test_features"])
     assert torch.equal(saved, saved.bfloat16().float()) == (expected == "bf16")
     test = Setup.load(quick(**OWN)).stream.test

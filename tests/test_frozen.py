@@ -44,6 +44,7 @@ def test_the_defaults():
     assert resolve(preset="cifar100-ranpac").classifier == "ranpac"
     assert resolve(preset="cifar100-ranpac", classifier="ridge").classifier == "ridge"
     assert resolve(preset="cifar100-ranpac", model="er").classifier is None
+    assert resolve(preset="cifar100-ranpac", classifier=None).classifier == "ncm"
     for model, own in (("frozen", "ncm"), ("er_keep", "corrected")):
         assert identity(quick(model=model, classifier=own)) == identity(quick(model=model))
 
@@ -53,17 +54,22 @@ def test_the_defaults():
     [
         ({"classifier": "svm"}, "choose from ncm, ridge, ranpac, gaussian, corrected"),
         ({"model": "der", "classifier": "ncm"}, "--readouts ncm"),
+        ({"precision": "auto"}, "is for a frozen backbone"),
+        ({"model": "frozen", "bottleneck_dim": 3}, "would stay random"),
+        ({"model": "frozen", "readouts": "nmc"}, "--readouts nmc is unknown"),
+        ({"model": "er_keep", "classifier": "ncm", "ablate": "shapes"}, "which --classifier ncm"),
     ],
 )
-def test_a_classifier_that_cannot_be_used(options, cause):
+def test_bad_settings_are_refused_before_any_feature_is_computed(tmp_path, options, cause):
     with pytest.raises(InputError, match=cause):
-        quick(**options)
+        run(tmp_path / "run", **options)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("scenario", ["cil", "til", "dil"])
 def test_a_frozen_run_logs_the_reference_values(tmp_path, scenario):
     options = SHORT | {"model": "frozen", "scenario": scenario, "classifier": "ridge"}
-    options |= {"bottleneck_dim": 8, "buffer_size": 18, "save_features": "all"}
+    options |= {"backbone": "none", "buffer_size": 18, "save_features": "all"}
     folder = run(tmp_path / "run", readouts=",".join(CLOSED_FORM), **options)
     arrays, found = dict(np.load(folder / "features.npz")), logged(folder)[3]
     del arrays["test_predictions"]
@@ -107,6 +113,19 @@ def test_load_model_predicts_what_the_run_reported(tmp_path, model, classifier, 
     assert reported > 75 and loaded_accuracy(folder, **options) == approx(reported)
     is_linear = classifier in ("ncm", "ridge", "corrected") and scenario != "dil"
     assert ("nc3_cos" not in summary(folder)["undefined"]) == is_linear
+
+
+def test_the_corrected_classifier_is_saved_as_the_corrected_head(tmp_path):
+    model = nc.load_model(run(tmp_path / "run", model="frozen", classifier="corrected", **SHORT))
+    images = Setup.load(quick(**SHORT)).stream.test.images(torch.arange(300))
+    assert torch.equal(model.predict_corrected(images), model.predict(images))
+
+
+def test_the_corrected_readout_leans_on_the_trained_head_whatever_predicts(tmp_path):
+    options = SHORT | {"bottleneck_dim": 2, "corrected_head": True, "n_iters": 100}
+    plain, chosen = (run(tmp_path / str(c), classifier=c, **options) for c in (None, "ncm"))
+    assert load_file(plain / "checkpoint.safetensors")["memory.drift_error"] > 0.1  # so it leans
+    assert summary(plain)["accuracy"]["corrected"] == summary(chosen)["accuracy"]["corrected"]
 
 
 def test_load_model_names_a_lost_backbone(tmp_path):
@@ -194,6 +213,7 @@ def test_the_report_diagnoses_frozen_runs(cli, tmp_path, monkeypatch):
         run(tmp_path / "runs" / classifier, model="frozen", classifier=classifier, **SHORT)
     result = cli("report", "runs")
     assert result.status == 0 and result.out.count("Its features lose nothing.") == 2
+    assert "--corrected_head" not in result.out and "longer training" not in result.out
     table = (tmp_path / "runs/report/paper-table.csv").read_text()
     assert "frozen, ncm classifier" in table and table.count("joint linear probe") == 1
 
@@ -269,6 +289,7 @@ def test_a_bad_file_gets_the_message_of_analyze(cli, changes):
     ("changes", "words", "cause"),
     [
         ({"test_features": None, "test_labels": None}, [], "test_features is missing"),
+        ({}, ["--resize_to", "9"], "--resize_to is for images"),
         ({}, ["--backbone", "small-cnn"], "takes images, and --data_path holds features"),
         ({"train_features": np.full((120, 10), 1e20)}, [], "largest value is 1e+20"),
     ],

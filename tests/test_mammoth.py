@@ -116,6 +116,12 @@ def test_a_stock_model_follows_the_published_protocols(mammoth, tmp_path, model)
     assert summary(tmp_path / "run")["pooled"]["ncm"][-1] > 60
 
 
+def test_a_model_that_needs_equal_tasks(mammoth):
+    short = {"model": "hal", "n_iters": 3, "measure": False, "buffer_percent": 10}
+    assert "needs equal tasks" in mammoth(*flags(first_task_classes=4, **short), status=2)
+    assert "Task 2/2 done" in mammoth(*flags(scenario="dil", n_classes=6, n_tasks=2, **short))
+
+
 def test_a_stock_model_is_refused_a_features_file(mammoth):
     np.savez("f.npz", **blobs(n_tasks=5))
     assert "--data_path holds features" in mammoth("--model=er", "--data_path=f.npz", status=2)

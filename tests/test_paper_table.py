@@ -131,3 +131,10 @@ def test_each_frozen_backbone_has_its_joint_probe(tmp_path):
     (table,) = paper_tables(Study.load(tmp_path))
     bounds = {entry.name: entry.texts("last")[0] for entry in table.sections[-1]}
     assert bounds == {"joint linear probe, mlp": "80.0", "joint linear probe, small-cnn": "60.0"}
+
+
+def test_a_classifier_is_named_even_if_it_is_the_only_one(tmp_path):
+    write_run(tmp_path / "replaced", classifier="ridge")
+    write_run(tmp_path / "own", model="er_keep")
+    (table,) = paper_tables(Study.load(tmp_path))
+    assert [entry.name for entry in table.entries] == ["er_nc, ridge classifier", "er_keep"]

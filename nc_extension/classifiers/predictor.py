@@ -35,6 +35,10 @@ class Predictor(nn.Module):
     def has_taken_over(self) -> bool:
         return bool(len(self._trained_rows))
 
+    def trained_head(self) -> tuple[Tensor, Tensor]:
+        """Return the weight and the bias that are set aside."""
+        return self._trained_rows[:, :-1], self._trained_rows[:, -1]
+
     @torch.no_grad()
     def take_over(self, head: nn.Linear) -> None:
         """Set the trained rows aside. A linear classifier's take their place, for NC3 to read."""

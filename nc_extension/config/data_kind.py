@@ -6,6 +6,8 @@ from pathlib import Path
 
 IMAGE_WORDS = "x|images?|imgs?|data|inputs?"
 """What an .npz calls its images, as in x_train or test_images."""
+FOR_IMAGES = {"image_size": None, "resize_to": None, "interpolation": "bilinear", "normalize": True}
+"""Settings that mean nothing for features, with their defaults."""
 
 
 def holds_features(path: Path) -> bool:

@@ -6,8 +6,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from nc_extension.config.data_kind import holds_features
-from nc_extension.config.models import OUR_MODELS, OWN_DEFAULTS, method_class, published, trains
+from nc_extension.config.data_kind import FOR_IMAGES, holds_features
+from nc_extension.config.models import OUR_MODELS, OWN_DEFAULTS, method_class, published
 from nc_extension.config.options import with_floats
 from nc_extension.config.settings import Settings
 from nc_extension.errors import InputError
@@ -115,8 +115,8 @@ def resolve(**given: Any) -> Settings:
 
     presets_model = PRESETS[given["preset"]].get("model", Settings.model)
     given["model"] = given.get("model", presets_model).replace("-", "_")
-    if _changes_nothing(given["model"], given.get("classifier")):
-        given.pop("classifier", None)
+    if "classifier" in given and _is_its_own(given["model"], given["classifier"]):
+        given["classifier"] = OWN_DEFAULTS.get(given["model"], {}).get("classifier")
 
     values = _defaults(given["model"], PRESETS[given["preset"]], given.get("data_path"))
     for pair in _ALTERNATIVES:
@@ -137,15 +137,16 @@ def _defaults(model: str, preset: dict[str, Any], data_path: str | None) -> dict
     if model != preset.get("model", model):  # a preset's classifier goes with its method
         values["classifier"] = own.get("classifier")
     if data_path and holds_features(Path(data_path)):
+        values = {name: value for name, value in values.items() if name not in FOR_IMAGES}
         values |= {"backbone": "none", "augment": False}
     return values
 
 
-def _changes_nothing(model: str, classifier: str | None) -> bool:
-    """Naming the classifier that a method provides itself is the same run as leaving it out."""
+def _is_its_own(model: str, classifier: str | None) -> bool:
+    """Naming a method's own classifier is the same run as naming none."""
     if classifier is None:
         return True
-    return model in OUR_MODELS and trains(model) and classifier == method_class(model).CLASSIFIER
+    return model in OUR_MODELS and classifier == method_class(model).CLASSIFIER
 
 
 def _class_list(order: Any) -> str:

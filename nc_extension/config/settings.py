@@ -9,6 +9,7 @@ from nc_extension.config.models import (
     changed_options,
     check_ablation,
     check_classifier,
+    trains,
 )
 from nc_extension.config.options import Role, check_values, option, without_flag
 from nc_extension.config.parts import (
@@ -200,6 +201,8 @@ class Settings:
             check_ablation(self.model, self.ablate)
         if self.classifier is not None:
             check_classifier(self.model, self.classifier)
+        if self.precision == "auto" and trains(self.model):
+            raise InputError("--precision auto is for a frozen backbone; give fp32 or bf16")
         if self.holdout >= 100:
             raise InputError("--holdout leaves no training data; give a percentage below 100")
         if self.seed >= 2**32:

@@ -8,7 +8,7 @@ features, and an image that has changed is computed anew.
 import hashlib
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -98,4 +98,6 @@ def _read(folder: Path, wanted: set[bytes]) -> dict[bytes, np.ndarray]:
                     found |= {image: row for image, row in rows if image in wanted}
         except (zipfile.BadZipFile, EOFError, ValueError, KeyError):
             warn(f"{path} is damaged, so its features are computed again if they are needed.")
+            with suppress(OSError):
+                path.unlink()
     return found

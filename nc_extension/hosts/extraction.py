@@ -39,7 +39,7 @@ class Extraction:
 
         key = hashlib.sha256(repr((VERSION, name, preprocess.recipe)).encode())
         key.update(repr(tuple(self._sample.shape[1:])).encode())
-        for label, tensor in net.extractor_state().items():
+        for label, tensor in net.body.state_dict(prefix="body.").items():
             key.update(label.encode())
             key.update(tensor.cpu().numpy().tobytes())
         self._folder = root / ".cache" / f"features-{key.hexdigest()[:16]}"
@@ -49,7 +49,7 @@ class Extraction:
         is_small = sum(weight.numel() for weight in self._net.body.parameters()) < SMALL_BACKBONE
         if is_small or not has_bfloat16(self._subject.device):
             return "fp32"
-        trial = self._folder / "bf16-trial.json"
+        trial = self._folder / f"bf16-on-{self._subject.device.type}-{self._stream.digest}.json"
         if trial.exists():
             error = read_json(trial)["error"]
         else:
@@ -60,6 +60,7 @@ class Extraction:
         if error > TOLERANCE:
             say(f"bf16 moves the features of {self._name} by {error:.0%}, so it runs in fp32.")
             return "fp32"
+        say(f"{self._name} runs in bf16, which moves its features by {error:.1%}.")
         return "bf16"
 
     def features(self, precision: str, layers: tuple[str, ...]) -> tuple[Stream, CachedBody]:

@@ -21,16 +21,18 @@ from nc_extension.config.parts import (
 from nc_extension.data.catalog import data_root, load_dataset
 from nc_extension.data.preprocess import Preprocess, Recipe
 from nc_extension.data.stream import split_into_tasks
-from nc_extension.errors import warn
+from nc_extension.errors import InputError, warn
 from nc_extension.hosts.extraction import Extraction
 from nc_extension.hosts.folder import LocatedFolder
 from nc_extension.inputs.stream import Stream
 from nc_extension.methods.base import Method
 from nc_extension.methods.trainer import Trainer
 from nc_extension.monitor.provenance import Origin
+from nc_extension.nets.bodies import BODIES
 from nc_extension.nets.device import choose_device, choose_threads, fast_kernels
 from nc_extension.nets.memory import save_memory
 from nc_extension.nets.network import Network, build_network, fit_recipe
+from nc_extension.readouts.table import chosen
 from nc_extension.store.backbone_file import SavedBackbone
 
 
@@ -78,18 +80,38 @@ class Setup:
         """A method that doesn't train gets another network, which reads `net`'s cached features."""
         settings, folder = self.settings, LocatedFolder(self.settings)
         setup, backbone = self, None
-        if not trains(settings.model) and settings.backbone != "none":
-            setup, net, backbone = self._on_cached_features(net, folder.path)
+        if not trains(settings.model):
+            self._check_frozen()
+            if settings.backbone != "none":
+                setup, net, backbone = self._on_cached_features(net, folder.path)
         method = setup.method(net)
         origin = self.origin(method.steps_per_task, mammoth)
+        if backbone:
+            origin = replace(origin, feature_precision=backbone.precision)
         return Trainer(method, folder, origin, settings.checkpoint_every, backbone)
+
+    def _check_frozen(self) -> None:
+        """Say what is wrong now, and not after an hour of computing features."""
+        settings = self.settings
+        chosen(settings.further_readouts)
+        if settings.bottleneck_dim:
+            raise InputError(
+                f"{settings.model} trains nothing, so a bottleneck would stay random; "
+                "give --bottleneck_dim none"
+            )
+        is_built_here = settings.backbone in BODIES or settings.backbone.startswith("timm:")
+        if is_built_here and settings.weights == "scratch" and settings.backbone != "none":
+            warn(f"The frozen {settings.backbone} has random weights. --weights gives it others.")
+        if self.preprocess.recipe.pixels and self.stream.train.store.shape[1] == 1:
+            warn(
+                "These flat vectors are taken for 8-bit images. If they are embeddings, name them "
+                "train_features and test_features."
+            )
 
     def _on_cached_features(
         self, net: Network, run_dir: Path
     ) -> tuple["Setup", Network, SavedBackbone]:
         settings, precision = self.settings, str(self.settings.precision)
-        if settings.weights == "scratch":
-            warn(f"The frozen {settings.backbone} has random weights. --weights gives it others.")
         if begun_with := SavedBackbone.find(run_dir):  # a resumed run must see the same features
             net.load_state_dict(begun_with.weights, strict=False)
             precision = begun_with.precision
@@ -103,4 +125,4 @@ class Setup:
         preprocess = Preprocess(Recipe.of_features(stream.train.store.shape[2]))
         setup = replace(self, stream=stream.on(self.device), preprocess=preprocess.to(self.device))
         reader = Network(body, nn.Identity(), net.classifier)
-        return setup, reader, SavedBackbone(net.extractor_state(), precision)
+        return setup, reader, SavedBackbone(net.body.state_dict(prefix="body."), precision)

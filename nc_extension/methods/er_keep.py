@@ -19,6 +19,7 @@ from nc_extension.classifiers.kept_head import KeptHead
 from nc_extension.classifiers.recovery import WEIGHT, RecoveryLoss
 from nc_extension.config.options import option
 from nc_extension.config.parts import TrainingSettings
+from nc_extension.errors import InputError
 from nc_extension.measure.samples import Cells
 from nc_extension.methods.er_nc import ErNc
 from nc_extension.nets.network import Network
@@ -57,6 +58,11 @@ class ErKeep(ErNc):
 
     @classmethod
     def prepare(cls, net: Network, settings: TrainingSettings, options: KeepOptions) -> None:
+        if settings.classifier and (settings.ablate == "shapes" or options.shape_rank != RANK):
+            raise InputError(
+                "--ablate shapes and --shape_rank change the corrected head, which --classifier "
+                f"{settings.classifier} replaces; leave them out"
+            )
         mixes_rows = settings.scenario == "dil" and settings.classifier is None
         cells_per_label = settings.n_tasks if mixes_rows else 1
         net.classifier = KeptHead(net.classifier, cells_per_label, options.shape_rank)

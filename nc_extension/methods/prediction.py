@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from nc_extension import seeds
 from nc_extension.classifiers.corrected import CorrectedClassifier
+from nc_extension.classifiers.corrected_head import CorrectedHead
 from nc_extension.classifiers.predictor import Predictor
 from nc_extension.methods.base import Method
 
@@ -22,7 +23,8 @@ class Prediction:
         may_drift = task > 0 and self._method.TRAINS
         self.state = {"previous": self._features(task)} if may_drift else {}
 
-    def end_task(self, task: int) -> None:
+    def end_task(self, task: int) -> CorrectedHead | None:
+        """Update the classifier and let it answer. A corrected head is returned, to be saved."""
         method, classifier = self._method, self._predictor.classifier
         settings, train, samples = method.settings, method.stream.train, method.observed(task)
         classifier.update(
@@ -33,10 +35,13 @@ class Prediction:
             generator=seeds.torch_generator(settings.seed, self._predictor.name, task),
             device=method.device,
         )
+        head = None
         if isinstance(classifier, CorrectedClassifier):
             knows = settings.replays or settings.scenario != "cil"
             classifier.blend_with(self._head.weight, self._head.bias, knows_old_classes=knows)
+            head = classifier.as_head(multi_head=settings.scenario == "til")
         self._predictor.take_over(self._head)
+        return head
 
     def _features(self, task: int) -> Tensor:
         method, net = self._method, self._method.net

@@ -121,7 +121,7 @@ def load_model(run_dir: str | Path, device: str = "cpu") -> TrainedModel:
     if settings.is_ours:
         options = method_options(settings.model, settings.method_settings)
         method_class(settings.model).shape(net, settings.part(TrainingSettings), options)
-    if missing := net.extractor_state().keys() - weights.keys():
+    if missing := net.body.state_dict(prefix="body.").keys() - weights.keys():
         raise InputError(
             f"{run_dir} lacks the weights {some(sorted(missing))}; restore its {backbone_file.FILE}"
         )

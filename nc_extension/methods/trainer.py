@@ -40,7 +40,10 @@ class Trainer:
         )
         if isinstance(method.net.body, CachedBody):
             subject.known_layers = method.net.body.layers
-        self._prediction = Prediction(method, method.predictor) if method.predictor else None
+        self._prediction: Prediction | None = None
+        if method.predictor:
+            self._prediction = Prediction(method, method.predictor)
+            subject.trained_head = method.predictor.trained_head
         self.recorder = Recorder(subject, method.stream, folder, origin, resumable=True)
         self.progress = TaskProgress(method)
         self._saved_at = time.monotonic()
@@ -93,10 +96,11 @@ class Trainer:
         method, recorder = self.method, self.recorder
         recorder.check_losses()  # name the step that diverged, before its features fail
         stored = method.buffer.during(self.task)
-        if head := method.end_task(self.task):
-            save_corrected_head(head, recorder.folder.path)
+        head = method.end_task(self.task)
         if self._prediction:
-            self._prediction.end_task(self.task)
+            head = self._prediction.end_task(self.task)
+        if head:
+            save_corrected_head(head, recorder.folder.path)
         if self._backbone and self.task == 0:
             self._backbone.save(recorder.folder.path)
         recorder.end_task(stored, parts={METHOD_MEMORY: method.memory})

@@ -22,6 +22,8 @@ class Origin:
     steps_per_task: int | None = None
     recipe: Recipe | None = None
     mammoth: Path | None = None
+    feature_precision: str | None = None
+    """Of a frozen backbone."""
 
 
 def about(origin: Origin, stream: Stream) -> dict[str, Any]:

@@ -203,7 +203,9 @@ class Recorder:
             snapshot = self.monitor.at_task_end(task, observed)
             if isinstance(observed, Tensor):
                 inputs = self.monitor.inputs(task, observed)
-                if isinstance(snapshot.head_weight, Tensor):
+                if trained_head := self.monitor.subject.trained_head:
+                    inputs = replace(inputs, head=trained_head())
+                elif isinstance(snapshot.head_weight, Tensor):
                     inputs = replace(inputs, head=(snapshot.head_weight, snapshot.head_bias))
         device = snapshot.train.features.device
         context = Context(

@@ -50,6 +50,8 @@ class Subject:
     """Puts back any further state that a forward pass changes."""
     known_layers: dict[str, nn.Module] | None = None
     """The modules that give the asked layers' outputs, if `net` does not hold those layers."""
+    trained_head: Callable[[], tuple[Tensor, Tensor]] | None = None
+    """Gives the trained weight and bias, if a classifier has their place at a task's end."""
 
     @property
     def backbone(self) -> nn.Module:

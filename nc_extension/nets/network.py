@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from nc_extension import seeds
+from nc_extension.config.data_kind import FOR_IMAGES
 from nc_extension.config.parts import NetworkSettings
 from nc_extension.data.preprocess import Recipe
 from nc_extension.errors import InputError, one_line
@@ -35,11 +36,6 @@ class Network(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.classifier(self.features(inputs))
-
-    def extractor_state(self) -> dict[str, Tensor]:
-        """Return the weights that the features depend on."""
-        body = self.body.state_dict(prefix="body.")
-        return body | self.bottleneck.state_dict(prefix="bottleneck.")
 
 
 def fit_recipe(recipe: Recipe, settings: NetworkSettings) -> Recipe:
@@ -70,6 +66,9 @@ def _check_takes_features(settings: NetworkSettings) -> None:
             f"--backbone {settings.backbone} takes images, and --data_path holds features; "
             "leave it out, or give mlp"
         )
+    for name, default in FOR_IMAGES.items():
+        if getattr(settings, name) != default:
+            raise InputError(f"--{name} is for images, and --data_path holds features; drop it")
 
 
 def build_network(

@@ -11,6 +11,7 @@ from nc_extension.config.parts import BufferSettings
 from nc_extension.errors import InputError, one_line
 from nc_extension.hosts.mammoth.quirks import quirks
 from nc_extension.hosts.setup import Setup
+from nc_extension.measure.samples import Cells
 from nc_extension.methods.buffer import Buffer
 from nc_extension.monitor.console import say
 
@@ -91,10 +92,9 @@ def _size_buffer(args: Namespace, setup: Setup) -> None:
             f"{name} needs a slot for each of {stream.n_outputs} classes, and the buffer has "
             f"{args.buffer_size}; enlarge it"
         )
-    first = settings.first_task_classes
-    if needs.equal_tasks and first and first * stream.n_tasks != len(stream.class_order):
-        raise InputError(f"{name} needs equal tasks; leave out --first_task_classes")
-    if needs.equal_tasks and stream.n_outputs % stream.n_tasks:
+    sizes = Cells.of(stream.train.labels, stream.train.tasks).tasks.bincount()
+    if needs.equal_tasks and len(sizes.unique()) > 1:
         raise InputError(
-            f"{name} needs equal tasks; give an --n_tasks that divides {stream.n_outputs}"
+            f"{name} needs equal tasks; give an --n_tasks that divides {int(sizes.sum())}, and no "
+            "--first_task_classes"
         )

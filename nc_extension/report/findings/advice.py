@@ -127,10 +127,10 @@ def _poor_features(found: Evidence) -> str:
             f"{room}: {_accuracies(found)}. Without the three parts, these runs do not show "
             "whether the features were ever better."
         )
-    return (
-        f"{room}, since these were never good enough: {_accuracies(found)}. Try a pretrained or "
-        "larger backbone, or longer training."
-    )
+    remedy = "a pretrained or larger backbone, or longer training"
+    if found.group.is_frozen:
+        remedy = "features from a stronger pretrained model"
+    return f"{room}, since these were never good enough: {_accuracies(found)}. Try {remedy}."
 
 
 def _little_room(found: Evidence) -> str:
@@ -202,6 +202,8 @@ def _corrected_head(found: Evidence) -> str:
     its_own = method_class(group["model"]).CLASSIFIER if group["model"] in OUR_MODELS else "head"
     if (group["classifier"] or its_own) == "corrected":
         return "This method predicts by the corrected head already."
+    if group.is_frozen:
+        return "To compare other classifiers, add --readouts ridge,ranpac,gaussian to a new run."
     if not math.isnan(gain):
         return f"The corrected head {'gained' if gain >= 0 else 'lost'} {number(abs(gain))} here."
     if "corrected_accuracy" in group.metrics:

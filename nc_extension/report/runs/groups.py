@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pandas as pd
 
+from nc_extension.config.models import trains
 from nc_extension.report.runs.facts import Facts, facts_of
 from nc_extension.report.runs.intervals import Estimate, margin
 from nc_extension.report.runs.load import LeftOut
@@ -52,6 +53,10 @@ class Group:
     @property
     def scenario(self) -> str:
         return str(self["scenario"]).upper()
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.first.trained_here and not trains(self["model"])
 
     @cached_property
     def buffer(self) -> BufferSize:

@@ -160,12 +160,13 @@ def _methods(groups: list[Group], titles: dict[Group, str]) -> dict[Group, Varia
 def _variants(groups: list[Group]) -> Iterator[tuple[Any, str, list[Group]]]:
     """Of one model: each one's place in the order, its name and its groups.
 
-    A name has the settings that vary, but for a value that most of the variants share.
+    A name has the settings that vary, but for a value that most of the variants share. A
+    classifier is always named.
     """
     model = str(groups[0]["model"] or "model")
     variants = list(split(groups, lambda group: frozenset(_recipe(group).items())).values())
     recipes = [_recipe(variant[0]) for variant in variants]
-    keys = sorted(differing(recipes))
+    keys = sorted({*differing(recipes), "classifier"})
     for variant, recipe in zip(variants, recipes, strict=True):
         shown = [key for key in keys if _is_named(key, recipe, recipes)]
         words = [phrase(key, recipe.get(key), variant[0].first) for key in shown]

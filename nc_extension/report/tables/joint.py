@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from nc_extension.config.models import trains
 from nc_extension.report.runs.facts import BENCHMARK, BUFFER, differing, phrase, without
 from nc_extension.report.runs.groups import Group, split
 from nc_extension.report.runs.study import Study
@@ -28,7 +27,7 @@ def joint_bounds(study: Study, groups: list[Group]) -> list[Bound]:
 
 def _probes_on_frozen_features(groups: list[Group]) -> Iterator[Bound]:
     """The last probe is fitted on every task's training data, with features that never changed."""
-    frozen = [g for g in groups if g.first.trained_here and not trains(g["model"])]
+    frozen = [group for group in groups if group.is_frozen]
     features = {group: without(group.facts, ("classifier", *BUFFER)) for group in frozen}
     varied = differing(features.values())
     for alike in split(frozen, lambda group: frozenset(features[group].items())).values():
