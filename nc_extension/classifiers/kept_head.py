@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from nc_extension.classifiers.base import UNSEEN
 from nc_extension.classifiers.corrected import RANK, n_axes
 from nc_extension.classifiers.corrected_head import CorrectedHead
+from nc_extension.classifiers.predictor import set_rows
 from nc_extension.classifiers.statistics import ClassStatistics
 from nc_extension.measure.samples import Cells
 
@@ -58,14 +59,14 @@ class KeptHead(nn.Linear):
         self.cell_rows[:cells].copy_(torch.column_stack([head.weight, head.bias]).float())
         # In DIL each task so far has a row for every label. Elsewhere there is one set of rows.
         n_sets = max(cells // labels, 1)
-        self._set_rows(self.cell_rows[: n_sets * labels].view(n_sets, labels, -1).mean(0))
+        set_rows(self, self.cell_rows[: n_sets * labels].view(n_sets, labels, -1).mean(0))
         self.corrected.fill_(True)
 
     @torch.no_grad()
     def reopen(self) -> None:
         """Put the trained rows back."""
         if self.corrected.cpu():
-            self._set_rows(self.trained_rows)
+            set_rows(self, self.trained_rows)
             self.corrected.fill_(False)
 
     def statistics_before(self, task: int, cells: Cells) -> ClassStatistics:
@@ -74,7 +75,3 @@ class KeptHead(nn.Linear):
         kept = (self.means[:n], self.covariance, self.axes[:n])
         means, covariance, axes = (tensor.cpu().double() for tensor in kept)
         return ClassStatistics(means, covariance, cells.labels[:n], cells.tasks[:n], axes)
-
-    def _set_rows(self, rows: Tensor) -> None:
-        self.weight.copy_(rows[:, :-1])
-        self.bias.copy_(rows[:, -1])

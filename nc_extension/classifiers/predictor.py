@@ -47,12 +47,12 @@ class Predictor(nn.Module):
         if linear := self.classifier.linear_rows():
             labels, own_rows = linear
             rows[labels] = own_rows.to(rows)
-        _set_rows(head, rows)
+        set_rows(head, rows)
 
     @torch.no_grad()
     def hand_back(self, head: nn.Linear) -> None:
         if self.has_taken_over:
-            _set_rows(head, self._trained_rows)
+            set_rows(head, self._trained_rows)
             self._trained_rows = torch.empty(0)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -71,6 +71,7 @@ def _answer(head: Any, inputs: tuple[Tensor], trained_logits: Tensor) -> Tensor:
     return F.pad(scores, (0, head.out_features - scores.shape[1]), value=UNSEEN)
 
 
-def _set_rows(head: nn.Linear, rows: Tensor) -> None:
+def set_rows(head: nn.Linear, rows: Tensor) -> None:
+    """Overwrite a head with (labels, d + 1) rows, whose last column is the bias."""
     head.weight.copy_(rows[:, :-1])
     head.bias.copy_(rows[:, -1])

@@ -30,9 +30,11 @@ QUIRKS = {
     **dict.fromkeys(("agem", "fdr", "gem"), _OFFLINE),
     **dict.fromkeys(("bic", "rpc"), replace(_OFFLINE, equal_tasks=True)),
     **dict.fromkeys(("hal", "xder_ce"), Quirks(equal_tasks=True)),
-    **dict.fromkeys(("icarl_casper", "icarl_cscct", "icarl_lider"), _EXEMPLARS),
+    **dict.fromkeys(
+        ("icarl_casper", "icarl_cscct", "lucir"), replace(_EXEMPLARS, equal_tasks=True)
+    ),
     **dict.fromkeys(("sgd", "lwf", "ewc_on", "si"), Quirks(keeps_no_samples=True)),
-    "lucir": replace(_EXEMPLARS, equal_tasks=True),
+    "icarl_lider": _EXEMPLARS,
     "lwf_mc": Quirks(keeps_no_samples=True, equal_tasks=True),
     "xder": Quirks(needs_colour=True, equal_tasks=True),
     "icarl": replace(
