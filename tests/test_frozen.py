@@ -290,6 +290,7 @@ def test_a_bad_file_gets_the_message_of_analyze(cli, changes):
     [
         ({"test_features": None, "test_labels": None}, [], "test_features is missing"),
         ({}, ["--resize_to", "9"], "--resize_to is for images"),
+        ({}, ["--precision", "bf16"], "is for a backbone, and this run has none"),
         ({}, ["--backbone", "small-cnn"], "takes images, and --data_path holds features"),
         ({"train_features": np.full((120, 10), 1e20)}, [], "largest value is 1e+20"),
     ],

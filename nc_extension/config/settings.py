@@ -33,14 +33,12 @@ class Settings:
     """The defaults are the paper's CIFAR-100 run. `resolve` applies a preset over them.
 
     A run's identity leaves out settings that are at these defaults, so that adding a field
-    renames no run folder. For the same reason, a default must never change.
+    renames no run folder. For the same reason, a default must never change. A new field goes
+    last, since a program may give the others by position.
     """
 
     model: str = option(
         OUR_MODELS[0], f"{', '.join(OUR_MODELS)}, or under Mammoth one of its own models", METHOD
-    )
-    classifier: str | None = option(
-        None, f"{', '.join(CLASSIFIER_NAMES)}: what our methods predict by (default: their own)"
     )
     preset: str | None = option(None, "named settings; a given flag beats it", DATA, identity=False)
 
@@ -61,11 +59,6 @@ class Settings:
         least=1,
         most=4096,
     )
-    resize_to: int | None = option(
-        None, "resize to this side, then crop the input from the centre", METHOD, least=1, most=4096
-    )
-    interpolation: Literal["bilinear", "bicubic"] = option("bilinear", "of resizing", METHOD)
-    normalize: bool = option(True, "off leaves the pixels in 0..1", METHOD)
     augment: bool = option(True, "random crop and flip", METHOD)
     holdout: float = option(
         0.0,
@@ -75,9 +68,6 @@ class Settings:
     )
     scenario: Scenario = option("cil", "class-, task- or domain-incremental", DATA)
     n_tasks: int = option(10, "number of tasks", DATA, least=1)
-    first_task_classes: int | None = option(
-        None, "classes in the first task; the other tasks share the rest", DATA, least=1
-    )
     n_classes: int | None = option(None, "use the first classes of the order", DATA, least=2)
     class_order: str | None = option(
         None,
@@ -179,6 +169,18 @@ class Settings:
 
     method_settings: dict[str, Any] | None = without_flag(None, METHOD)
     """The method's own settings that are not at their defaults. Its file declares their flags."""
+
+    classifier: str | None = option(
+        None, f"{', '.join(CLASSIFIER_NAMES)}: what our methods predict by (default: their own)"
+    )
+    first_task_classes: int | None = option(
+        None, "classes in the first task; the other tasks share the rest", DATA, least=1
+    )
+    resize_to: int | None = option(
+        None, "resize to this side, then crop the input from the centre", METHOD, least=1, most=4096
+    )
+    interpolation: Literal["bilinear", "bicubic"] = option("bilinear", "of resizing", METHOD)
+    normalize: bool = option(True, "off leaves the pixels in 0..1", METHOD)
 
     def __post_init__(self) -> None:
         if self.readouts:  # in any order, they are one run

@@ -99,6 +99,8 @@ class Setup:
                 f"{settings.model} trains nothing, so a bottleneck would stay random; "
                 "give --bottleneck_dim none"
             )
+        if settings.backbone == "none" and settings.precision == "bf16":
+            raise InputError("--precision bf16 is for a backbone, and this run has none; drop it")
         is_built_here = settings.backbone in BODIES or settings.backbone.startswith("timm:")
         if is_built_here and settings.weights == "scratch" and settings.backbone != "none":
             warn(f"The frozen {settings.backbone} has random weights. --weights gives it others.")

@@ -11,8 +11,6 @@ class Quirks:
     """It ignores --optim_wd, and adds this flag's value times ‖θ‖² to its loss."""
     slot_per_class: bool = False
     equal_tasks: bool = False
-    built_for_equal_tasks: bool = False
-    """Only its constructor needs one task size, for an array that it never uses."""
     needs_colour: bool = False
     """Its own augmentation takes three channels."""
     fills_at_end: bool = False
@@ -21,6 +19,8 @@ class Quirks:
     """Its --buffer_attr, since it holds other images that it never trains on."""
     keeps_no_samples: bool = False
     """Its checkpoints can't show that."""
+    built_for_equal_tasks: bool = False
+    """Only its constructor needs one task size, for an array that it never uses."""
 
 
 _OFFLINE = Quirks(fills_at_end=True)
