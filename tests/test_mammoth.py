@@ -98,6 +98,14 @@ def test_both_hosts_give_the_same_classifiers(mammoth, tmp_path, options):
     assert summary(tmp_path / "run")["accuracy"]["head"] == own
 
 
+@pytest.mark.parametrize("preset", ["cifar100-simplecil", "cifar100-ranpac"])
+def test_a_frozen_preset_needs_no_training_length(mammoth, tmp_path, preset):
+    options = {"preset": preset, "dataset": "digits", "backbone": "mlp", "classifier": "ncm"}
+    options |= {"n_tasks": 5, "resize_to": 10, "n_iters": None}
+    mammoth(*flags(run_dir="run", **options))
+    assert same_run(tmp_path / "run", run(tmp_path / "builtin", **options))
+
+
 def test_frozen_on_mammoths_own_data_and_backbone(mammoth, tmp_path):
     write_mnist(tmp_path / "base")
     output = mammoth("--model=frozen", "--dataset=seq-mnist", "--classifier=ridge", "--run_dir=run")

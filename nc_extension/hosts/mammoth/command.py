@@ -208,6 +208,7 @@ def write_command(request: Request) -> list[str]:
     """What Mammoth's parser can take. Counts that depend on the data are set after parsing."""
     settings = request.settings
     values: dict[str, Any] = {name: getattr(settings, name) for name in TRAINING}
+    values["n_epochs"] = settings.n_epochs or 1  # a frozen preset has no training length
     if (decay := quirks(settings.model).decay_flag) and decay not in request.flags:
         values |= {"optim_wd": 0, decay: settings.optim_wd / 2}
     if request.keeps_mammoths_defaults:
