@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nc_extension.config import Settings
-from nc_extension.errors import InputError
+from nc_extension.errors import InputError, own_warnings
 from nc_extension.inputs.features_file import read_features, with_given
 from nc_extension.inputs.from_arrays import to_snapshot
 from nc_extension.measure.values import Metrics, Undefined
@@ -15,6 +15,7 @@ from nc_extension.readouts.scoring import measure_all
 from nc_extension.readouts.table import chosen
 
 
+@own_warnings()
 def analyze(
     path: str | Path | None = None, /, *, readouts: str | Sequence[str] = (), **arrays: Any
 ) -> Metrics:

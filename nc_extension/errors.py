@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType
 from typing import NoReturn
 
@@ -84,13 +85,31 @@ def some(names: Iterable[object], count: int = 4) -> str:
 
 
 _warned: set[str] = set()
+_warned_in_run: ContextVar[set[str] | None] = ContextVar("warned", default=None)
 
 
 def warn(text: str) -> None:
-    """One line on standard error, once in a command."""
-    if text not in _warned:
-        _warned.add(text)
+    """One line on standard error, once in a command or run."""
+    said = _warned_in_run.get()
+    said = _warned if said is None else said
+    if text not in said:
+        said.add(text)
         print(text, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def own_warnings(said: set[str] | None = None) -> Iterator[set[str]]:
+    """Around a run, so that it also shows the warnings that an earlier run has shown.
+
+    A run that is made of several calls gives each of them what the first one yielded.
+    """
+    choices = (said, _warned_in_run.get(), set[str]())
+    chosen = next(choice for choice in choices if choice is not None)
+    token = _warned_in_run.set(chosen)
+    try:
+        yield chosen
+    finally:
+        _warned_in_run.reset(token)
 
 
 def exit_with(error: BaseException) -> NoReturn:
@@ -104,7 +123,8 @@ def report_errors() -> Iterator[None]:
     raise_on_signals()
     _warned.clear()
     try:
-        yield
+        with own_warnings(_warned):
+            yield
     except BaseException as error:
         if isinstance(known := explained(error), EXPECTED):
             exit_with(known)

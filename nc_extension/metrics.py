@@ -1,7 +1,8 @@
 """The metrics as plain functions of arrays or tensors. docs/metrics.md says how to read them.
 
 `features` is (n, d), and `labels` holds n numbers, strings or one-hot rows. Its K classes are
-taken in the sorted order of their labels, where "9" comes before "10".
+taken in the sorted order of their labels, where "9" comes before "10". Rows with the label −100
+are left out.
 μ is a class's mean, μ̃ is that less the unweighted mean of all K, Σ is
 its covariance, and S is the span of the μ̃. A value that is undefined is a NaN with a `.reason`.
 For tasks, buffers and test data, `nc_extension.analyze` gives every metric at once.
@@ -14,10 +15,12 @@ from torch import Tensor
 
 from nc_extension.errors import InputError
 from nc_extension.inputs.from_arrays import as_matrix
+from nc_extension.inputs.ignored import labelled
 from nc_extension.inputs.labels import as_array, column, distinct_labels, find
 from nc_extension.measure import collapse, gaps, separability
 from nc_extension.measure.geometry import Classes, Geometry
 from nc_extension.measure.moments import centre, pairs_within
+from nc_extension.measure.precision import PRECISIONS, coarsest, shown_by_values
 from nc_extension.measure.samples import Samples
 
 Array = Any
@@ -184,12 +187,13 @@ def cov_gap(population: Array, buffer: Array) -> float:
 
 
 def cov_rank(features: Array) -> float:
-    """The rank of Σ for one class's (n, d) features, above what rounding to float32 can add.
+    """The rank of Σ for one class's (n, d) features, above what rounding can add.
 
     >>> cov_rank([[1, 2], [2, 4], [3, 6]]), cov_rank([[1, 2]]).reason
     (1.0, 'a covariance needs two samples')
     """
-    return gaps.cov_rank(_matrix(features, "features"))
+    rows = _matrix(features, "features")
+    return gaps.cov_rank(rows, _precision(features, rows))
 
 
 def _matrix(values: Array, name: str, width: int | None = None) -> Tensor:
@@ -199,8 +203,17 @@ def _matrix(values: Array, name: str, width: int | None = None) -> Tensor:
 def _geometry(features: Array, labels: Array) -> Geometry:
     rows = _matrix(features, "features")
     values = column(as_array(labels, "labels"), "labels", len(rows))
+    if not (kept := labelled(values, "labels")).all():
+        rows, values = rows[torch.from_numpy(kept)], values[kept]
     classes = torch.from_numpy(find(values, distinct_labels(values, "labels")))
-    return Geometry(Samples(rows, classes, torch.zeros_like(classes)), "cil")
+    tasks = torch.zeros_like(classes)
+    return Geometry(Samples(rows, classes, tasks, _precision(features, rows)), "cil")
+
+
+def _precision(given: Array, rows: Tensor) -> torch.dtype:
+    """Tell the precision from the type of what was given, or else from its values."""
+    type_name = str(getattr(given, "dtype", "")).removeprefix("torch.")
+    return coarsest(PRECISIONS.get(type_name, torch.float32), shown_by_values(rows))
 
 
 def _classes(features: Array, labels: Array) -> Classes:

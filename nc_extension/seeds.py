@@ -31,3 +31,13 @@ def random_streams_kept(device: torch.device | None = None) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+@contextmanager
+def fixed_random_streams(seed: int = 0) -> Iterator[None]:
+    """Make code on the CPU draw the same numbers each time, and then put the streams back."""
+    with random_streams_kept():
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        yield

@@ -22,6 +22,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture
+def no_pictures(monkeypatch):
+    """Drawing takes most of a short run's time."""
+    monkeypatch.setattr("nc_extension.store.board.Board.pictures", lambda *_: None)
+    monkeypatch.setattr("nc_extension.report.build._draw", lambda *_: [])
+
+
 @dataclass
 class Result:
     status: int

@@ -11,10 +11,7 @@ from nc_extension import CorrectedClassifier, InputError, attach, load_corrected
 from nc_extension.classifiers.corrected import DOUBTFUL
 from nc_extension.hosts.setup import Setup
 
-
-@pytest.fixture(autouse=True)
-def no_pictures(monkeypatch):
-    monkeypatch.setattr("nc_extension.store.board.Board.pictures", lambda *_: None)
+pytestmark = pytest.mark.usefixtures("no_pictures")
 
 
 def corrected_head_after(folder, corrupt, options):

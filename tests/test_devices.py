@@ -106,12 +106,8 @@ def test_tf32_is_off_while_measuring_and_on_again_after(tf32, tmp_path):
     torch.manual_seed(0)
     model = nn.Sequential(Rounding(10, 64), nn.Linear(64, 2))
     data = torch.randn(400, 10), torch.arange(400) % 2, torch.arange(400) % 2
-    assert (
-        nc.analyze(train_features=model[0](data[0]), train_labels=data[1])[
-            "cov_rank_population", None
-        ]
-        == 64
-    )
+    rounded = {"train_features": model[0](data[0]), "feature_precision": "float32"}
+    assert nc.analyze(**rounded, train_labels=data[1])["cov_rank_population", None] == 64
     with nc.attach(model, "1", data, data, tmp_path / "run") as monitor:
         monitor.end_task()
         assert monitor.end_task()["cov_rank_population", None] == 10

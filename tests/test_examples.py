@@ -1,3 +1,4 @@
+import json
 import runpy
 from importlib.util import find_spec
 from pathlib import Path
@@ -38,10 +39,30 @@ def test_the_loop_with_no_buffer_keeps_its_old_classes_and_its_classifier():
 def test_the_avalanche_plugin():
     names, folder = run_example("avalanche_plugin.py"), Path("runs/avalanche")
     found, rows, model = summary(folder), metrics(folder), names["model"].eval()
-    for task, data in enumerate(names["test"]):
-        x, y, _ = next(iter(torch.utils.data.DataLoader(data, len(data))))
+    for task, own in enumerate(names["benchmark"].test_stream):
+        x, y, _ = next(iter(torch.utils.data.DataLoader(own.dataset, len(own.dataset))))
         right = 100 * (model(x).argmax(1) == y).double().mean()
         assert found["accuracy"]["head"][-1][task] == pytest.approx(float(right))
     assert found["shallow_forgetting"] > found["deep_forgetting"]
     assert rows.step.max() == names["strategy"].clock.train_iterations
     assert 0 < load_runs(folder).cov_rank_observed[0] < 5  # 20 stored samples, of 8 classes
+
+
+def test_the_text_example_on_a_tiny_encoder(monkeypatch, capsys, no_pictures):
+    transformers = pytest.importorskip("transformers", reason="needs the extra `transformers`")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefgh"]
+    Path("tiny").mkdir()
+    Path("tiny/vocab.txt").write_text("\n".join(words))
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=len(words), intermediate_size=16, **sizes)
+    transformers.BertModel(config).save_pretrained("tiny")
+    queries = [
+        [f"{intent} " * n + "e f"[: n % 4], intent] for intent in "abcd" for n in range(1, 9)
+    ]
+    Path("data.json").write_text(json.dumps({"train": queries, "test": queries}))
+    monkeypatch.setattr("sys.argv", ["example", "data.json", "--encoder=tiny", "--n_tasks=2"])
+    monkeypatch.setattr("nc_extension.errors.raise_on_signals", lambda: None)
+    run_example("text_intents.py")
+    results, printed = summary(Path("runs/intents/seed0")), capsys.readouterr().out
+    gain = results["pooled"]["corrected"][-1] - results["pooled"]["head"][-1]
+    assert "Report: " in printed and f"a gain of {gain:.1f} points" in printed.splitlines()[-1]

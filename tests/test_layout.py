@@ -79,6 +79,7 @@ def test_the_identity_and_the_reports_groups_follow_from_the_roles():
     assert all(isinstance(item.metadata["role"], Role) for item in fields(Settings))
     hardware = {"data_root": "x", "run_dir": "y", "device": "mps", "threads": 3, "compile": True}
     hardware |= {"fast_kernels": "on", "grad_checkpointing": "on", "checkpoint_every": 1}
+    hardware |= {"wandb_project": "z"}
     assert hardware.keys() == {k for k, f in FLAGS.items() if f.metadata["role"] is Role.HARDWARE}
     assert identity(quick(**hardware)) == identity(quick())
     benchmark = "dataset data images n_classes n_tasks class_order holdout first_task_classes"

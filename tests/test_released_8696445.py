@@ -25,12 +25,6 @@ COMMANDS = dict(zip((FINISHED, CUT_OFF, CUT_OFF_READOUT, CUT_OFF_NARROW), LINES,
 
 
 @pytest.fixture
-def no_pictures(monkeypatch):
-    monkeypatch.setattr("nc_extension.store.board.Board.pictures", lambda *_: None)
-    monkeypatch.setattr("nc_extension.report.build._draw", lambda *_: [])
-
-
-@pytest.fixture
 def runs(tmp_path, no_pictures):
     return shutil.copytree(RELEASED / "runs", tmp_path / "runs")
 

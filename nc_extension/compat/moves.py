@@ -67,6 +67,7 @@ MOVED_NAMES: dict[str, dict[str, str]] = {
         "ErNc": "hosts.mammoth.our_model:OurModel",
         "Saved": "hosts.mammoth.our_model:CheckpointedModel",
     },
+    "measure.observed": {"means": "compat.statistics:observed_means"},
     "measure.theory": {"Array": "measure.theory:Curve"},
     "readouts.corrected": {
         "SHRINKAGE": "classifiers.sampling",

@@ -12,6 +12,8 @@ from nc_extension.classifiers.fitting import logistic_rows
 from nc_extension.classifiers.sampling import Mixture
 from nc_extension.classifiers.statistics import ClassStatistics
 from nc_extension.measure.samples import Samples
+from nc_extension.measure.snapshot import Snapshot
+from nc_extension.measure.values import Parts
 
 
 @dataclass(frozen=True)
@@ -85,3 +87,8 @@ def fit_to_stand_ins(
 ) -> CorrectedHead:
     weight, bias = logistic_rows(stand_ins, device)
     return CorrectedHead(weight, bias, memory.labels, memory.tasks, multi_head)
+
+
+def observed_means(snapshot: Snapshot) -> Parts[Tensor]:
+    """The uncentred (K, d) means, overall only."""
+    return {None: snapshot.observed_geometry.classes.moments.means}

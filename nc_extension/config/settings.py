@@ -181,6 +181,9 @@ class Settings:
     )
     interpolation: Literal["bilinear", "bicubic"] = option("bilinear", "of resizing", METHOD)
     normalize: bool = option(True, "off leaves the pixels in 0..1", METHOD)
+    wandb_project: str | None = option(
+        None, "also log every value to this Weights & Biases project", HARDWARE
+    )
 
     def __post_init__(self) -> None:
         if self.readouts:  # in any order, they are one run

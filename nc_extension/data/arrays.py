@@ -10,6 +10,7 @@ from nc_extension.data.images import Images
 from nc_extension.data.pixels import Extent, Scale, losses, own_scale, usual_scale
 from nc_extension.errors import InputError, some
 from nc_extension.inputs import npz
+from nc_extension.inputs.ignored import labelled
 from nc_extension.inputs.labels import column, encode
 
 ROLES = {"x": IMAGE_WORDS, "y": "y|labels?|targets?"}
@@ -32,9 +33,10 @@ def read_arrays(path: Path) -> Images:
             "give both one shape"
         )
     # A seed's class order permutes these ids, so they stay as released: text sorts by letter.
-    labels = column(arrays[y_train], y_train, len(train))
+    train, labels = _labelled(train, arrays[y_train], y_train)
+    test, tested = _labelled(test, arrays[y_test], y_test)
     names, train_labels = np.unique(labels, return_inverse=True)
-    test_labels = encode(column(arrays[y_test], y_test, len(test)), names, y_test, y_train)
+    test_labels = encode(tested, names, y_test, y_train)
     scale, notes = _scale({x_train: train, x_test: test})
     return Images(
         _as_bytes(train, scale),
@@ -44,6 +46,13 @@ def read_arrays(path: Path) -> Images:
         [str(name) for name in names],
         notes,
     )
+
+
+def _labelled(images: np.ndarray, given: np.ndarray, key: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the images and their column of labels, without those that are to be ignored."""
+    labels = column(given, key, len(images))
+    kept = labelled(labels, key)
+    return (images, labels) if kept.all() else (images[kept], labels[kept])
 
 
 def _keys(found: list[str]) -> list[str]:

@@ -9,6 +9,7 @@ from nc_extension.data.images import Images, content_digest
 from nc_extension.errors import InputError
 from nc_extension.inputs.features_file import read_features
 from nc_extension.inputs.from_arrays import IN_FLOAT32, choice, require, to_snapshot
+from nc_extension.inputs.ignored import without_ignored
 from nc_extension.inputs.numbering import Numbering
 from nc_extension.measure.samples import Samples
 
@@ -22,6 +23,7 @@ _USED = (
 def read_embeddings(path: Path) -> Images:
     """Read and check the file as `analyze` does. Each row becomes a (1, d, 1) float32 image."""
     arrays = {key: value for key, value in read_features(path).items() if key in _USED}
+    arrays = without_ignored(arrays)
     require(arrays, "train_features", "train_labels", "test_features", "test_labels")
     snapshot = to_snapshot(arrays)
     assert snapshot.test is not None

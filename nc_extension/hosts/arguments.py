@@ -9,6 +9,7 @@ import numpy as np
 
 from nc_extension.config import Settings
 from nc_extension.errors import InputError
+from nc_extension.inputs.labels import as_array
 
 NOT_GUESSED = frozenset(
     {"augment", "holdout", "weights", "head_init", "batch_size", "lr", "optimizer", "optim_wd"}
@@ -37,6 +38,23 @@ def settings_of(
         return Settings(**values)
     except TypeError as error:
         raise InputError(f"{error}; see docs/settings.md, and give your own as tags=") from error
+
+
+def check_functions(**functions: Any) -> None:
+    for name, function in functions.items():
+        if function is not None and not callable(function):
+            raise InputError(f"{name} is a {type(function).__name__}; give a function")
+
+
+def checked_accuracy(given: Any, n_tasks: int) -> dict[int, float] | None:
+    """Return a user's own accuracy on each task so far, by task."""
+    if given is None:
+        return None
+    values = as_array(given, "accuracy").ravel()
+    are_percent = values.dtype.kind in "iuf" and ((values >= 0) & (values <= 100)).all()
+    if len(values) != n_tasks or not are_percent:
+        raise InputError(f"accuracy must hold a percentage for each of the {n_tasks} tasks so far")
+    return dict(enumerate(values.astype(float).tolist()))
 
 
 def _tags(tags: Mapping[str, Any] | None) -> dict[str, Any] | None:

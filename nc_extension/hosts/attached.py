@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from operator import attrgetter
+from functools import partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,40 +11,54 @@ import torch
 from torch import Tensor, nn
 
 from nc_extension.classifiers.corrected import CorrectedClassifier
-from nc_extension.errors import EXPECTED, InputError, explained, one_line
-from nc_extension.hosts.arguments import NOT_GUESSED, settings_of
+from nc_extension.errors import InputError, one_line, own_warnings, warn
+from nc_extension.hosts.arguments import NOT_GUESSED, check_functions, checked_accuracy, settings_of
 from nc_extension.hosts.folder import LocatedFolder
+from nc_extension.hosts.own_model import has_several_heads, name_of, subject_of, unwrapped
 from nc_extension.inputs.buffers import BufferReader, GivenBuffer
-from nc_extension.inputs.tasks import stream_of
+from nc_extension.inputs.model_inputs import BatchFunction
+from nc_extension.inputs.tasks import OwnStream, stream_of
 from nc_extension.measure.linear import allowed_labels
 from nc_extension.measure.samples import Cells
 from nc_extension.measure.values import Metrics
-from nc_extension.monitor.provenance import Origin
+from nc_extension.monitor.own_loop import OwnLoopRecorder
 from nc_extension.monitor.recorder import Recorder
 from nc_extension.monitor.subject import Subject
+from nc_extension.seeds import random_streams_kept
+from nc_extension.store.run_folder import Listener
 
 
 def attach(
     model: nn.Module,
-    head: str | nn.Module,
+    head: str | nn.Module | None,
     train: Sequence[Any],
     test: Sequence[Any],
     run_dir: str | Path,
-    transform: Callable[[Tensor], Tensor] | None = None,
+    transform: Callable[[Any], Any] | None = None,
     *,
-    logits: Callable[[nn.Module, Tensor, Tensor], Any] | None = None,
+    logits: Callable[[nn.Module, Any, Tensor], Any] | None = None,
     layers: str | Sequence[str] = (),
     tags: Mapping[str, Any] | None = None,
+    name: str = "own_loop",
+    batch: BatchFunction | None = None,
+    start_task: int | None = None,
+    on_metrics: Listener | None = None,
     **settings: Any,
 ) -> "AttachedMonitor":
-    """Measure `model` into a new run folder. Use the result in a `with` block.
+    """Measure `model` into a run folder. Use the result in a `with` block.
 
     `head` names the module, or the `ModuleList` of heads, whose (n, d) input is the feature.
+    With None, it is found by running the model.
     `train` and `test` are (inputs, labels, tasks) of all tasks, or lists with a `Dataset` or
     `DataLoader` for each task. Labels index the logits, and tasks come in the order of their ids.
+    `batch` turns one of their batches into (inputs, labels), where the inputs are a tensor, a
+    tuple of arguments or a mapping of keywords.
     `transform` turns a batch of inputs into what the model takes.
     `logits(model, inputs, tasks)` is for a model whose call takes or returns something else.
     `layers` names further modules to measure, or is "auto". `tags` holds your own hyperparameters.
+    `name` is the method's name in every table.
+    `start_task` continues an unfinished run, and keeps the results of the tasks before it.
+    `on_metrics` is called with a flat dictionary of each measurement's values.
     `settings` are fields of `Settings`, such as `scenario` and `nc_every`.
 
     >>> data = torch.eye(4), [0, 1, 2, 3], [0, 0, 1, 1]
@@ -52,99 +67,83 @@ def attach(
     >>> second["probe_accuracy", None]
     100.0
     """
-    if not isinstance(model, nn.Module):
-        raise InputError(f"model is a {type(model).__name__}; give a torch.nn.Module")
-    if isinstance(model, torch.jit.ScriptModule):
-        raise InputError("TorchScript takes no hooks; give the model that it was made from")
-    for name, function in (("transform", transform), ("logits", logits)):
-        if function is not None and not callable(function):
-            raise InputError(f"{name} is a {type(function).__name__}; give a function")
-    model, wrappers = _unwrapped(model)
-    given = {"model": "own_loop", "dataset": "own", "backbone": type(model).__name__} | settings
-    stream = stream_of(train, test, str(given.get("scenario", "cil")).lower())
+    model, wrappers = unwrapped(model)
+    check_functions(transform=transform, logits=logits, batch=batch, on_metrics=on_metrics)
+    if not isinstance(name, str) or not name.strip():
+        raise InputError(f"name is {name!r}; give the method's name as text")
+    if start_task is not None and (not isinstance(start_task, Integral) or start_task < 0):
+        raise InputError(f"start_task is {start_task!r}; give a task's number, counted from 0")
+    given = {"model": name, "dataset": "own", "backbone": type(model).__name__} | settings
+    with own_warnings() as said:
+        stream = stream_of(train, test, str(given.get("scenario", "cil")).lower(), batch)
     chosen = settings_of(given, stream.n_tasks, run_dir, layers, tags)
 
-    def call(inputs: Tensor, tasks: Tensor) -> Any:
-        return logits(model, inputs, tasks) if logits else model(inputs)
-
-    mend = "check its inputs, or give transform= or logits="
-    subject = Subject(
-        model,
-        _name_of(head, model, wrappers),
-        _explaining(transform or (lambda inputs: inputs), "transform", "check it"),
-        call=_explaining(call, "the model", mend),
+    subject = subject_of(
+        model, "" if head is None else name_of(head, model, wrappers), transform, logits
     )
-    made = not _is_placeholder(model, subject.head_name)
-    if (made and subject.heads != [model.get_submodule(subject.head_name)]) or logits:
+    if logits or has_several_heads(subject):
         cells = Cells.of(stream.train.labels, stream.train.tasks).task_labels()
         rivals = (allowed_labels(chosen.scenario, cells, t)[t] for t in range(stream.n_tasks))
         subject.task_labels = [mask.nonzero().flatten() for mask in rivals]
-    elif chosen.scenario == "til" and stream.renumbered:
+    elif stream.renumbered:
         raise InputError(
             "a label is in several tasks, and the model has one head; number the labels apart, "
             "give a ModuleList of heads or logits=, or give scenario='dil'"
         )
     if chosen.layer_names != ("auto",):
         subject.layers(chosen.layer_names)  # refuses an unknown name now, and not after a task
+
     folder = LocatedFolder(chosen, unknown=NOT_GUESSED - settings.keys())
-    return AttachedMonitor(Recorder(subject, stream, folder, Origin("attached")), subject)
+    if on_metrics is not None:
+        folder.listeners.append(_Forgiving(on_metrics))
+    recorder = OwnLoopRecorder(subject, stream, folder, start_task, finds_head=head is None)
+    buffers = BufferReader(stream.given_train or stream.train, batch)
+    return AttachedMonitor(recorder, subject, buffers, said)
 
 
-def _unwrapped(model: nn.Module) -> tuple[nn.Module, list[str]]:
-    """Without torch.compile's and data parallelism's wrappers, and the prefixes that they add."""
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        name = "module"
-    elif "_orig_mod" in dict(model.named_children()):
-        name = "_orig_mod"
-    else:
-        return model, []
-    inner, prefixes = _unwrapped(model.get_submodule(name))
-    return inner, [f"{name}.", *prefixes]
+class _Forgiving:
+    """A logger that fails must not end the training, and one that works must not change it."""
 
+    def __init__(self, on_metrics: Listener) -> None:
+        self._on_metrics, self._has_failed = on_metrics, False
 
-def _name_of(head: str | nn.Module, model: nn.Module, prefixes: list[str]) -> str:
-    if isinstance(head, str):
-        for prefix in prefixes:
-            head = head.removeprefix(prefix)
-        return head
-    for name, module in model.named_modules():
-        if module is head:
-            return name
-    raise InputError("head must be a module of the model, or its name in named_modules")
-
-
-def _is_placeholder(model: nn.Module, name: str) -> bool:
-    """Some methods set their head to None, and make it as the first task begins."""
-    try:
-        return attrgetter(name)(model) is None
-    except AttributeError:
-        return False
-
-
-def _explaining(function: Callable[..., Any], what: str, mend: str) -> Callable[..., Any]:
-    def explain(*arguments: Any) -> Any:
+    def __call__(self, values: dict[str, float]) -> None:
         try:
-            return function(*arguments)
+            with random_streams_kept():
+                self._on_metrics(values)
         except Exception as error:  # the user's own code can fail in any way
-            if isinstance(known := explained(error), EXPECTED):
-                raise known from error
-            raise InputError(
-                f"{what} failed on a batch ({one_line(error)[:200]}); {mend}"
-            ) from error
-
-    return explain
+            if not self._has_failed:
+                warn(f"on_metrics failed ({one_line(error)[:160]}). The run goes on.")
+            self._has_failed = True
 
 
 class AttachedMonitor:
-    """`buffer` is what is replayed of the earlier tasks: indices into `train`, the stored inputs
-    themselves, or None if that is unknown. Left out, it is empty.
+    """`buffer` is what is replayed of the earlier tasks: indices into `train`, a mask over it, the
+    stored inputs, a dataset of the stored items, or None if it is unknown. Left out, it is empty.
     """
 
-    def __init__(self, recorder: Recorder, subject: Subject) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        subject: Subject,
+        buffers: BufferReader | None = None,
+        said: set[str] | None = None,
+    ) -> None:
+        """`said` holds the warnings that this run has shown so far."""
         self._recorder, self._subject = recorder, subject
-        self._buffers, self._open = BufferReader(recorder.stream.train), False
+        self._buffers, self._open = buffers or BufferReader(recorder.stream.train), False
+        self._own_warnings = partial(own_warnings, set() if said is None else said)
         self._corrected = CorrectedClassifier()
         recorder.classifiers["corrected"] = self._corrected
+
+    @property
+    def task(self) -> int:
+        """The task that is being learned, counted from 0. It is the number that have ended."""
+        return self._recorder.task
+
+    @property
+    def finished(self) -> bool:
+        return self._recorder.finished
 
     @property
     def corrected(self) -> CorrectedClassifier:
@@ -167,32 +166,51 @@ class AttachedMonitor:
     def __enter__(self) -> Self:
         if (folder := self._recorder.folder).complete:
             raise InputError(f"{folder.path} holds a complete run; give another run_dir")
-        self._recorder.__enter__()
+        with self._own_warnings():
+            self._recorder.__enter__()
+        self._restore_own_labels()
         self._open = True
         return self
 
     def __exit__(self, *failure: Any) -> None:
         self._open = False
-        self._recorder.__exit__(*failure)
+        with self._own_warnings():
+            self._recorder.__exit__(*failure)
+
+    def replace_model(self, model: nn.Module) -> None:
+        """Measure this model from now on, if your loop has put another in the first one's place."""
+        self._subject.net = unwrapped(model)[0]
 
     def step(self, buffer: GivenBuffer = ()) -> None:
         """Call after each optimiser step. `buffer` is only looked at when statistics are due."""
         self._check_turn()
         self._subject.stored = lambda: self._buffers.read(buffer, self._recorder.task)
-        self._recorder.step()
+        with self._own_warnings():
+            self._recorder.step()
 
-    def end_task(self, buffer: GivenBuffer = ()) -> Metrics:
-        """Call after each task, before the buffer changes. Returns every metric by (name, task)."""
+    def end_task(
+        self, buffer: GivenBuffer = (), *, accuracy: Sequence[float] | None = None
+    ) -> Metrics:
+        """Call after each task, before the buffer changes. Returns every metric by (name, task).
+
+        `accuracy` is what your own evaluation gives on each task so far, in percent. It is
+        recorded as the head's, and compared with what the model's logits give.
+        """
         self._check_turn()
-        metrics = self._recorder.end_task(self._buffers.read(buffer, self._recorder.task))
+        recorder = self._recorder
+        if isinstance(recorder, OwnLoopRecorder):
+            recorder.given_accuracy = checked_accuracy(accuracy, recorder.task + 1)
+        with self._own_warnings():
+            metrics = recorder.end_task(self._buffers.read(buffer, recorder.task))
         self._restore_own_labels()
         return metrics
 
     def _restore_own_labels(self) -> None:
         """Where TIL's labels start again in each task, the run counts on, and the user does not."""
         statistics = self._corrected.statistics
-        if len(statistics):
-            own = [int(name) for name in self._recorder.stream.class_names[: len(statistics)]]
+        stream = self._recorder.stream
+        if len(statistics) and isinstance(stream, OwnStream) and stream.renumbered:
+            own = [int(name) for name in stream.class_names[: len(statistics)]]
             self._corrected.statistics = replace(statistics, labels=torch.tensor(own))
 
     def _check_turn(self) -> None:

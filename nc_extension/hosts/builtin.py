@@ -3,13 +3,14 @@
 from typing import cast
 
 from nc_extension.config import OUR_MODELS, Settings
-from nc_extension.errors import InputError
+from nc_extension.errors import InputError, own_warnings
 from nc_extension.files import remembering
 from nc_extension.hosts.folder import LocatedFolder
 from nc_extension.hosts.setup import Setup
 from nc_extension.monitor.console import say
 
 
+@own_warnings()
 @remembering()
 def train(settings: Settings) -> LocatedFolder:
     """Run to the end, carrying on from a checkpoint if there is one. `.path` is its folder.

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from nc_extension.config import Settings
-from nc_extension.errors import InputError
+from nc_extension.errors import InputError, own_warnings
 from nc_extension.hosts.arguments import NOT_GUESSED, settings_of
 from nc_extension.hosts.folder import LocatedFolder
 from nc_extension.inputs.series import FeatureSeries
@@ -19,6 +19,7 @@ from nc_extension.monitor.recorder import Recorder
 NEED_A_NETWORK = ("layers", "corrected_head", "track_population")
 
 
+@own_warnings()
 def analyze_tasks(
     files: Sequence[str | Path | Mapping[str, Any]],
     run_dir: str | Path,
@@ -73,4 +74,6 @@ def _stream(series: FeatureSeries) -> Stream:
     labels, tasks = series.last_rows
     rows = Split(torch.empty(0), torch.arange(len(labels)), labels, tasks)
     own = np.nonzero(series.names.numbers[: len(series)] >= 0)[1]
+    if series.names.recurs:
+        own = np.array([*dict.fromkeys(own)])
     return Stream(rows, rows, list(range(len(own))), [str(n) for n in series.names.labels[own]])

@@ -2,19 +2,44 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate
+from torch.utils.data import DataLoader, Subset, default_collate
 
-from nc_extension.errors import InputError, one_line, warn
-from nc_extension.inputs.labels import as_array
+from nc_extension.errors import InputError, warn
+from nc_extension.inputs.model_inputs import AnyInputs, BatchFunction, digest, divided
+from nc_extension.inputs.samplers import batches_drawn, rows_drawn
 from nc_extension.inputs.stream import Split
 from nc_extension.seeds import random_streams_kept
 
 LABELS_AT_A_TIME = 64
+AUGMENTED = (
+    "A dataset gives other inputs each time it is read, so its features are those of augmented "
+    "samples. Give attach the datasets without augmentation."
+)
+
+
+def data_changed(name: str) -> InputError:
+    return InputError(
+        f"the samples of {name} or their order changed after attach read them, so features would "
+        "be matched to the wrong samples; give attach a copy that your loop leaves as it is"
+    )
+
+
+class TaskSource(Protocol):
+    """One task's samples, of which any rows can be read."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def keeps_order(self) -> bool: ...
+    def __len__(self) -> int: ...
+    def labels(self) -> np.ndarray: ...
+    def read(self, rows: Sequence[int], size: int) -> Iterator[tuple[AnyInputs, np.ndarray]]: ...
+    def own_batches(self) -> list[list[int]] | None: ...
 
 
 @dataclass(frozen=True)
@@ -26,71 +51,98 @@ class TaskDataset:
     collate: Any = default_collate
     workers: int = 0
     start_worker: Any = None
+    batch: BatchFunction | None = None
+    loader: DataLoader | None = None
+    """The user's. Then `dataset` is the subset that it draws."""
+    keeps_order = True
 
     @classmethod
-    def of(cls, given: Any, name: str) -> "TaskDataset":
+    def of(cls, given: Any, name: str, batch: BatchFunction | None = None) -> "TaskDataset":
         dataset: Any = given.dataset if isinstance(given, DataLoader) else given
-        is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-        if isinstance(dataset, IterableDataset) or not is_indexed:
-            raise InputError(f"{name} must be a Dataset with a length and indices, or its loader")
-        if not len(dataset):
+        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+            raise InputError(f"{name} must be a Dataset, an IterableDataset or a DataLoader")
+        source = cls(name, dataset, batch=batch)
+        if isinstance(given, DataLoader):
+            drawn = Subset(dataset, rows_drawn(given, name))
+            workers = given.num_workers, given.worker_init_fn
+            source = cls(name, drawn, given.collate_fn, *workers, batch, given)
+        if not len(source):
             raise InputError(f"{name} is empty; give each task some samples")
-        if not isinstance(given, DataLoader):
-            return cls(name, dataset)
-        if given.batch_sampler is None:
-            raise InputError(f"{name} has batch_size=None; give a dataset of single samples")
-        sampler: Any = getattr(given.batch_sampler, "sampler", given.sampler)
-        if hasattr(sampler, "indices"):
-            dataset = Subset(dataset, sorted({int(index) for index in sampler.indices}))
-        elif hasattr(sampler, "__len__") and len(sampler) < len(dataset):
-            raise InputError(f"{name} samples part of its dataset; give that part as a Subset")
-        return cls(name, dataset, given.collate_fn, given.num_workers, given.worker_init_fn)
+        return source
 
-    def read(self, rows: Sequence[int], size: int) -> Iterator[tuple[Tensor, Any]]:
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def read(self, rows: Sequence[int], size: int) -> Iterator[tuple[AnyInputs, np.ndarray]]:
         """(inputs, labels), in the order of `rows`."""
         loader = DataLoader(
             Subset(self.dataset, rows),
             size,
             collate_fn=self.collate,
-            num_workers=self.workers if len(rows) > size else 0,
+            num_workers=self.workers if len(rows) > max(size, 16) else 0,
             worker_init_fn=self.start_worker,
             generator=torch.Generator(),
         )
-        try:
-            for batch in loader:
-                if not isinstance(batch, tuple | list) or not isinstance(batch[0], Tensor):
-                    raise TypeError(f"a batch is a {type(batch).__name__}")
-                yield batch[0], batch[1]
-        except Exception as error:  # a user's dataset can fail in any way
-            raise InputError(
-                f"can't read {self.name} ({one_line(error)[:160]}); its items must start with "
-                "(input, label), where the inputs are tensors of one shape"
-            ) from error
+        return divided(loader, self.name, self.batch)
 
     def labels(self) -> np.ndarray:
         with random_streams_kept():
-            first, again = (next(self.read(range(min(8, len(self.dataset))), 8)) for _ in range(2))
-            if not torch.equal(first[0], again[0]):
-                warn(
-                    "A dataset gives other inputs each time it is read, so its features are those "
-                    "of augmented samples. Give attach the datasets without augmentation."
-                )
-            batches = self.read(range(len(self.dataset)), LABELS_AT_A_TIME)
-            return np.concatenate([as_array(own, f"{self.name}'s labels") for _, own in batches])
+            first, again = (next(self.read(range(min(8, len(self))), 8)) for _ in range(2))
+            if digest(first[0]) != digest(again[0]):
+                warn(AUGMENTED)
+            each = [own for _, own in self.read(range(len(self)), LABELS_AT_A_TIME)]
+        return joined_labels(each, self.name)
+
+    def own_batches(self) -> list[list[int]] | None:
+        """Return the rows of each of the user's batches, if a loader makes them."""
+        batches = None if self.loader is None else batches_drawn(self.loader)
+        if batches is None:
+            return None
+        return [np.searchsorted(self.dataset.indices, rows).tolist() for rows in batches]
+
+
+def joined_labels(batches: list[np.ndarray], name: str) -> np.ndarray:
+    if len({labels.shape[1:] for labels in batches}) > 1:
+        raise InputError(
+            f"{name} has no single label for each sample; say where the labels are with "
+            "batch=lambda batch: (inputs, labels)"
+        )
+    return np.concatenate(batches)
 
 
 @dataclass(frozen=True)
 class LazySplit(Split):
     """`rows` count within each task's source, and `store` is empty."""
 
-    sources: list[TaskDataset] = field(default_factory=list)
+    sources: list[TaskSource] = field(default_factory=list)
+    first_read: list[np.ndarray] = field(default_factory=list)
+    """Each source's labels as it first gave them. Every later batch must have the same."""
 
-    def images(self, samples: Tensor) -> Tensor:
+    def images(self, samples: Tensor) -> AnyInputs:
         with random_streams_kept():
-            return torch.cat([*self.batches(samples, len(samples))])
+            parts = [*self.batches(samples, len(samples))]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def batches(self, samples: Tensor, size: int) -> Iterator[Tensor]:
+    def batches(self, samples: Tensor, size: int) -> Iterator[AnyInputs]:
         tasks, counts = self.tasks[samples].unique_consecutive(return_counts=True)
         for task, own in zip(tasks.tolist(), samples.split(counts.tolist()), strict=True):
-            for inputs, _ in self.sources[task].read(self.rows[own].tolist(), size):
+            source, rows = self.sources[task], self.rows[own].tolist()
+            if len(source) != len(self.first_read[task]):
+                raise data_changed(source.name)
+            expected = self.first_read[task][rows]
+            for inputs, labels in source.read(rows, size):
+                if not np.array_equal(labels, expected[: len(labels)]):
+                    raise data_changed(source.name)
+                expected = expected[len(labels) :]
                 yield inputs
+
+    def own_batches(self, task: int) -> list[Tensor] | None:
+        """Return the samples of each batch that the user's loader of this task makes."""
+        batches = self.sources[task].own_batches()
+        if batches is None:
+            return None
+        samples = self.of_task(task)
+        sample_of_row = torch.full((len(self.sources[task]),), -1)
+        sample_of_row[self.rows[samples]] = samples
+        found = (sample_of_row[rows] for rows in batches)
+        return [own[own >= 0] for own in found if (own >= 0).any()]

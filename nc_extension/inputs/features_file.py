@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from nc_extension.errors import InputError, some, warn
-from nc_extension.inputs.labels import as_array
-from nc_extension.inputs.named_arrays import read_arrays
+from nc_extension.inputs.ignored import without_ignored
+from nc_extension.inputs.named_arrays import as_arrays, read_arrays
 from nc_extension.inputs.numbering import Arrays
 
 CHOICES = {
@@ -26,7 +26,7 @@ _OF_EVERY_RUN = (
 """Release 0.1.0 wrote these and no `observed` where it didn't know the buffer."""
 KEYS = (
     *_OF_EVERY_RUN,
-    *("observed", "head_bias", "head_labels", "train_logits", "test_ids"),
+    *("observed", "head_bias", "head_labels", "train_logits", "test_ids", "feature_precision"),
     *(f"{key}_unknown" for key in MAY_BE_UNKNOWN),
 )
 _ALSO_CALLED = {
@@ -70,8 +70,10 @@ def with_given(arrays: Arrays, given: Mapping[str, Any]) -> Arrays:
     replaced = {f"{key}_unknown" for key in given} | {k.removesuffix("_unknown") for k in given}
     if given.keys() & {"head_weight", "train_features", "train_labels"}:
         replaced |= {"head_labels", "train_logits"}
+    if "train_features" in given:
+        replaced.add("feature_precision")
     kept = {key: value for key, value in arrays.items() if key not in replaced}
-    return kept | {key: as_array(value, key) for key, value in given.items()}
+    return without_ignored(kept | as_arrays(given))
 
 
 def _nearest(key: object) -> str:

@@ -13,6 +13,7 @@ from nc_extension.inputs.features_file import CHOICES, MAY_BE_UNKNOWN
 from nc_extension.inputs.head_rows import check_order, rows_of
 from nc_extension.inputs.labels import column
 from nc_extension.inputs.numbering import Arrays, Numbering
+from nc_extension.measure.precision import PRECISIONS, coarsest, shown_by_values
 from nc_extension.measure.samples import Samples, among
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.values import Undefined
@@ -29,7 +30,8 @@ def to_snapshot(arrays: Arrays, names: Numbering | None = None) -> Snapshot:
     options = {key: choice(arrays, key) for key in CHOICES}
     features = as_matrix(arrays["train_features"], "train_features")
     names = names or Numbering.of(arrays, len(features), options["scenario"])
-    train = Samples(features, *names.encode(arrays, "train", len(features)))
+    labels, tasks = names.encode(arrays, "train", len(features))
+    train = Samples(features, labels, tasks, precision_in(arrays, features))
     current = names.current_task(arrays)
     snapshot = Snapshot(
         train,
@@ -65,6 +67,16 @@ def choice(arrays: Arrays, key: str) -> str:
     if value not in choices:
         raise InputError(f"{key} is {value!r}; choose from {', '.join(choices)}")
     return value
+
+
+def precision_in(arrays: Arrays, features: Tensor) -> torch.dtype:
+    """Take the precision that a file states, or else what its features' type or values show."""
+    if "feature_precision" in arrays:
+        if (word := _word(arrays, "feature_precision").lower()) not in PRECISIONS:
+            raise InputError(f"feature_precision is {word!r}; choose from {', '.join(PRECISIONS)}")
+        return PRECISIONS[word]
+    stored = torch.float16 if arrays["train_features"].dtype == np.float16 else torch.float32
+    return coarsest(stored, shown_by_values(features))
 
 
 def as_matrix(array: np.ndarray, key: str, width: int | None = None) -> Tensor:

@@ -16,6 +16,8 @@ MAX_CLASSES = 25_000
 MAX_TASKS = 2_000
 MAX_INDEX = 10**6
 """Of a label that is taken as a row of a head."""
+EVEN_MIX = 2
+"""Tasks have the same mix if each class's share of them differs by no more than this factor."""
 
 _WHOLE = re.compile(r"\s*([+-]?[0-9]{1,18})(?:\.0*)?\s*")
 
@@ -145,6 +147,15 @@ def keep_apart(labels: np.ndarray, tasks: np.ndarray, mend: str) -> None:
     _, first, index = np.unique(labels, return_index=True, return_inverse=True)
     if len(shared := labels[tasks != tasks[first][index]]):
         raise InputError(f"label {shared[0].item()!r} is in several tasks; {mend}")
+
+
+def refuse_domains(labels: np.ndarray, tasks: np.ndarray, advice: str) -> None:
+    """Refuse tasks that all have about the same mix of classes, since that is no form of CIL."""
+    classes = np.unique(labels, return_inverse=True)[1]
+    each = [np.bincount(classes[tasks == t], minlength=classes.max() + 1) for t in np.unique(tasks)]
+    shares = np.stack([counts / counts.sum() for counts in each])
+    if (shares.max(0) <= EVEN_MIX * shares.min(0)).all():
+        keep_apart(labels, tasks, f"every task has the same mix of classes, so {advice}")
 
 
 def _is_one_hot(array: np.ndarray) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from nc_extension.inputs.model_inputs import AnyInputs, digest
 from nc_extension.inputs.stream import Split
 from nc_extension.seeds import random_streams_kept
 
@@ -13,11 +14,12 @@ CHUNK = 256
 
 
 class InputIndex:
-    def __init__(self, train: Split) -> None:
-        self._train, self._n_tasks = train, 0
+    def __init__(self, train: Split, size: int = CHUNK) -> None:
+        """`size` is the number of training samples to read at a time."""
+        self._train, self._size, self._n_tasks = train, size, 0
         self._samples: dict[bytes, int] = {}
 
-    def find(self, chunks: Iterable[Tensor], task: int) -> Tensor | None:
+    def find(self, chunks: Iterable[AnyInputs], task: int) -> Tensor | None:
         """The distinct samples among inputs in the dataset's own form. None if any is unknown.
 
         They come from `task` or earlier ones. One of all zeros is an empty slot.
@@ -25,7 +27,7 @@ class InputIndex:
         found: set[int] = set()
         for chunk in chunks:
             self._index_up_to(task)
-            for key, is_used in zip(_keys(chunk), chunk.flatten(1).any(1).tolist(), strict=True):
+            for key, is_used in zip(_keys(chunk), _are_used(chunk), strict=True):
                 if key in self._samples:
                     found.add(self._samples[key])
                 elif is_used:
@@ -36,12 +38,20 @@ class InputIndex:
         while self._n_tasks <= task:
             samples = self._train.of_task(self._n_tasks)
             with random_streams_kept():
-                keys = [key for x in self._train.batches(samples, CHUNK) for key in _keys(x)]
+                keys = [key for x in self._train.batches(samples, self._size) for key in _keys(x)]
             for sample, key in zip(samples.tolist(), keys, strict=True):
                 self._samples.setdefault(key, sample)  # of identical inputs, the first counts
             self._n_tasks += 1
 
 
-def _keys(inputs: Tensor) -> Iterator[bytes]:
-    rows = inputs.detach().cpu().flatten(1).contiguous().view(torch.uint8)
+def _are_used(inputs: AnyInputs) -> list[bool]:
+    if isinstance(inputs, Tensor):
+        return inputs.reshape(len(inputs), -1).any(1).tolist()
+    return [True] * len(inputs)
+
+
+def _keys(inputs: AnyInputs) -> Iterator[bytes]:
+    if not isinstance(inputs, Tensor):
+        return (digest(inputs[row]) for row in torch.arange(len(inputs)).split(1))
+    rows = inputs.detach().cpu().reshape(len(inputs), -1).contiguous().view(torch.uint8)
     return (hashlib.sha256(row).digest() for row in rows.numpy())

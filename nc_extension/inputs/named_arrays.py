@@ -15,6 +15,7 @@ from nc_extension.inputs import npz
 from nc_extension.inputs.labels import as_array
 from nc_extension.inputs.limits import check_size
 from nc_extension.inputs.numbering import Arrays
+from nc_extension.measure.precision import HALF, name_of
 
 
 def read_arrays(path: Path, keys: Collection[str]) -> tuple[Arrays, list[str]]:
@@ -26,7 +27,15 @@ def read_arrays(path: Path, keys: Collection[str]) -> tuple[Arrays, list[str]]:
         raise InputError(f"{path} is not a file; check the path")
     check_size(path.stat().st_size, str(path), "save fewer or smaller rows")
     saved = {str(key): value for key, value in read(path).items() if value is not None}
-    return {key: as_array(saved[key], key) for key in keys if key in saved}, list(saved)
+    return as_arrays({key: saved[key] for key in keys if key in saved}), list(saved)
+
+
+def as_arrays(values: Mapping[str, Any]) -> Arrays:
+    """Convert each value to NumPy. That widens half precision, so the features' own is noted."""
+    arrays = {key: as_array(value, key) for key, value in values.items()}
+    if (precision := getattr(values.get("train_features"), "dtype", None)) in HALF:
+        arrays.setdefault("feature_precision", np.array(name_of(precision)))
+    return arrays
 
 
 def _torch(path: Path) -> Mapping[Any, Any]:

@@ -13,14 +13,24 @@ Arrays = dict[str, np.ndarray]
 
 class Numbering:
     def __init__(
-        self, labels: np.ndarray, tasks: np.ndarray, scenario: str, ids: np.ndarray | None = None
+        self,
+        labels: np.ndarray,
+        tasks: np.ndarray,
+        scenario: str,
+        ids: np.ndarray | None = None,
+        *,
+        may_recur: bool = False,
     ) -> None:
-        """From the training rows' two columns. `ids` may give the tasks another order."""
+        """From the training rows' two columns. `ids` may give the tasks another order.
+
+        Classes `may_recur` in CIL where the user has named that scenario, and it is no default.
+        """
         self.labels = rules.distinct_labels(labels, "train_labels")
         self.ids = rules.distinct_tasks(tasks, "train_tasks") if ids is None else ids
         labels, tasks = rules.find(labels, self.labels), rules.find(tasks, self.ids)
-        if scenario == "cil":
-            rules.keep_apart(self.labels[labels], tasks, "give --scenario dil or til")
+        if scenario == "cil" and not may_recur:
+            advice = "give --scenario dil or til, or --scenario cil for classes that recur"
+            rules.keep_apart(self.labels[labels], tasks, advice)
         occurs = np.zeros((len(self.ids), len(self.labels)), dtype=bool)
         occurs[tasks, labels] = True
         if (n_cells := int(occurs.sum())) > rules.MAX_CLASSES:
@@ -29,9 +39,13 @@ class Numbering:
                 f"{rules.MAX_CLASSES:,}; check that they are the right arrays"
             )
         self._shared = bool((occurs.sum(0) > 1).any())
+        if scenario == "cil" and self._shared:
+            rules.refuse_domains(self.labels[labels], tasks, "give --scenario dil or til")
         self._is_til = scenario == "til"
         self.restarts = self._shared and self._is_til
         """Labels start again in each task, and their numbers count on."""
+        self.recurs = self._shared and scenario == "cil"
+        """Classes come back in later tasks, as in blurry CIL."""
         numbers = np.arange(len(self.labels))
         if self.restarts:
             numbers = occurs.cumsum().reshape(occurs.shape) - 1
@@ -44,7 +58,7 @@ class Numbering:
         """Of one file with n training rows."""
         labels = rules.column(arrays["train_labels"], "train_labels", n)
         tasks = rules.column(arrays.get("train_tasks", np.zeros(n)), "train_tasks", n)
-        return cls(labels, tasks, scenario)
+        return cls(labels, tasks, scenario, may_recur="scenario" in arrays)
 
     def classes_until(self, task: int) -> np.ndarray:
         numbers = self.numbers[: task + 1]
@@ -63,12 +77,14 @@ class Numbering:
             raise InputError(f"{tasks_key} is missing, and tasks share their labels; add it")
         else:
             tasks = self.numbers.argmax(0)[labels]
-        if len(astray := labels[self.numbers[tasks, labels] < 0]):
+        # Where classes recur, a task may be tested on any class that has come so far.
+        numbers = np.maximum.accumulate(self.numbers) if self.recurs else self.numbers
+        if len(astray := labels[numbers[tasks, labels] < 0]):
             raise InputError(
                 f"{tasks_key} puts label {some(self.labels[astray[:1]])} in another task than "
                 "train_tasks does; mend it"
             )
-        return torch.from_numpy(self.numbers[tasks, labels]), torch.from_numpy(tasks)
+        return torch.from_numpy(numbers[tasks, labels]), torch.from_numpy(tasks)
 
     def predictions(self, arrays: Arrays, test: Samples) -> Tensor:
         """A label that no training row has is simply wrong, and becomes −1."""

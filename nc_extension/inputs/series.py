@@ -14,6 +14,7 @@ from nc_extension.errors import InputError, some, warn
 from nc_extension.inputs import labels as rules
 from nc_extension.inputs.features_file import CHOICES, KEYS, is_of_a_run, read_features, with_given
 from nc_extension.inputs.from_arrays import choice, require, to_snapshot
+from nc_extension.inputs.ignored import without_ignored
 from nc_extension.inputs.numbering import Arrays, Numbering
 from nc_extension.measure.samples import Samples
 from nc_extension.measure.snapshot import Snapshot
@@ -42,7 +43,7 @@ class TaskFile:
 
     def read(self, keys: Collection[str] = KEYS) -> Arrays:
         if isinstance(self.content, Path):
-            return read_features(self.content, keys)
+            return without_ignored(read_features(self.content, keys))
         wanted = (key for key in self.content if key in keys or key not in KEYS)
         return with_given({}, {key: self.content[key] for key in wanted})
 
@@ -79,7 +80,10 @@ class FeatureSeries:
         self._inferred = [] if tasks else self._tasks_by_first_file(labels)
         ids = self._order(small, tasks) if tasks else np.arange(len(files))
         tasks, scenario = tasks or self._inferred, self.choices["scenario"]
-        self.names = Numbering(np.concatenate(labels), np.concatenate(tasks), scenario, ids)
+        is_named = chosen.get("scenario") is not None or any("scenario" in own for own in small)
+        self.names = Numbering(
+            np.concatenate(labels), np.concatenate(tasks), scenario, ids, may_recur=is_named
+        )
         self.hold_every_class = all(len(np.unique(own)) == len(ids) for own in tasks)
         last = {"train_labels": labels[-1], "train_tasks": tasks[-1]}
         rows = self.names.encode(last, "train", len(labels[-1]))

@@ -1,23 +1,50 @@
 """A user's training and test data, as arrays or as one dataset for each task."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nc_extension.errors import InputError, one_line, some
-from nc_extension.inputs.batches import LazySplit, TaskDataset
-from nc_extension.inputs.labels import as_array, column, distinct_tasks, encode, indices, keep_apart
+from nc_extension.errors import InputError, one_line, some, warn
+from nc_extension.inputs.batches import LazySplit, TaskDataset, TaskSource
+from nc_extension.inputs.ignored import IGNORE, labelled
+from nc_extension.inputs.iterables import IteratedDataset, is_iterated
+from nc_extension.inputs.labels import (
+    as_array,
+    column,
+    distinct_tasks,
+    encode,
+    indices,
+    refuse_domains,
+)
+from nc_extension.inputs.model_inputs import AnyInputs, BatchFunction, ModelInputs
 from nc_extension.inputs.stream import Split, Stream
 from nc_extension.measure.samples import Cells
+
+BLURRY = (
+    "Some classes are in several tasks, so this is measured as blurry CIL: accuracy by task, and "
+    "statistics by class. If it is not, give scenario='dil' or 'til'."
+)
 
 
 @dataclass(frozen=True)
 class OwnStream(Stream):
     renumbered: bool = False
     """Its labels started again in each task, and now count on."""
+    given_train: Split | None = None
+    """With the samples that are to be ignored, since a buffer's indices count those too."""
+
+
+@dataclass(frozen=True)
+class KeywordSplit(Split):
+    """Its `store` is `ModelInputs`, with an array for each keyword of the model."""
+
+    def images(self, samples: Tensor) -> AnyInputs:
+        return self.store[self.rows[samples]]
 
 
 def as_tensor(values: Any, name: str) -> Tensor:
@@ -35,54 +62,108 @@ def as_tensor(values: Any, name: str) -> Tensor:
         ) from error
 
 
-def stream_of(train: Any, test: Any, scenario: str) -> OwnStream:
-    first, ids = _split(train, "train")
-    splits = first, _split(test, "test", ids)[0]
-    n_tasks = int(splits[0].tasks.max()) + 1
+def source_of(given: Any, name: str, batch: BatchFunction | None) -> TaskSource:
+    if is_iterated(given):
+        return IteratedDataset(given, name, batch)
+    return TaskDataset.of(given, name, batch)
+
+
+def is_list_of_items(value: Any) -> bool:
+    """Tell a dataset that is a plain list from an array that is written as nested lists."""
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    if not isinstance(first := value[0], list | tuple):
+        return isinstance(first, Mapping)
+    kinds = (Number | np.generic, list | tuple)
+    return not any(all(isinstance(part, kind) for part in first) for kind in kinds)
+
+
+def stream_of(
+    train: Any, test: Any, scenario: str, batch: BatchFunction | None = None
+) -> OwnStream:
+    given_train, ids = _split(train, "train", batch)
+    splits = _labelled(given_train), _labelled(_split(test, "test", batch, ids)[0])
     for name, split in zip(("train", "test"), splits, strict=True):
-        if split.tasks.unique().tolist() != list(range(n_tasks)):
+        if split.tasks.unique().tolist() != list(range(len(ids))):
             raise InputError(f"{name} must have samples of each task: {some(ids)}")
-    if scenario == "cil":
-        mend = "number them apart, or give scenario='dil' or 'til'"
-        keep_apart(splits[0].labels.numpy(), splits[0].tasks.numpy(), mend)
     cells = Cells.of(splits[0].labels, splits[0].tasks)
     names = [str(label) for label in cells.labels.tolist()]
-    pairs = set(zip(cells.tasks.tolist(), cells.labels.tolist(), strict=True))
+    may_be_tested = cells.task_labels()
+    if scenario == "cil" and cells.share_labels:
+        advice = "number them apart, or give scenario='dil' or 'til'"
+        refuse_domains(splits[0].labels.numpy(), splits[0].tasks.numpy(), advice)
+        warn(BLURRY)
+        names, may_be_tested = [*dict.fromkeys(names)], may_be_tested.cumsum(0) > 0
+    pairs = {tuple(pair) for pair in may_be_tested.nonzero().tolist()}
     for task, label in zip(splits[1].tasks.tolist(), splits[1].labels.tolist(), strict=True):
         if (task, label) not in pairs:
-            raise InputError(f"test has label {label} in task {task}, and train has not; mend it")
-    renumbered = scenario == "til" and len(set(names)) < len(names)
+            raise InputError(
+                f"test has label {label} in task {task}, and train has not; give both splits the "
+                "same labels"
+            )
+    renumbered = scenario == "til" and cells.share_labels
     if renumbered:
-        numbers = cells.task_labels().flatten().cumsum(0).view(n_tasks, -1) - 1
+        numbers = cells.task_labels().flatten().cumsum(0).view(len(ids), -1) - 1
         for split in splits:
             split.labels.copy_(numbers[split.tasks, split.labels])
-    return OwnStream(*splits, list(range(len(cells))), names, renumbered=renumbered)
+    order = list(range(len(names)))
+    return OwnStream(*splits, order, names, renumbered=renumbered, given_train=given_train)
 
 
-def _split(data: Any, name: str, ids: np.ndarray | None = None) -> tuple[Split, np.ndarray]:
+def _labelled(split: Split) -> Split:
+    kept = split.labels != IGNORE
+    return replace(split, rows=split.rows[kept], labels=split.labels[kept], tasks=split.tasks[kept])
+
+
+def _split(
+    data: Any, name: str, batch: BatchFunction | None, ids: np.ndarray | None = None
+) -> tuple[Split, np.ndarray]:
     """With its tasks' ids, in the order that numbers them. `ids` are those of `train`."""
     if not isinstance(data, list | tuple) or not data:
         raise InputError(f"{name} must be (inputs, labels, tasks), or a list of one dataset a task")
-    if _is_array(data[0]):
-        if len(data) != 3:
-            raise InputError(f"{name} has {len(data)} parts; give (inputs, labels, tasks)")
-        inputs = as_tensor(data[0], f"{name}'s inputs")
-        key = f"{name}'s labels"
-        labels = indices(as_array(data[1], key), key, len(inputs))
-        key = f"{name}'s tasks"
-        own = column(as_array(data[2], key), key, len(inputs))
-        ids = distinct_tasks(own, key) if ids is None else ids
-        tasks = torch.from_numpy(encode(own, ids, key, "train"))
-        return Split(inputs, torch.arange(len(inputs)), labels, tasks), ids
-    sources = [TaskDataset.of(given, f"{name}[{task}]") for task, given in enumerate(data)]
-    each = [indices(s.labels(), f"{s.name}'s labels", len(s.dataset)) for s in sources]
-    rows = torch.cat([torch.arange(len(own)) for own in each])
-    tasks = torch.cat([torch.full_like(own, task) for task, own in enumerate(each)])
-    return LazySplit(torch.empty(0), rows, torch.cat(each), tasks, sources), np.arange(len(each))
+    is_array = isinstance(data[0], Tensor | np.ndarray | list | tuple | Mapping)
+    if not is_array or is_list_of_items(data[0]):
+        return _of_datasets(data, name, batch), np.arange(len(data))
+    if len(data) != 3:
+        raise InputError(f"{name} has {len(data)} parts; give (inputs, labels, tasks)")
+    inputs = _inputs(data[0], f"{name}'s inputs")
+    n, key = len(inputs), f"{name}'s labels"
+    labels = _label_indices(column(as_array(data[1], key), key, n), key)
+    key = f"{name}'s tasks"
+    own = column(as_array(data[2], key), key, n)
+    ids = distinct_tasks(own, key) if ids is None else ids
+    tasks = torch.from_numpy(encode(own, ids, key, "train"))
+    kind = KeywordSplit if isinstance(inputs, ModelInputs) else Split
+    return kind(inputs, torch.arange(n), labels, tasks), ids
 
 
-def _is_array(value: Any) -> bool:
-    """And not a task's dataset, which may be a plain list of (input, label)."""
-    if isinstance(value, list | tuple) and value and isinstance(value[0], list | tuple):
-        return not (value[0] and isinstance(value[0][0], Tensor | np.ndarray))
-    return isinstance(value, Tensor | np.ndarray | list | tuple)
+def _inputs(given: Any, name: str) -> AnyInputs:
+    if not isinstance(given, Mapping):
+        return as_tensor(given, name)
+    arrays = {key: as_tensor(given[key], f"{key} in {name}") for key in given}
+    if len(lengths := {array.shape[:1] for array in arrays.values()}) != 1 or () in lengths:
+        raise InputError(f"{name} differ in length; give each key a row for each sample")
+    return ModelInputs(arrays, lengths.pop()[0])
+
+
+def _of_datasets(data: Any, name: str, batch: BatchFunction | None) -> LazySplit:
+    sources = [source_of(given, f"{name}[{task}]", batch) for task, given in enumerate(data)]
+    first_read = [source.labels() for source in sources]
+    columns = []
+    for source, labels in zip(sources, first_read, strict=True):
+        try:
+            columns.append(column(labels, f"{source.name}'s labels", len(source)))
+        except InputError as error:
+            raise InputError(f"{error}, or say where the labels are with batch=") from error
+    rows = torch.cat([torch.arange(len(source)) for source in sources])
+    tasks = torch.cat([torch.full((len(own),), task) for task, own in enumerate(columns)])
+    numbers = _label_indices(np.concatenate(columns), f"{name}'s labels")
+    return LazySplit(torch.empty(0), rows, numbers, tasks, sources, first_read)
+
+
+def _label_indices(values: np.ndarray, key: str) -> Tensor:
+    """Turn a column of labels into columns of the logits, with −100 where a sample is ignored."""
+    kept = labelled(values, key)
+    labels = torch.full((len(values),), IGNORE)
+    labels[torch.from_numpy(kept)] = indices(values[kept], key, int(kept.sum()))
+    return labels

@@ -34,10 +34,10 @@ def cov_gap(population: Tensor, buffer: Tensor) -> float:
     return float(torch.sqrt((aa + bb - 2 * ab).clamp(min=0)))
 
 
-def cov_rank(features: Tensor) -> float:
+def cov_rank(features: Tensor, precision: torch.dtype = torch.float32) -> float:
     if len(features) < 2:
         return Undefined(NO_COVARIANCE if len(features) else EMPTY_BUFFER)
-    return float(centred_rank(features))
+    return float(centred_rank(features, precision))
 
 
 def _factor(features: Tensor) -> Tensor:

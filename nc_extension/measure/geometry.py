@@ -54,8 +54,10 @@ class Geometry:
     """
 
     def __init__(self, samples: Samples, scenario: str, origin: Tensor | None = None) -> None:
-        self.scenario = scenario
+        self.scenario, self.precision = scenario, samples.precision
         cells = Cells.of(samples.labels, samples.tasks)
+        if scenario == "cil" and cells.share_labels:
+            cells = Cells.of(samples.labels, samples.with_one_task_a_class().tasks)
         moments = class_moments(samples.features, cells.of_row, len(cells))
         labels, label_of_cell = cells.labels.unique(return_inverse=True)
         merged = _merge(moments, label_of_cell, len(labels)) if scenario == "dil" else moments
@@ -86,8 +88,8 @@ class Geometry:
     def span(self) -> Subspace:
         """S, the active subspace, if the samples are the observed ones."""
         classes = self.classes
-        n_centres = len(self.heads(classes).unique())
-        return active_subspace(classes.centred, classes.moments.means, len(classes) - n_centres)
+        max_rank = len(classes) - len(self.heads(classes).unique())
+        return active_subspace(classes.centred, classes.moments.means, max_rank, self.precision)
 
 
 def _merge(cells: Moments, label_of_cell: Tensor, n_labels: int) -> Moments:

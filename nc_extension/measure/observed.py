@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nc_extension.measure import collapse
 from nc_extension.measure.device import Pending, send, take
-from nc_extension.measure.geometry import Classes
+from nc_extension.measure.geometry import Classes, Geometry
 from nc_extension.measure.linear import Linear, discriminant
 from nc_extension.measure.moments import pairs_within
 from nc_extension.measure.snapshot import Snapshot
@@ -39,20 +39,20 @@ class Observed:
 
 
 def classes(snapshot: Snapshot) -> Parts[Observed]:
-    geometry = snapshot.observed_geometry
-    parts: Parts[Observed] = {None: Observed(snapshot, geometry.classes, geometry.span)}
+    whole = snapshot.observed_geometry
+    parts: Parts[Observed] = {None: Observed(snapshot, whole.classes, whole.span)}
     for task in snapshot.seen_tasks:
-        if len(own := geometry.cells.of_task(task)):
-            span = active_subspace(own.centred, own.moments.means, len(own))
+        if len(own := whole.cells.of_task(task)):
+            span = active_subspace(own.centred, own.moments.means, len(own), whole.precision)
             parts[task] = Observed(snapshot, own, span)
         else:
             parts[task] = Undefined("the task has no observed sample")
     return parts
 
 
-def means(snapshot: Snapshot) -> Parts[Tensor]:
-    """The uncentred (K, d) means, overall only."""
-    return {None: snapshot.observed_geometry.classes.moments.means}
+def geometry(snapshot: Snapshot) -> Parts[Geometry]:
+    """All observed classes, overall only."""
+    return {None: snapshot.observed_geometry}
 
 
 def across_heads(snapshot: Snapshot) -> Parts[tuple[float, float]]:
@@ -102,5 +102,5 @@ def _nearest_mean(snapshot: Snapshot, task: int) -> Linear | Undefined:
 
 def _rivals(snapshot: Snapshot, task: int) -> Tensor:
     """(K,) mask of the observed classes that share a task's head."""
-    geometry = snapshot.observed_geometry
-    return geometry.heads(geometry.classes) == (task if snapshot.scenario == "til" else 0)
+    whole = snapshot.observed_geometry
+    return whole.heads(whole.classes) == (task if snapshot.scenario == "til" else 0)

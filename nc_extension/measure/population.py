@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import torch
 from torch import Tensor
@@ -57,10 +57,19 @@ class Past(Population):
 
     of_cell: Callable[[OfClass, tuple[str, ...], int], float]
 
+    @property
+    def cov_rank(self) -> OfClass:
+        return _cov_rank_in(self.snapshot.train.precision)
+
     def mean(self, function: OfClass, *sources: str) -> float:
         """Over the classes, of a function of their "population" or "buffer" features."""
         cells = self.keep.nonzero().flatten().tolist()
         return mean_of_defined((self.of_cell(function, sources, cell) for cell in cells), NO_PAST)
+
+
+@cache  # one function for each precision, so that `of_cell` recognises it
+def _cov_rank_in(precision: torch.dtype) -> OfClass:
+    return partial(gaps.cov_rank, precision=precision)
 
 
 def every_task(snapshot: Snapshot) -> Parts[Population]:

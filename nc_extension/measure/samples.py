@@ -1,6 +1,6 @@
 """Features with their labels and tasks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ class Samples:
     features: Tensor  # (n, d), on any device. The rest is on the CPU
     labels: Tensor  # (n,) rows of the head. In DIL, tasks share them
     tasks: Tensor  # (n,)
+    precision: torch.dtype = torch.float32
+    """The format that the features were computed in, whatever type holds them now."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -20,7 +22,14 @@ class Samples:
     def __getitem__(self, mask: Tensor) -> "Samples":
         if mask.all():  # spares a copy of the features
             return self
-        return Samples(take(self.features, mask), self.labels[mask], self.tasks[mask])
+        features = take(self.features, mask)
+        return Samples(features, self.labels[mask], self.tasks[mask], self.precision)
+
+    def with_one_task_a_class(self) -> "Samples":
+        """Put all samples of a class into the last task that has any, as blurry CIL needs."""
+        last = self.tasks.new_zeros(int(self.labels.max()) + 1)
+        last.scatter_reduce_(0, self.labels, self.tasks, "amax")
+        return replace(self, tasks=last[self.labels])
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,11 @@ class Cells:
 
     def __len__(self) -> int:
         return len(self.tasks)
+
+    @property
+    def share_labels(self) -> bool:
+        """Whether some label is in several tasks."""
+        return len(self.labels.unique()) < len(self)
 
     def task_labels(self) -> Tensor:
         """(tasks, labels) mask of the cells."""

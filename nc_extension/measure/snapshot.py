@@ -1,6 +1,6 @@
 """One network's features at one moment: all that the metrics are computed from."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -41,10 +41,35 @@ class Snapshot:
     """Further modules' features of the rows of `train` and `test`."""
     unpaired: dict[int, Undefined] = field(default_factory=dict)
     """Why a task's test rows can't be paired with those from its end, as in others' files."""
+    head_accuracy: dict[int, float] | None = None
+    """By task, from the user's own evaluation. It takes the place of what the predictions give."""
 
     @cached_property
     def cells(self) -> Cells:
         return Cells.of(self.train.labels, self.train.tasks)
+
+    @property
+    def is_blurry(self) -> bool:
+        """Whether this is CIL with classes that recur in several tasks."""
+        return self.scenario == "cil" and self.cells.share_labels
+
+    @cached_property
+    def by_class(self) -> "Snapshot":
+        """Give each class one task, so that the ordinary statistics apply where classes recur.
+
+        A seen class has its samples so far, and belongs to the last task that had any.
+        """
+        if not self.is_blurry:
+            return self
+        train = self.train
+        has_come = train.tasks <= self.current_task
+        rows = has_come | ~torch.isin(train.labels, train.labels[has_come])
+        return replace(
+            self,
+            train=train[rows].with_one_task_a_class(),
+            observed=self.observed[rows] if isinstance(self.observed, Tensor) else self.observed,
+            train_logits=None if self.train_logits is None else take(self.train_logits, rows),
+        )
 
     @cached_property
     def seen_tasks(self) -> list[int]:

@@ -5,18 +5,27 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from nc_extension.measure.precision import HALF
+
 EPSILON = torch.finfo(torch.float32).eps
 
 
-def tolerance(uncentred: Tensor) -> float:
-    """eps(float32) · ‖data‖_F: the most that storing the data in float32 adds to a singular value.
+def tolerance(uncentred: Tensor, precision: torch.dtype = torch.float32) -> float:
+    """Bound what rounding the data to `precision` adds to a singular value.
 
+    For float32 this is eps · ‖data‖_F, the worst case. In half precision the worst case would
+    hide real directions. Rounding errors are about independent, so their matrix's norm stays below
+    eps / 2 · (the norm of the longest row + that of the longest column).
     It is the uncentred data that was rounded, so centring does not lower the tolerance.
     """
-    return EPSILON * float(uncentred.double().norm())
+    data = uncentred.double()
+    if precision not in HALF:
+        return EPSILON * float(data.norm())
+    longest_row, longest_column = data.norm(dim=1).max(), data.norm(dim=0).max()
+    return torch.finfo(precision).eps / 2 * float(longest_row + longest_column)
 
 
-def centred_rank(points: Tensor) -> int:
+def centred_rank(points: Tensor, precision: torch.dtype = torch.float32) -> int:
     """The rank of the points' covariance, from the SVD of the data and never of the covariance.
 
     >>> centred_rank(torch.eye(3) + 100)
@@ -24,7 +33,7 @@ def centred_rank(points: Tensor) -> int:
     """
     points = points.double()
     values = torch.linalg.svdvals(points - points.mean(0))
-    return min(int((values > tolerance(points)).sum()), len(points) - 1)
+    return min(int((values > tolerance(points, precision)).sum()), len(points) - 1)
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,9 @@ class Subspace:
         return vectors @ self.basis.T @ self.basis
 
 
-def active_subspace(centred: Tensor, uncentred: Tensor, max_rank: int) -> Subspace:
+def active_subspace(
+    centred: Tensor, uncentred: Tensor, max_rank: int, precision: torch.dtype = torch.float32
+) -> Subspace:
     """S, the span of the (K, d) centred means.
 
     Centring uses up one direction for each centre, which `max_rank` states. QR and a default
@@ -52,5 +63,5 @@ def active_subspace(centred: Tensor, uncentred: Tensor, max_rank: int) -> Subspa
     """
     # LAPACK is faster on the tall matrix.
     directions, values, _ = torch.linalg.svd(centred.T, full_matrices=False)
-    rank = min(int((values > tolerance(uncentred)).sum()), max_rank)
+    rank = min(int((values > tolerance(uncentred, precision)).sum()), max_rank)
     return Subspace(directions.T[:rank], values[:rank])

@@ -35,6 +35,7 @@ class Metric(Named):
     """Fields of the snapshot."""
 
 
+CLASSES_RECUR = Undefined("classes recur in several tasks, so a task has no classes of its own")
 HEAD = ("observed", "head_weight")
 
 # fmt: off
@@ -60,8 +61,8 @@ METRICS = (
            lambda p: float(p.span.rank), "often"),
     Metric("mean_norm_observed", "subspace", "Norm of observed means", observed.classes,
            lambda p: collapse.mean_norm(p.classes.centred), "often"),
-    Metric("means_rank_global", "subspace", "Rank, centred globally", observed.means,
-           lambda means: float(centred_rank(means)), "often"),
+    Metric("means_rank_global", "subspace", "Rank, centred globally", observed.geometry,
+           lambda g: float(centred_rank(g.classes.moments.means, g.precision)), "often"),
     Metric("nc2_cross_cos_mean", "nc2", "Mean cosine across heads", observed.across_heads,
            lambda cosines: cosines[0], "often"),
     Metric("nc2_cross_cos_std", "nc2", "Spread of cosines across heads", observed.across_heads,
@@ -96,9 +97,9 @@ METRICS = (
     Metric("cov_gap", "buffer_gap", "Covariance gap", population.past_tasks,
            lambda p: p.mean(gaps.cov_gap, "population", "buffer")),
     Metric("cov_rank_observed", "buffer_gap", "Covariance rank: buffer", population.past_tasks,
-           lambda p: p.mean(gaps.cov_rank, "buffer")),
+           lambda p: p.mean(p.cov_rank, "buffer")),
     Metric("cov_rank_population", "buffer_gap", "Covariance rank: population",
-           population.past_tasks, lambda p: p.mean(gaps.cov_rank, "population"), needs=()),
+           population.past_tasks, lambda p: p.mean(p.cov_rank, "population"), needs=()),
     *(
         Metric(f"entropy_{n}", "entropy", f"The head's entropy, {n}", population.period(n),
                entropy.mean_entropy, needs=("scores",))
@@ -118,7 +119,7 @@ def measure(
     values: Metrics = {}
     for data, group in groupby(due, key=lambda metric: metric.data):
         lacking = {metric: snapshot.lacking(metric.needs) for metric in group}
-        parts = data(snapshot) if None in lacking.values() else {None: None}
+        parts = _parts(data, snapshot) if None in lacking.values() else {None: None}
         pending: dict[tuple[str, int | None], Pending] = {}
         for task, part in parts.items():
             for metric, reason in lacking.items():
@@ -130,3 +131,13 @@ def measure(
                 each = (values[metric.name, task] for task in parts)
                 values[metric.name, None] = mean_of_defined(each, "there is no task")
     return values
+
+
+def _parts(data: Callable[[Snapshot], Parts[Any]], snapshot: Snapshot) -> Parts[Any]:
+    """Where classes recur, statistics are taken by class, and only test data belongs to a task."""
+    if not snapshot.is_blurry or data is observed.test_tasks:
+        return data(snapshot)
+    parts = data(snapshot.by_class)
+    tasks = snapshot.seen_tasks if parts.keys() - {None} else []
+    overall = {None: parts[None]} if None in parts else {}
+    return overall | dict.fromkeys(tasks, CLASSES_RECUR)

@@ -62,8 +62,17 @@ def ratio(numerator: float, denominator: float, if_zero: str) -> float:
 
 def reasons(metrics: Metrics) -> dict[str, str]:
     """Why each undefined value is undefined, under `metric` or `metric/task`."""
-    return {
-        name if task is None else f"{name}/{task}": value.reason
-        for (name, task), value in metrics.items()
-        if isinstance(value, Undefined)
-    }
+    return {_key(*key): v.reason for key, v in metrics.items() if isinstance(v, Undefined)}
+
+
+def flat(metrics: Metrics) -> dict[str, float]:
+    """The defined values, under `metric` or `metric/task`.
+
+    >>> flat({("cka", None): 0.5, ("cka", 0): 0.5, ("cka", 1): Undefined("why")})
+    {'cka': 0.5, 'cka/0': 0.5}
+    """
+    return {_key(*key): float(value) for key, value in metrics.items() if not math.isnan(value)}
+
+
+def _key(name: str, task: int | None) -> str:
+    return name if task is None else f"{name}/{task}"

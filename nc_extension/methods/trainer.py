@@ -3,6 +3,8 @@
 import time
 from typing import Any, Self
 
+import torch
+
 from nc_extension.methods.base import Method
 from nc_extension.methods.prediction import Prediction
 from nc_extension.methods.progress import PROGRESS_KEYS, TaskProgress
@@ -40,6 +42,8 @@ class Trainer:
         )
         if isinstance(method.net.body, CachedBody):
             subject.known_layers = method.net.body.layers
+        if origin.feature_precision == "bf16":
+            subject.precision = torch.bfloat16
         self._prediction: Prediction | None = None
         if method.predictor:
             self._prediction = Prediction(method, method.predictor)

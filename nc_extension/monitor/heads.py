@@ -1,14 +1,18 @@
 """A head's weights, found by what it computes and not by its type."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, one_hot
 
 from nc_extension.measure.device import full_precision
+from nc_extension.measure.precision import HALF
 from nc_extension.measure.values import Undefined
+from nc_extension.monitor.subject import logits_in
+from nc_extension.nets.undisturbed import undisturbed
 
 NOT_LAST = Undefined("the model's logits are no linear or cosine function of its head's input")
 MASKED = -1e3
@@ -18,6 +22,10 @@ TOLERANCE = 1e-3
 """Relative to the spread of the logits."""
 HALF_TOLERANCE = 3e-2
 """For a model that computes in half precision."""
+REACH = 64
+"""How far along an axis a head is tried, so that rounding its bias hardly shows in its weight."""
+Block = tuple[Tensor, Tensor | None]
+"""Some (rows, d) weights, with their bias."""
 
 
 @dataclass(frozen=True)
@@ -31,43 +39,89 @@ class HeadWeights:
 @full_precision()
 def head_weights(heads: list[nn.Module], features: Tensor, logits: Tensor) -> HeadWeights:
     """The heads' rows, if they give the model's logits for these (n, d) features, up to a scale."""
-    blocks = [block for head in heads for block in _blocks(head, features.shape[1])]
+    stride, d = max(1, len(features) // CHECKED_ROWS), features.shape[1]
+    # On the CPU, since each of the checks would wait for a GPU.
+    x, logits = features[::stride].cpu().double(), logits[::stride].cpu().double()
+    stored = _if_they_fit([block for head in heads for block in _blocks(head, d)], x, logits)
+    # In DIL, a KeptHead predicts by several rows for each label, and its weight is their mean.
+    if getattr(heads[0], "mixes_rows", False) and stored.weight is NOT_LAST:
+        return _joined(_blocks(heads[0], d))
+    if stored.exact or all(map(_is_plain, heads)):
+        return stored
+    applied = _if_they_fit(_applied_maps(heads, x), x, logits)
+    return stored if applied.weight is NOT_LAST else applied
+
+
+def _joined(blocks: list[Block]) -> HeadWeights:
+    weight = torch.cat([rows.detach() for rows, _ in blocks]).float().cpu()
+    if all(bias is None for _, bias in blocks):
+        return HeadWeights(weight)
+    biases = [rows.new_zeros(len(rows)) if bias is None else bias for rows, bias in blocks]
+    return HeadWeights(weight, torch.cat(biases).detach().float().cpu())
+
+
+def _if_they_fit(blocks: list[Block], x: Tensor, logits: Tensor) -> HeadWeights:
     if not blocks:
         return HeadWeights(NOT_LAST)
-    weight = torch.cat([rows.detach() for rows, _ in blocks]).float().cpu()
-    biases = [rows.new_zeros(len(rows)) if bias is None else bias for rows, bias in blocks]
-    bias = torch.cat(biases).detach().float().cpu()
-    has_bias = any(own is not None for _, own in blocks)
-
-    stride, width = max(1, len(features) // CHECKED_ROWS), min(len(weight), logits.shape[1])
-    # On the CPU, since each of the checks would wait for a GPU.
-    x, logits = features[::stride].cpu().double(), logits[::stride, :width].cpu().double()
+    head = _joined(blocks)
+    weight = cast(Tensor, head.weight)
+    bias = weight.new_zeros(len(weight)) if head.bias is None else head.bias
+    width = min(len(weight), logits.shape[1])
+    logits = logits[:, :width]
     linear = (x @ weight.double().T + bias)[:, :width]
-    is_half = any((v == v.to(t)).all() for v in (x, logits) for t in (torch.half, torch.bfloat16))
+    is_half = any((v == v.to(t)).all() for v in (x, logits) for t in HALF)
     tolerance = HALF_TOLERANCE if is_half else TOLERANCE
-    shifted, scaled = (
-        partial(differ, logits=logits, tolerance=tolerance)
-        for differ in (_differ_by_a_shift, _differ_by_a_scale)
-    )
+    shifted = partial(_differ_by_a_shift, logits=logits, tolerance=tolerance)
+    scaled = partial(_differ_by_a_scale, logits=logits, tolerance=tolerance, lengths=x.norm(dim=1))
     if shifted(linear):
-        exact = _differ_by_a_shift(linear, logits, TOLERANCE)
-        return HeadWeights(weight, bias if has_bias else None, exact)
-    if not has_bias and scaled((x @ normalize(weight).double().T)[:, :width]):
+        return replace(head, exact=_differ_by_a_shift(linear, logits, TOLERANCE))
+    if head.bias is None and scaled((x @ normalize(weight).double().T)[:, :width]):
         return HeadWeights(normalize(weight))
-    # In DIL, a KeptHead predicts by several rows for each label, and its weight is their mean.
-    mixes = getattr(heads[0], "mixes_rows", False)
-    if mixes or scaled(linear) or shifted(linear.sigmoid()):
-        return HeadWeights(weight, bias if has_bias else None)
-    return HeadWeights(NOT_LAST)
+    return head if scaled(linear) or shifted(linear.sigmoid()) else HeadWeights(NOT_LAST)
 
 
-def _blocks(module: nn.Module, width: int) -> list[tuple[Tensor, Tensor | None]]:
+def _is_plain(head: nn.Module) -> bool:
+    """Whether its stored weights are all that it applies. A hook may add an adapter's output."""
+    return type(head) is nn.Linear and not head._forward_hooks and "forward" not in vars(head)
+
+
+def _applied_maps(heads: list[nn.Module], x: Tensor) -> list[Block]:
+    """Find the affine map that each head applies, such as a base weight plus a LoRA update.
+
+    A head is run on 0 and on each axis. The list is empty unless every head is affine on `x`.
+    """
+    blocks: list[Block] = []
+    for head in heads:
+        try:
+            found = _outputs(head, x)
+            bias = _outputs(head, torch.zeros(2, x.shape[1]))[0]
+            axes = (
+                one_hot(ids, x.shape[1]) for ids in torch.arange(x.shape[1]).split(CHECKED_ROWS)
+            )
+            weight = torch.cat([_outputs(head, REACH * own) - bias for own in axes]).T / REACH
+        except Exception:  # it takes further arguments, or another shape
+            return []
+        is_half = any(part.dtype in HALF for part in head.parameters())
+        allowed = (HALF_TOLERANCE if is_half else TOLERANCE) * _spread(found, found > MASKED).max()
+        if not (x @ weight.T + bias - found).abs().max() <= allowed:
+            return []
+        blocks.append((weight, bias if bias.any() else None))
+    return blocks
+
+
+def _outputs(head: nn.Module, x: Tensor) -> Tensor:
+    like = next(head.parameters(), torch.empty(0))
+    with undisturbed(head, like.device):
+        return logits_in(head(x.to(like)), [], len(x)).cpu().double()
+
+
+def _blocks(module: nn.Module, width: int) -> list[Block]:
     """Each (rows, width) matrix in a module, with its bias."""
     weight, bias = getattr(module, "weight", None), getattr(module, "bias", None)
     if isinstance(weight, Tensor) and weight.ndim >= 2 and weight[0].numel() == width:
         return [(weight.flatten(1), bias if isinstance(bias, Tensor) else None)]
     own = (*module.parameters(recurse=False), *module.buffers(recurse=False))
-    blocks: list[tuple[Tensor, Tensor | None]] = [(p, None) for p in own if p.shape[1:] == (width,)]
+    blocks: list[Block] = [(p, None) for p in own if p.shape[1:] == (width,)]
     return blocks + [block for child in module.children() for block in _blocks(child, width)]
 
 
@@ -82,9 +136,19 @@ def _differ_by_a_shift(scores: Tensor, logits: Tensor, tolerance: float) -> bool
     return bool(_spread(logits - scores, live).max() <= tolerance * _spread(logits, live).max())
 
 
-def _differ_by_a_scale(scores: Tensor, logits: Tensor, tolerance: float) -> bool:
-    """And a shift. Each row may have its own, as when the features are normalised."""
+def _differ_by_a_scale(scores: Tensor, logits: Tensor, tolerance: float, lengths: Tensor) -> bool:
+    """And a shift. Each row may have its own, as when the features are normalised.
+
+    Any two logits differ by some scale and shift. So with two classes, the scale must be one
+    number, or one number over the `lengths` of the features.
+    """
     live = logits > MASKED
     tiny = torch.finfo(scores.dtype).tiny
-    scale = _spread(logits, live) / _spread(scores, live).clamp(min=tiny)
-    return _differ_by_a_shift(scale * scores, logits, tolerance)
+    if live.sum(1).max() > 2:
+        scale = _spread(logits, live) / _spread(scores, live).clamp(min=tiny)
+        return _differ_by_a_shift(scale * scores, logits, tolerance)
+    for candidate in (scores, scores / lengths[:, None].clamp(min=tiny)):
+        scale = _spread(logits, live).sum() / _spread(candidate, live).sum().clamp(min=tiny)
+        if _differ_by_a_shift(scale * candidate, logits, tolerance):
+            return True
+    return False

@@ -18,7 +18,7 @@ from nc_extension.measure.linear import allowed_labels, restricted_argmax
 from nc_extension.measure.samples import Cells, Samples
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.values import Undefined
-from nc_extension.monitor.heads import head_weights
+from nc_extension.monitor.heads import NOT_LAST, HeadWeights, head_weights
 from nc_extension.monitor.subject import Batch, Reading, Subject
 from nc_extension.readouts.base import Inputs, Weights
 
@@ -64,6 +64,21 @@ class Monitor:
 
         return Inputs(samples, features_under, self.subject.weights)
 
+    def accuracy(self, samples: Tensor | list[Tensor], task: int) -> float:
+        """Score the model's own output on test samples of one task. A list gives their batches."""
+        test = self.stream.test
+        groups = samples if isinstance(samples, list) else [*samples.split(self._batch_size)]
+        batches = (
+            (inputs, test.tasks[group[: len(inputs)]])
+            for group in groups
+            for inputs in test.batches(group, len(group))
+        )
+        reading, rows = self.subject.read(batches), torch.cat(groups)
+        self._check_width(reading, task)
+        allowed = allowed_labels(self.settings.scenario, self._task_labels, task)[test.tasks[rows]]
+        is_right = restricted_argmax(reading.logits, allowed) == test.labels[rows]
+        return 100 * float(is_right.double().mean())
+
     def seconds_an_image(self) -> float:
         """Of a forward pass: the faster of two batches, since the first is slow."""
         samples, seconds = self.stream.train.of_task(0)[: min(self._batch_size, 64)], []
@@ -96,7 +111,7 @@ class Monitor:
         on_device = {"layers": layers, "n_rows": int(rows.sum()) + len(self.stream.test)}
         train, seen = self._read(self.stream.train, rows, task, **on_device)
         self._check_width(seen, task)
-        head = head_weights(self.subject.heads, seen.features, seen.logits)
+        head = self._head_weights(seen, task)
         snapshot = Snapshot(
             train=train,
             test=None,
@@ -120,9 +135,20 @@ class Monitor:
             layers={name: (own, tested.layers[name]) for name, own in seen.layers.items()},
         )
 
+    def _head_weights(self, reading: Reading, task: int) -> HeadWeights:
+        """Weights that lack a row for some label so far belong to only a part of the head."""
+        with self.subject.guard():
+            head = head_weights(self.subject.heads, reading.features, reading.logits)
+        if isinstance(head.weight, Tensor) and len(head.weight) <= self._highest_label(task):
+            return HeadWeights(NOT_LAST)
+        return head
+
+    def _highest_label(self, task: int) -> int:
+        return int(self._task_labels[: task + 1].nonzero()[:, 1].max())
+
     def _check_width(self, reading: Reading, task: int) -> None:
         """Of the network's logits. A model's own rule may lack a class that it never met."""
-        highest = int(self._task_labels[: task + 1].nonzero()[:, 1].max())
+        highest = self._highest_label(task)
         if reading.logits.shape[1] <= highest:
             raise InputError(
                 f"the model gives {reading.logits.shape[1]} logits after task {task}, whose labels "
@@ -140,7 +166,8 @@ class Monitor:
             back = samples.argsort()
             layers = {name: take(features, back) for name, features in reading.layers.items()}
             reading = Reading(take(reading.features, back), take(reading.logits, back), layers)
-        return Samples(reading.features, split.labels[mask], split.tasks[mask]), reading
+        labels, tasks = split.labels[mask], split.tasks[mask]
+        return Samples(reading.features, labels, tasks, self.subject.precision), reading
 
     def _batches(self, split: Split, samples: Tensor, task: int) -> Iterator[Batch]:
         """A future task has no head yet, so its samples are taken for the current task's."""

@@ -29,13 +29,15 @@ class Origin:
 def about(origin: Origin, stream: Stream) -> dict[str, Any]:
     """For config.json."""
     known = {k: v for k, v in asdict(origin).items() if v is not None and k != "mammoth"}
-    cells = Cells.of(stream.train.labels, stream.train.tasks)
+    has_label = Cells.of(stream.train.labels, stream.train.tasks).task_labels()
+    if has_label.sum() > len(stream.class_names):  # a class that recurs counts in its first task
+        has_label = has_label & (has_label.cumsum(0) == 1)
     return known | {
         "n_train": len(stream.train),
         "data_digest": stream.digest,
         "class_order": stream.class_order,
         "class_names": stream.class_names,
-        "classes_per_task": cells.tasks.bincount().tolist(),
+        "classes_per_task": has_label.sum(1).tolist(),
         "versions": _versions(),
         "commits": _commits(origin.mammoth),
     }

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -76,13 +76,7 @@ class Recorder:
     def __enter__(self) -> Self:
         self.folder.claim(about(self._origin, self.stream))
         try:
-            if self._resumable and self.folder.checkpoint.exists():
-                self._resume(Checkpoint.load(self.folder.checkpoint))
-            else:
-                if self.folder.summary is not None and not self._resumable:
-                    model = self.folder.identity.settings["model"]
-                    say(f"{model} can't be resumed: restarting its unfinished run.")
-                self.folder.start_over()
+            self._open_folder()
             self.folder.save_summary("running", self.results)
             shown = ProgressSettings.of(self.folder.identity.settings)
             self._progress = Progress(shown, self.stream, self._origin, self.steps)
@@ -145,24 +139,16 @@ class Recorder:
         self.folder.log(self.steps, self.task, metrics)
         self._progress.end_task(self.task, self.results)
         self.task += 1
-        if self._origin.steps_per_task is not None:
-            self.save_checkpoint(parts or {})
+        self._save_task_end(parts or {})
         self.folder.save_summary("running", self.results)
         return metrics
 
     def save_checkpoint(self, parts: dict[str, Weights]) -> None:
         self.check_losses()  # never replace a good checkpoint with a diverged one
         self._log_held()
-        notes = {
-            "step": self.steps,
-            "task": self.task,
-            "logged_step": self.steps - len(self.losses),
-            "metrics_rows": self.folder.metrics.sync(),
-            "results": self.results.as_json(),
-        }
         assert self.subject is not None
         parts = self._state | parts | {NET: self.subject.backbone.state_dict()}
-        Checkpoint(parts, notes).save(self.folder.checkpoint)
+        Checkpoint(parts, self._notes()).save(self.folder.checkpoint)
 
     def check_losses(self) -> Tensor:
         losses = torch.stack([*map(torch.as_tensor, self.losses)]) if self.losses else torch.ones(0)
@@ -172,6 +158,29 @@ class Recorder:
                 f"the loss is {loss} at step {step} (task {self.task}); try a lower --lr"
             )
         return losses
+
+    def _open_folder(self) -> None:
+        """Resume from what the folder holds, or clear it."""
+        if self._resumable and self.folder.checkpoint.exists():
+            self._resume(Checkpoint.load(self.folder.checkpoint))
+            return
+        if self.folder.summary is not None and not self._resumable:
+            model = self.folder.identity.settings["model"]
+            say(f"{model} can't be resumed: restarting its unfinished run.")
+        self.folder.start_over()
+
+    def _save_task_end(self, parts: dict[str, Weights]) -> None:
+        if self._origin.steps_per_task is not None:
+            self.save_checkpoint(parts)
+
+    def _notes(self) -> dict[str, Any]:
+        return {
+            "step": self.steps,
+            "task": self.task,
+            "logged_step": self.steps - len(self.losses),
+            "metrics_rows": self.folder.metrics.sync(),
+            "results": self.results.as_json(),
+        }
 
     def _mean_loss(self) -> Metrics:
         return {("train_loss", None): float(self.check_losses().mean())} if self.losses else {}
@@ -200,7 +209,7 @@ class Recorder:
         else:
             assert self.monitor is not None
             observed = self.monitor.observed(task, seen)
-            snapshot = self.monitor.at_task_end(task, observed)
+            snapshot = self._task_snapshot(observed)
             if isinstance(observed, Tensor):
                 inputs = self.monitor.inputs(task, observed)
                 if trained_head := self.monitor.subject.trained_head:
@@ -227,9 +236,13 @@ class Recorder:
         self.folder.save_features(snapshot, is_last=is_last)
         return metrics
 
+    def _task_snapshot(self, observed: Stored) -> Snapshot:
+        assert self.monitor is not None
+        return self.monitor.at_task_end(self.task, observed)
+
     def _resume(self, checkpoint: Checkpoint) -> None:
         notes = checkpoint.notes
-        self.steps, self.task = notes["step"], notes["task"]
+        self.steps, self.task, self._held = notes["step"], notes["task"], {}
         if WITHIN_TASK not in checkpoint.parts:
             self._ended_at = self.steps
         self.results, self.resumed = Results.from_json(notes["results"]), checkpoint

@@ -20,6 +20,8 @@ from nc_extension.readouts.base import Weights
 
 Batch = tuple[Tensor, Tensor]
 """Inputs as the dataset holds them, and the task that each is to be taken for."""
+KEYWORD_BATCH = 64
+"""Samples in a batch whose inputs are not one tensor."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,10 @@ class Subject:
     """The modules that give the asked layers' outputs, if `net` does not hold those layers."""
     trained_head: Callable[[], tuple[Tensor, Tensor]] | None = None
     """Gives the trained weight and bias, if a classifier has their place at a task's end."""
+    precision: torch.dtype = torch.float32
+    """The coarsest format that the network is known to compute in."""
+    head_call: int = -1
+    """Which call of the head takes the features, counted from the end of a forward pass."""
 
     @property
     def backbone(self) -> nn.Module:
@@ -102,7 +108,7 @@ class Subject:
         def note_layer(name: str, module: nn.Module, _inputs: Any, output: Any) -> None:
             outputs, batches_done = inner.setdefault(name, []), len(features)
             del outputs[batches_done:]  # a module that runs twice in a pass counts by its last run
-            outputs.append(pooled(module, output, len(inputs)))
+            outputs.append(pooled(module, output, len(images)))
 
         def note_head(_module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
             calls.append((next(iter((*args, *kwargs.values())), None), output))
@@ -116,10 +122,11 @@ class Subject:
                 inputs = self.preprocess(send(images, device))
                 calls.clear()
                 output = forward(inputs, send(tasks, device))
-                taken, heads_own = self._features(calls, len(inputs)), [y for _, y in calls]
+                taken = self._features(calls, output, len(images))
+                heads_own = [y for _, y in calls]
                 if by_rule and self.rule:
                     output = self.rule(inputs)
-                scores = self._placed(_logits(output, heads_own, len(inputs)), tasks)
+                scores = self._placed(logits_in(output, heads_own, len(images)), tasks)
                 newest = [kept for kept in inner.values() if kept[-1] is not None]
                 if not features and n_rows is not None:
                     width = sum(x.shape[1] for x in (taken, scores, *(k[-1] for k in newest)))
@@ -154,12 +161,18 @@ class Subject:
 
     def batch_size(self, images: Tensor) -> int:
         """As many as keep a batch's activations in a CPU's cache, or a GPU busy."""
+        if not isinstance(images, Tensor):  # tokens, whose number says little of the activations
+            return KEYWORD_BATCH
         with undisturbed(self.net, self.device):
-            values = self.preprocess(images[:1].to(self.device)).numel()
-        return reading_batch_size(values, self.device)
+            one = self.preprocess(images[:1].to(self.device))
+        if not isinstance(one, Tensor):
+            return KEYWORD_BATCH
+        return reading_batch_size(one.numel(), self.device)
 
-    def _features(self, calls: list[tuple[Any, Any]], n: int) -> Tensor:
-        taken = calls[-1][0] if calls else None
+    def _features(self, calls: list[tuple[Any, Any]], output: Any, n: int) -> Tensor:
+        taken, scores = calls[max(self.head_call, -len(calls))] if calls else (None, None)
+        if all(isinstance(part, Tensor) and part.ndim == 3 for part in (taken, scores)):
+            taken = _at_deciding_token(taken, scores, output, n)
         if not isinstance(taken, Tensor) or taken.ndim < 2 or taken.numel() != n * taken.shape[1]:
             raise InputError(
                 f"the network does not pass one vector a sample to {self.head_name!r}; "
@@ -200,7 +213,20 @@ def _call_with(call: _Call, weights: Weights, inputs: Tensor, tasks: Tensor) -> 
     return torch.func.functional_call(call, weights, (inputs, tasks))
 
 
-def _logits(output: Any, of_heads: list[Any], n: int) -> Tensor:
+def _at_deciding_token(tokens: Any, scores: Any, output: Any, n: int) -> Tensor:
+    """A decoder scores all (n, T, d) tokens and returns one token's scores. Take that token."""
+    if tokens.shape[2] == 1 or tokens.shape[:2] != scores.shape[:2] or len(tokens) != n:
+        return tokens
+    logits = logits_in(output, [scores], n)
+    if logits.shape[1] != scores.shape[2]:
+        return tokens
+    is_returned = (scores == logits[:, None]).all(2)
+    if not is_returned.any(1).all():
+        return tokens
+    return tokens[torch.arange(n), is_returned.byte().argmax(1)]
+
+
+def logits_in(output: Any, of_heads: list[Any], n: int) -> Tensor:
     """Out of what a model returns: a tensor, one for each head, or logits among other things."""
     if isinstance(output, Mapping):
         output = output["logits"] if "logits" in output else [*output.values()]
@@ -208,7 +234,7 @@ def _logits(output: Any, of_heads: list[Any], n: int) -> Tensor:
     parts = [p for p in parts if isinstance(p, Tensor) and p.ndim == 2 and len(p) == n]
     if len(parts) > 1 and (own := [p for p in parts if any(p is y for y in of_heads)]):
         parts = [torch.cat(own, 1)]
-    elif len(parts) > 1:
+    elif len(parts) > 1 and of_heads:
         parts = [p for p in parts if p.shape == getattr(of_heads[-1], "shape", None)]
     if len(parts) != 1:
         raise InputError(

@@ -11,7 +11,7 @@ from nc_extension.classifiers.table import CLASSIFIERS
 from nc_extension.measure.moments import CHUNK
 from nc_extension.measure.values import Undefined
 from nc_extension.readouts.base import Context, Inputs
-from nc_extension.readouts.corrected import NOT_KEPT_UP
+from nc_extension.readouts.corrected import NOT_KEPT_UP, OTHER_WIDTH
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,10 @@ def fit(name: str, context: Context, inputs: Inputs) -> ClassifierRule | Undefin
     if task > 0:
         if name not in state or state[name]["tasks"].max() != task - 1:
             return NOT_KEPT_UP
-        previous = inputs.features_under(context.previous)
         classifier.load_state_dict(state[name])
+        if classifier.n_features != observed.features.shape[1]:
+            return OTHER_WIDTH
+        previous = inputs.features_under(context.previous)
     if isinstance(previous, Undefined):
         return previous
 

@@ -9,6 +9,9 @@ from nc_extension.readouts.base import Context, Inputs, Weights
 REMEMBERED = ("means", "covariance", "labels", "tasks")
 """What checkpoints hold of the classifier, with its drift error where that is above 0."""
 NOT_KEPT_UP = Undefined("it could not be kept up through an earlier task")
+OTHER_WIDTH = Undefined(
+    "the number of features has changed, so the stored statistics no longer fit"
+)
 
 
 def fit(context: Context, inputs: Inputs) -> CorrectedHead | Undefined:
@@ -16,6 +19,8 @@ def fit(context: Context, inputs: Inputs) -> CorrectedHead | Undefined:
     observed, task, state = inputs.samples(), context.task, context.state
     classifier, previous = CorrectedClassifier(rank=0, equal_shares=True).double(), None
     if task > 0:
+        if "memory" in state and state["memory"]["means"].shape[1] != observed.features.shape[1]:
+            return OTHER_WIDTH
         if "memory" not in state or state["memory"]["tasks"].max() != task - 1:
             return NOT_KEPT_UP
         previous = inputs.features_under(context.previous)

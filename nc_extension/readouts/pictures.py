@@ -21,6 +21,7 @@ def pictures_of(
 ) -> dict[str, Tensor]:
     """`predictions` holds each readout's labels for the snapshot's test samples."""
     pictures = confusions(snapshot, predictions or {})
+    snapshot = snapshot.by_class
     if isinstance(snapshot.observed, Tensor):  # these are centred on it, or marked by it
         population = snapshot.population_geometry
         pictures |= gram_matrices(population, snapshot)
@@ -31,6 +32,8 @@ def pictures_of(
 def confusions(snapshot: Snapshot, predictions: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Each readout's task confusion, as `confusion_<readout>`. Only CIL can confuse tasks."""
     if snapshot.scenario != "cil" or snapshot.test is None or snapshot.current_task == 0:
+        return {}
+    if snapshot.is_blurry:  # a predicted class belongs to no single task
         return {}
     task_labels = snapshot.cells.task_labels()[: snapshot.current_task + 1]
     return {

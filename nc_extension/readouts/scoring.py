@@ -10,7 +10,7 @@ from nc_extension.measure.linear import with_overall
 from nc_extension.measure.matrices import pooled_accuracy
 from nc_extension.measure.samples import Samples, among
 from nc_extension.measure.snapshot import Snapshot
-from nc_extension.measure.table import measure
+from nc_extension.measure.table import METRICS, measure
 from nc_extension.measure.values import Metrics, Undefined, mean
 from nc_extension.readouts.base import Context, Inputs, Readout, Rule, Source
 
@@ -40,6 +40,22 @@ def measure_all(
     return Scored(metrics, rules, predictions)
 
 
+def head_only(
+    readouts: list[Readout], accuracy: dict[int, float], test_sizes: list[int], reason: Undefined
+) -> Metrics:
+    """Return a task's metrics where the head's accuracy is known, and the features are not."""
+    metrics: Metrics = {}
+    for readout in readouts:
+        own = {task: reason if readout.fit else value for task, value in accuracy.items()}
+        metrics |= with_overall(readout.accuracy, own)
+        if readout.forgetting:
+            sizes = test_sizes[: len(own)]
+            metrics[readout.pooled_accuracy, None] = pooled_accuracy([*own.values()], sizes)
+        if readout.iterative:
+            metrics[f"{readout.name}_converged", None] = reason
+    return metrics | {(name, None): reason for name in (*(m.name for m in METRICS), "cka")}
+
+
 @full_precision()
 def score(
     readout: Readout, snapshot: Snapshot, context: Context, inputs: Inputs | None = None
@@ -52,9 +68,10 @@ def score(
     accuracy: dict[int, float] = {}
     predicted = torch.full_like(test.labels, -1)
     rules: list[Rule] = []
+    rule: Rule | Undefined | None = None
     for tasks in [snapshot.seen_tasks] if "inputs" in readout.sees else snapshot.heads:
         data = [_handed(source, snapshot, tasks, inputs) for source in readout.sees]
-        rule: Rule | Undefined | None = next((d for d in data if isinstance(d, Undefined)), None)
+        rule = next((d for d in data if isinstance(d, Undefined)), None)
         if readout.fit is None and isinstance(snapshot.predictions, Undefined):
             rule = snapshot.predictions
         if rule is None and readout.fit:
@@ -69,12 +86,14 @@ def score(
             accuracy[task] = mean(percent[test.tasks == task], "the task has no test data")
         if rule is not None:
             rules.append(rule)
+    if readout.fit is None and snapshot.head_accuracy is not None:
+        accuracy = snapshot.head_accuracy
     metrics, predictions = with_overall(readout.accuracy, accuracy), {}
     if readout.forgetting:
         sizes = [int((test.tasks == task).sum()) for task in accuracy]
         pooled = pooled_accuracy([*accuracy.values()], sizes)
         metrics[readout.pooled_accuracy, None] = pooled
-        if not isinstance(pooled, Undefined):
+        if not isinstance(pooled, Undefined) and not isinstance(rule, Undefined):
             predictions[readout.name] = predicted
     if readout.iterative:
         converged = float(all(getattr(rule, "converged", True) for rule in rules))

@@ -8,14 +8,19 @@ import numpy as np
 from nc_extension.files import atomic
 from nc_extension.inputs.features_file import KEYS, MAY_BE_UNKNOWN
 from nc_extension.inputs.labels import as_array
+from nc_extension.measure.precision import HALF, name_of
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.values import Undefined
+
+_OF_SAMPLES = ("features", "labels", "tasks")
 
 
 def save_features(snapshot: Snapshot, path: Path) -> None:
     values: dict[str, Any] = {key: getattr(snapshot, key, None) for key in KEYS}
     for split, samples in (("train", snapshot.train), ("test", snapshot.test)):
-        values |= {f"{split}_{part}": value for part, value in vars(samples).items()}
+        values |= {f"{split}_{part}": getattr(samples, part) for part in _OF_SAMPLES}
+    if snapshot.train.precision in HALF:
+        values["feature_precision"] = name_of(snapshot.train.precision)
     for key in MAY_BE_UNKNOWN:
         if isinstance(values[key], Undefined):
             values[f"{key}_unknown"] = values.pop(key).reason

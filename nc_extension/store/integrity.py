@@ -19,7 +19,7 @@ def is_complete(folder: Path) -> bool:
     if not (folder / "config.json").exists():
         return False
     config, log = read_config(folder), folder / "metrics.csv"
-    if not (folder / "summary.json").exists() and not _has_rows(log):
+    if not (folder / "summary.json").exists() and not has_rows(log):
         return False  # it was stopped as it began
     summary = read_summary(folder)
     if summary["status"] != "complete":
@@ -76,7 +76,7 @@ def _summarised(folder: Path, summary: dict[str, Any], last: int) -> dict[Entry,
         raise Damaged(folder / "summary.json", "has no accuracy matrices") from error
 
 
-def _has_rows(log: Path) -> bool:
+def has_rows(log: Path) -> bool:
     return log.exists() and len(log.read_bytes().splitlines()) > 1
 
 

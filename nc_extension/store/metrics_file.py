@@ -77,11 +77,13 @@ def by_step(rows: Iterable[Row]) -> dict[int, Values]:
     return steps
 
 
-def rows_before(path: Path, checkpoint: Mapping[str, Any], steps_per_task: int) -> list[Row]:
+def rows_before(path: Path, checkpoint: Mapping[str, Any], steps_per_task: int | None) -> list[Row]:
     """Those that were logged when the checkpoint with these notes was saved."""
     logged = read_rows(path, may_be_torn=True)
-    # A checkpoint of a task's last step comes before that step's rows, which end the task.
-    last = min(checkpoint["step"], (checkpoint["task"] + 1) * max(steps_per_task, 1) - 1)
+    last = checkpoint["step"]
+    if steps_per_task is not None:
+        # A checkpoint of a task's last step comes before that step's rows, which end the task.
+        last = min(last, (checkpoint["task"] + 1) * max(steps_per_task, 1) - 1)
     rows = [row for row in logged if row.step <= last]
     if "metrics_rows" in checkpoint:
         is_whole = len(rows) == checkpoint["metrics_rows"]

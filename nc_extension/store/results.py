@@ -75,6 +75,17 @@ class Results:
             if matrix and name not in self.pooled:
                 self.pooled[name] = [pooled_accuracy(row, test_sizes[: len(row)]) for row in matrix]
 
+    def of_first(self, n_tasks: int) -> "Results":
+        """Return the results as they were when this many tasks had ended."""
+        if n_tasks == len(self.probe_converged):
+            return self
+
+        def cut(each: dict[str, Any]) -> dict[str, Any]:
+            return {name: rows[:n_tasks] for name, rows in each.items()}
+
+        converged = self.probe_converged[:n_tasks]
+        return Results(cut(self.accuracy), converged, {}, cut(self.layers), pooled=cut(self.pooled))
+
     def forgetting(self, name: str) -> float | None:
         matrix = self.accuracy[name]
         return forgetting(name, matrix, self.untrained)[name, None] if matrix else None

@@ -1,6 +1,10 @@
 """The run folder. docs/formats.md describes its files."""
 
+import shutil
+from collections.abc import Callable
 from contextlib import suppress
+from itertools import count
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,15 +16,18 @@ from nc_extension.config.identity import RunIdentity
 from nc_extension.errors import InputError, warn
 from nc_extension.files import acquire, atomic, write_json
 from nc_extension.measure.snapshot import Snapshot
-from nc_extension.measure.values import Metrics
+from nc_extension.measure.values import Metrics, flat
 from nc_extension.readouts.base import Rule
-from nc_extension.store import corrected_file
+from nc_extension.store import corrected_file, task_states, wandb_run
 from nc_extension.store.board import Board
 from nc_extension.store.features_file import save_features
-from nc_extension.store.integrity import broken_pictures, is_complete
+from nc_extension.store.integrity import broken_pictures, has_rows, is_complete
 from nc_extension.store.metrics_file import MetricsFile, by_step, rows_before
 from nc_extension.store.results import Results
-from nc_extension.store.stored import FORMAT, read_config, read_summary
+from nc_extension.store.stored import ATTEMPT, FORMAT, read_config, read_summary
+from nc_extension.store.wandb_run import WandbRun
+
+Listener = Callable[[dict[str, float]], object]
 
 
 class RunFolder:
@@ -30,6 +37,9 @@ class RunFolder:
         self.identity, self.path = identity, identity.path
         self.checkpoint = self.path / "checkpoint.safetensors"
         self._lock = FileLock(self.path / ".lock", timeout=0, thread_local=False)
+        self.listeners: list[Listener] = []
+        """Each is called with every step's defined values."""
+        self._wandb: WandbRun | None = None
         self._check_owner()
 
     @property
@@ -56,25 +66,44 @@ class RunFolder:
             ) from error
         self._check_owner()
         if not (self.path / "config.json").exists():
-            config = {
-                "format": FORMAT,
-                "settings": self.identity.recorded,
-                "identity": self.identity.values,
-            }
-            write_json(self.path / "config.json", config | about)
+            self._write_config(about)
+
+    def move_aside(self, about: dict[str, Any]) -> Path | None:
+        """Move an unfinished attempt's results into a sub-folder, and return that if it had any.
+
+        Files that the user has put into the run folder stay where they are.
+        """
+        place = None
+        if has_rows(self.path / "metrics.csv"):
+            places = (self.path / f"{ATTEMPT}{number}" for number in count(1))
+            place = next(place for place in places if not place.exists())
+            place.mkdir()
+            shutil.copy(self.path / "config.json", place)
+            for path in self._files(*_OF_AN_ATTEMPT, "tensorboard", "summary.json", "metrics.csv"):
+                path.rename(place / path.name)
+        self._write_config(about)
+        return place
+
+    def discard_from(self, task: int) -> None:
+        """Remove the files of this task and of later ones, which are about to be measured again."""
+        for path in self._files(task_states.PATTERN, "features-task*.npz", "pictures-task*.npz"):
+            number = path.stem.rpartition("task")[2]
+            if number.isdecimal() and int(number) >= task:
+                path.unlink()
+        if task < self.identity.settings["n_tasks"]:
+            (self.path / "features.npz").unlink(missing_ok=True)
 
     def start_over(self) -> None:
         """Without what an unfinished attempt left."""
-        for pattern in (self.checkpoint.name, corrected_file.FILE, "features*.npz", "pictures-*"):
-            for path in self.path.glob(pattern):
-                path.unlink()
+        for path in self._files(self.checkpoint.name, *_OF_AN_ATTEMPT):
+            path.unlink()
         self.open_logs()
 
     def open_logs(self, checkpoint: dict[str, Any] | None = None) -> None:
         """Cut metrics.csv back to a checkpoint's notes, and rebuild TensorBoard from the rest."""
         log, rows = self.path / "metrics.csv", []
         if checkpoint:
-            rows = rows_before(log, checkpoint, read_config(self.path)["steps_per_task"])
+            rows = rows_before(log, checkpoint, read_config(self.path).get("steps_per_task"))
         self.metrics = MetricsFile(log, rows)
         hparams = {k: v for k, v in self.identity.recorded.items() if k not in _PATHS}
         self._board = Board(self.path / "tensorboard", hparams)
@@ -87,10 +116,17 @@ class RunFolder:
         for arrays in sorted(saved, key=lambda arrays: int(arrays["step"])):
             if int(arrays["step"]) in steps:
                 self._board.pictures(int(arrays["step"]), arrays)
+        if project := self.identity.settings.get("wandb_project"):
+            self._wandb = WandbRun(project, self.path, hparams)
+            tasks = {row.step: row.trained_task for row in rows}
+            for step in steps if self._wandb.is_new else ():
+                self._wandb.log(_as_logged(step, tasks[step], steps[step]))
 
     def log(self, step: int, trained_task: int, metrics: Metrics) -> None:
         self.metrics.append(step, trained_task, metrics)
         self._board.scalars(step, metrics)
+        for listener in (*self.listeners, *([self._wandb.log] if self._wandb else [])):
+            listener(_as_logged(step, trained_task, metrics))
 
     def save_pictures(self, step: int, task: int, pictures: dict[str, Tensor]) -> None:
         if not pictures:
@@ -119,14 +155,28 @@ class RunFolder:
         try:
             if error is None:
                 self.save_summary("complete", results, metrics_rows=self.metrics.sync())
+                for path in self._files(task_states.PATTERN):
+                    path.unlink()
             else:
                 with suppress(OSError):  # a full disk must not hide the first error
                     self.save_summary("failed", results, error=error)
         finally:
-            self.release()
+            self.release(failed=error is not None)
 
-    def release(self) -> None:
-        self._lock.release()
+    def release(self, *, failed: bool = True) -> None:
+        try:
+            if self._wandb:
+                self._wandb.finish(failed=failed)
+        finally:
+            self._lock.release()
+
+    def _write_config(self, about: dict[str, Any]) -> None:
+        identity = self.identity
+        config = {"format": FORMAT, "settings": identity.recorded, "identity": identity.values}
+        write_json(self.path / "config.json", config | about)
+
+    def _files(self, *patterns: str) -> list[Path]:
+        return [path for pattern in patterns for path in self.path.glob(pattern)]
 
     def _check_owner(self) -> None:
         mend = "give another --run_dir"
@@ -142,4 +192,12 @@ class RunFolder:
             )
 
 
+def _as_logged(step: int, trained_task: int, metrics: Metrics) -> dict[str, float]:
+    return {"step": float(step), "trained_task": float(trained_task)} | flat(metrics)
+
+
+_OF_AN_ATTEMPT = (
+    *(corrected_file.FILE, task_states.PATTERN, wandb_run.FILE),
+    *("features.npz", "features-task*.npz", "pictures-task*.npz"),
+)
 _PATHS = ("data_root", "data_path", "run_dir")

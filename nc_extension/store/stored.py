@@ -7,6 +7,8 @@ from typing import Any, Self
 from nc_extension.errors import InputError, one_line
 
 FORMAT = 1
+ATTEMPT = "attempt-"
+"""With a number, it names a sub-folder that holds the results of a run's earlier attempt."""
 
 
 class Damaged(InputError):

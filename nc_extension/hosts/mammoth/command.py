@@ -17,14 +17,14 @@ BACKBONE = "nc"
 """The one name under which all our backbones are registered."""
 
 TRAINING = ("lr", "batch_size", "optimizer", "optim_wd", "n_epochs", "n_iters", "buffer_size")
-SHARED = {"model", "dataset", "backbone", "seed", "device", *TRAINING}
+SHARED = {"model", "dataset", "backbone", "seed", "device", "wandb_project", *TRAINING}
 """Flags that Mammoth has too. They alone don't ask for the extension."""
 MEASURING = {"readouts", "layers", "head_module", "buffer_attr"}
 
 HARMLESS = {
     *("base_path", "checkpoint_path", "results_path", "notes", "non_verbose", "num_workers"),
     *("savecheck", "save_checkpoint_mode", "ckpt_name", "save_after_interrupt"),
-    *("wandb_name", "wandb_entity", "wandb_project"),
+    *("wandb_name", "wandb_entity"),
 }
 """Flags of Mammoth's that are no part of a run's identity."""
 

@@ -58,6 +58,9 @@ class Session:
         is_given = request.given & {"buffer_size", "buffer_percent"}
         if is_given and not settings.replays and not settings.is_ours:
             say(f"{settings.model} takes no buffer, so it runs without one.")
+        for name in ("wandb_entity", "wandb_name"):  # Mammoth's flags, which our W&B run takes
+            if settings.wandb_project and request.flags.get(name):
+                os.environ[name.upper()] = request.flags[name][0]
         if not torch.cuda.is_available():  # some models wait for a GPU without asking for one
             torch.cuda.synchronize = lambda device=None: None
         if settings.device or not request.keeps_mammoths_defaults:
@@ -136,6 +139,8 @@ class Session:
             settings = self._placed(native.settings_of(request, args, dataset))
             setup = self._take(native.setup_of(settings, args, dataset))
         note_settings(args, setup.settings)
+        if setup.settings.wandb_project:
+            args.nowand = 1  # or $WANDB_PROJECT could make Mammoth open a second run
         net, own_schedule = self._network(setup, net), request.keeps_mammoths_defaults
         if not own_schedule and "lr_scheduler" not in request.flags:
             args.lr_scheduler = None  # the paper's rate is constant
@@ -143,7 +148,7 @@ class Session:
         if setup.settings.is_ours:
             if self._series is None:
                 trainer = setup.trainer(net, self.mammoth).__enter__()
-                self.run = trainer.recorder
+                self._opened(trainer.recorder)
                 args.fitting_mode, args.n_iters = "iters", trainer.method.steps_per_task
                 return OurModel(trainer.method.net, loss, args, dataset, trainer)
             steps = setup.method(net).steps_per_task  # it also gives the network its structure
@@ -163,6 +168,9 @@ class Session:
 
     def _opened(self, recorder: Recorder) -> None:
         self.run = recorder
+        # Exit handlers run last to first, and the run must close before W&B shuts itself down.
+        atexit.unregister(self._on_exit)
+        atexit.register(self._on_exit)
 
     def _network(self, setup: Setup, given: nn.Module | None) -> Any:
         if self.request.our_backbone:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from nc_extension.errors import InputError
 from nc_extension.report.runs.record import RunRecord
-from nc_extension.store.stored import Damaged
+from nc_extension.store.stored import ATTEMPT, Damaged
 
 _SIGNS = {"config.json", "metrics.csv", "summary.json", "checkpoint.safetensors", ".lock"}
 """Two of these make a run folder. One alone is as likely to be another program's."""
@@ -43,6 +43,7 @@ def _run_folders(root: Path) -> list[Path]:
         folders[:] = [] if real in visited else sorted(folders)
         if real not in visited and len(_SIGNS.intersection(files)) > 1:
             found.append(Path(place))
+            folders[:] = [name for name in folders if not name.startswith(ATTEMPT)]
         visited.add(real)
     return found
 

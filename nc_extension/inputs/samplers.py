@@ -1,0 +1,82 @@
+"""Which rows of its dataset a user's DataLoader draws, found without advancing its sampler."""
+
+from copy import deepcopy
+from itertools import chain, islice
+from typing import Any
+
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    WeightedRandomSampler,
+)
+
+from nc_extension.errors import InputError, one_line
+from nc_extension.seeds import fixed_random_streams
+
+QUIET_EPOCHS, MAX_EPOCHS = 20, 500
+"""A sampler is run until so many epochs in a row draw no new row, and for at most so many."""
+LONGEST_EPOCH = 20
+"""In lengths of the dataset. An endless sampler is cut off there."""
+
+
+def rows_drawn(loader: DataLoader, name: str) -> list[int]:
+    """Return the rows in ascending order. Those of all processes count, in a distributed job."""
+    batches = _unsharded(loader)
+    sampler = batches.sampler if type(batches) is BatchSampler else None
+    if _is_distributed(batches):
+        return list(range(len(batches.sampler.dataset)))
+    if type(sampler) in (SequentialSampler, RandomSampler):
+        return list(range(len(sampler.data_source)))  # type: ignore[union-attr]
+    if type(sampler) is WeightedRandomSampler:
+        return sampler.weights.nonzero().flatten().tolist()
+    try:
+        # Without its BatchSampler, a sampler also gives the rows that drop_last would cut off.
+        spare = _copy_of(batches if sampler is None else sampler, loader)
+        return _over_many_epochs(spare, len(loader.dataset), in_batches=sampler is None)  # type: ignore[arg-type]
+    except Exception as error:  # a user's sampler can fail in any way
+        raise InputError(
+            f"can't tell which rows {name}'s sampler draws ({one_line(error)[:120]}); give those "
+            "rows as a Subset"
+        ) from error
+
+
+def batches_drawn(loader: DataLoader) -> list[list[int]] | None:
+    """Return the rows of each batch of one epoch, or None if processes share the batches out."""
+    batches = _unsharded(loader)
+    if _is_distributed(batches):
+        return None
+    with fixed_random_streams():
+        epoch = islice(_copy_of(batches, loader), len(loader.dataset))  # type: ignore[arg-type]
+        return [[int(row) for row in batch] for batch in epoch]
+
+
+def _over_many_epochs(sampler: Any, n_rows: int, *, in_batches: bool) -> list[int]:
+    """A sampler may draw other rows in each epoch, as a class-balanced one does."""
+    found: set[int] = set()
+    quiet = 0
+    with fixed_random_streams():
+        for _ in range(MAX_EPOCHS):
+            draws = chain.from_iterable(sampler) if in_batches else sampler
+            drawn = set(map(int, islice(draws, LONGEST_EPOCH * n_rows)))
+            quiet = quiet + 1 if drawn <= found else 0
+            found |= drawn
+            if quiet == QUIET_EPOCHS or len(found) == n_rows:
+                return sorted(found)
+    raise ValueError(f"it still draws new ones after {MAX_EPOCHS} epochs")
+
+
+def _unsharded(loader: DataLoader) -> Any:
+    """Accelerate wraps the batch sampler, to give each process a share of its batches."""
+    return getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
+
+
+def _is_distributed(batches: Any) -> bool:
+    return isinstance(getattr(batches, "sampler", None), DistributedSampler)
+
+
+def _copy_of(sampler: Any, loader: DataLoader) -> Any:
+    """Copy its generator and its count of epochs, but not the dataset that it may point to."""
+    return deepcopy(sampler, {id(loader.dataset): loader.dataset})

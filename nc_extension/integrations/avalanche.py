@@ -1,0 +1,95 @@
+"""Avalanche, as a plugin for any supervised strategy.
+
+strategy.plugins.append(ForgettingPlugin(benchmark, "runs/mine"))
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from avalanche.core import SupervisedPlugin
+from avalanche.models import MultiHeadClassifier, MultiTaskModule
+from avalanche.training.storage_policy import ExemplarsBuffer
+from torch import Tensor, nn
+from torch.utils.data import ConcatDataset
+
+from nc_extension.errors import InputError
+from nc_extension.integrations.toolbox_run import ToolboxRun
+
+
+class ForgettingPlugin(ToolboxRun, SupervisedPlugin):
+    """Measures a strategy that learns the benchmark's experiences in their order.
+
+    Put it after any plugin that changes the model as an experience ends. `options` are keywords
+    of `nc_extension.attach`.
+    """
+
+    def __init__(self, benchmark: Any, run_dir: str | Path, **options: Any) -> None:
+        SupervisedPlugin.__init__(self)
+        ToolboxRun.__init__(self, run_dir, options)
+        self._benchmark = benchmark
+
+    def before_training_exp(self, strategy: Any, *_: Any, **__: Any) -> None:
+        if self.is_over:
+            return
+        if self.monitor is None:
+            self._open(strategy)
+        assert self.monitor is not None
+        if (number := strategy.experience.current_experience) != self.monitor.task:
+            raise InputError(
+                f"experience {number} is trained where {self.monitor.task} is due; train them in "
+                "the benchmark's order, or give start_task to continue a run"
+            )
+        self._buffer = self._replayed(strategy)  # now, since it changes as the experience ends
+
+    def after_update(self, strategy: Any, *_: Any, **__: Any) -> None:
+        self.step(strategy.model, self._buffer)
+
+    def after_training_exp(self, strategy: Any, *_: Any, **__: Any) -> None:
+        self.end_task(strategy.model, self._buffer)
+
+    def _open(self, strategy: Any) -> None:
+        streams = self._benchmark.train_stream, self._benchmark.test_stream
+        train, test = ([own.dataset.eval() for own in stream] for stream in streams)
+        found: dict[str, Any] = {"name": type(strategy).__name__}
+        if sizes := [memory.max_size for memory in self._exemplar_buffers(strategy)]:
+            found["buffer_size"] = sum(sizes)
+        if isinstance(strategy.model, MultiTaskModule):
+            found |= self._for_several_heads(strategy.model)
+        self.open(strategy.model, train, test, **found)
+
+    def _for_several_heads(self, model: nn.Module) -> dict[str, Any]:
+        task_labels = [experience.task_label for experience in self._benchmark.train_stream]
+
+        def logits(network: nn.Module, inputs: Tensor, tasks: Tensor) -> Tensor:
+            return network(inputs, torch.full_like(tasks, task_labels[int(tasks[0])]))
+
+        found: dict[str, Any] = {"logits": logits}
+        if len(set(task_labels)) > 1:
+            found["scenario"] = "til"
+        for name, module in model.named_modules():
+            if isinstance(module, MultiHeadClassifier):
+                found["head"] = f"{name}.classifiers".lstrip(".")
+        return found
+
+    def _replayed(self, strategy: Any) -> Any:
+        """Return what is stored of earlier experiences, or None if it is in a form of its own."""
+        for name, value in self._attributes(strategy):
+            is_memory = "mem" in name or "buffer" in name
+            if is_memory and isinstance(value, list | dict | Tensor) and len(value):
+                return None
+        datasets = [memory.buffer for memory in self._exemplar_buffers(strategy)]
+        if len(strategy.adapted_dataset) != len(strategy.experience.dataset):
+            datasets.append(strategy.adapted_dataset)  # as Cumulative adds the earlier ones to it
+        plain = [dataset.eval() for dataset in datasets if len(dataset)]
+        return ConcatDataset(plain) if plain else ()
+
+    def _exemplar_buffers(self, strategy: Any) -> list[ExemplarsBuffer]:
+        values = (value for _, value in self._attributes(strategy))
+        return list({id(v): v for v in values if isinstance(v, ExemplarsBuffer)}.values())
+
+    def _attributes(self, strategy: Any) -> Iterator[tuple[str, Any]]:
+        for owner in (strategy, *strategy.plugins):
+            if owner is not self:
+                yield from vars(owner).items()

@@ -1,0 +1,103 @@
+"""Finding where a user's model takes its features, by watching a few samples pass through it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nc_extension.errors import InputError
+from nc_extension.measure.device import send
+from nc_extension.measure.precision import coarsest
+from nc_extension.monitor.heads import head_weights
+from nc_extension.monitor.subject import Batch, Subject, logits_in
+from nc_extension.nets.undisturbed import undisturbed
+
+MAX_CANDIDATES = 8
+"""Only so many of the modules that ran last are tried as the head."""
+
+
+@dataclass(frozen=True)
+class ModuleCall:
+    name: str
+    module: nn.Module
+    n_outputs: int | None
+    """The width of its output, if that has a row for each sample."""
+
+
+@dataclass(frozen=True)
+class ForwardPass:
+    calls: list[ModuleCall]
+    """In the order in which they returned."""
+    precision: torch.dtype
+    """The coarsest format of any module's output."""
+    n_logits: int
+
+    @classmethod
+    def of(cls, subject: Subject, batch: Batch) -> "ForwardPass":
+        (inputs, tasks), device = batch, subject.device
+        calls: list[ModuleCall] = []
+        formats: set[torch.dtype] = set()
+
+        def note(name: str, module: nn.Module, _arguments: Any, output: Any) -> None:
+            output = output.get("logits") if isinstance(output, dict) else output
+            has_rows = isinstance(output, Tensor) and output.ndim > 1 and len(output) == len(tasks)
+            calls.append(ModuleCall(name, module, output.shape[-1] if has_rows else None))
+            if isinstance(output, Tensor):
+                formats.add(output.dtype)
+
+        with undisturbed(subject.net, device), ExitStack() as hooks:
+            for name, module in subject.net.named_modules():
+                if name and not isinstance(module, torch.jit.ScriptModule):
+                    hooks.enter_context(module.register_forward_hook(partial(note, name)))
+            assert subject.call is not None
+            output = subject.call(subject.preprocess(send(inputs, device)), send(tasks, device))
+        try:
+            n_logits = logits_in(output, [], len(tasks)).shape[1]
+        except InputError:  # it returns several tensors, which only its head tells apart
+            n_logits = 0
+        return cls(calls, coarsest(*formats), n_logits)
+
+    def runs_of(self, modules: Sequence[nn.Module]) -> Counter[nn.Module]:
+        return Counter(call.module for call in self.calls if call.module in modules)
+
+
+def gives_the_logits(subject: Subject, batches: list[Batch], n_labels: int) -> bool:
+    """Whether the head's weights turn the features into what the model returns."""
+    try:
+        reading = subject.read(batches)
+    except InputError:
+        return False
+    weight = head_weights(subject.heads, reading.features, reading.logits).weight
+    return isinstance(weight, Tensor) and len(weight) >= n_labels
+
+
+def find_head(subject: Subject, seen: ForwardPass, batches: list[Batch], n_labels: int) -> str:
+    """Name the smallest module whose weights give the logits, or else that has as many outputs."""
+    wide_enough = [
+        call
+        for call in seen.calls
+        if (call.n_outputs or 0) >= n_labels and any(t.ndim > 1 for t in _tensors(call.module))
+    ]
+    last = {call.name: call for call in wide_enough[::-1][:MAX_CANDIDATES]}
+    candidates = sorted(
+        last.values(), key=lambda call: sum(map(torch.numel, _tensors(call.module)))
+    )
+    for call in candidates:
+        if gives_the_logits(replace(subject, head_name=call.name), batches, n_labels):
+            return call.name
+    for call in candidates:
+        if call.n_outputs == seen.n_logits:
+            return call.name
+    raise InputError(
+        "can't find the model's head, since no module with weights gives an output for each "
+        "class; name the module that takes the features as head="
+    )
+
+
+def _tensors(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]

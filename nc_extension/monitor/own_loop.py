@@ -1,0 +1,177 @@
+"""The recorder of a user's own loop, which checks what it measures and can continue at a task."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from nc_extension.classifiers.corrected import CorrectedClassifier
+from nc_extension.errors import InputError, warn
+from nc_extension.inputs.batches import LazySplit
+from nc_extension.inputs.buffers import Stored
+from nc_extension.inputs.stream import Stream
+from nc_extension.measure.samples import Cells
+from nc_extension.measure.snapshot import Snapshot
+from nc_extension.measure.values import Metrics, Undefined
+from nc_extension.monitor.console import say
+from nc_extension.monitor.provenance import Origin, about
+from nc_extension.monitor.recorder import Recorder
+from nc_extension.monitor.self_check import AT_RANDOM, BY_BATCH, CheckResult, SelfCheck
+from nc_extension.monitor.subject import Subject
+from nc_extension.readouts.base import Weights
+from nc_extension.readouts.depth import STATE as TEST_FEATURES
+from nc_extension.readouts.refits import Refits
+from nc_extension.readouts.scoring import head_only
+from nc_extension.store import task_states
+from nc_extension.store.checkpoint import Checkpoint
+from nc_extension.store.run_folder import RunFolder
+
+AGREEMENT = 1.0
+"""The user's accuracy is ours if they are this many points apart, or one sample."""
+OWN_RULE = Undefined("your own evaluation does not predict the class with the largest logit")
+LIVE = "live_corrected"
+"""The part of a task's state that holds `monitor.corrected`."""
+
+
+class OwnLoopRecorder(Recorder):
+    def __init__(
+        self,
+        subject: Subject,
+        stream: Stream,
+        folder: RunFolder,
+        start_task: int | None,
+        *,
+        finds_head: bool,
+    ) -> None:
+        super().__init__(subject, stream, folder, Origin("attached"))
+        if start_task and start_task > (ended := task_states.n_ended(folder.path)):
+            raise InputError(
+                f"start_task is {start_task}, but only {ended} of the tasks in {folder.path} have "
+                f"ended; give start_task={ended} or less, or the run_dir of the earlier run"
+            )
+        self._start_task = start_task
+        self._self_check = SelfCheck(subject, stream, finds_head=finds_head)
+        self._checked_task, self._found = -1, CheckResult()
+        self.given_accuracy: dict[int, float] | None = None
+        """By task, from the user's own evaluation at the end of the current task."""
+
+    def _open_folder(self) -> None:
+        folder, start = self.folder, self.task or self._start_task  # it may be opened again
+        if start:
+            self._continue_from(task_states.load(folder.path, start))
+            return
+        if place := folder.move_aside(about(self._origin, self.stream)):
+            say(
+                f"{folder.path} held the results of an unfinished run, which are now in {place}. "
+                "To continue a run, give attach start_task."
+            )
+        folder.discard_from(0)
+        folder.open_logs()
+
+    def _continue_from(self, state: Checkpoint) -> None:
+        if state.notes.get("class_sizes", self._class_sizes()) != self._class_sizes():
+            raise InputError(
+                f"{self.folder.path} holds a run on other data: its tasks have other classes or "
+                "sizes; give the same data, or another run_dir"
+            )
+        parts = dict(state.parts)
+        live = parts.pop(LIVE, None)
+        self._resume(replace(state, parts=parts))
+        self.folder.discard_from(self.task)
+        if live is not None:
+            corrected = self.classifiers["corrected"]
+            assert isinstance(corrected, CorrectedClassifier)
+            corrected.load_state_dict(live)
+            head = corrected.as_head(multi_head=self.settings.scenario == "til")
+            self.folder.save_rules({"corrected": head})
+        if state.notes.get("test_fingerprints") != self._self_check.data[1].of_tasks:
+            self._state[TEST_FEATURES] = {}  # CKA can't pair these rows with today's
+
+    def _save_task_end(self, parts: dict[str, Weights]) -> None:
+        notes = self._notes() | {
+            "class_sizes": self._class_sizes(),
+            "test_fingerprints": self._self_check.data[1].of_tasks,
+        }
+        corrected = self.classifiers.get("corrected")
+        if isinstance(corrected, CorrectedClassifier) and corrected.n_labels:
+            parts = parts | {LIVE: corrected.state_dict()}
+        task_states.save(self.folder.path, self.task - 1, Checkpoint(self._state | parts, notes))
+
+    def _class_sizes(self) -> list[list[list[int]]]:
+        """For each split, the task, label and number of samples of each class."""
+        each = (Cells.of(s.labels, s.tasks) for s in (self.stream.train, self.stream.test))
+        return [torch.stack([c.tasks, c.labels, c.of_row.bincount()]).tolist() for c in each]
+
+    def _check(self) -> CheckResult:
+        self._checked_task, self._found = self.task, self._self_check.run(self.task)
+        return self._found
+
+    def _in_training(self) -> Metrics:
+        found = self._found if self._checked_task == self.task else self._check()
+        if found.features_unusable is not None or found.depends_on_batch:
+            return {}
+        return super()._in_training()
+
+    def _at_task_end(self, seen: Stored | Snapshot) -> Metrics:
+        reason = self._check().features_unusable
+        if reason is None:
+            return super()._at_task_end(seen)
+        sizes = self.stream.test.tasks.bincount().tolist()
+        accuracy = self._users_accuracy() or self._accuracy_in_our_batches()
+        metrics = self.results.add_task(head_only(self._readouts, accuracy, sizes, reason))
+        if self.task == self.stream.n_tasks - 1:
+            unfitted = Refits(dict.fromkeys(range(self.task), reason), [])
+            metrics = self.results.add_parts(metrics, unfitted)
+        return metrics
+
+    def _task_snapshot(self, observed: Stored) -> Snapshot:
+        snapshot, found = super()._task_snapshot(observed), self._found
+        if found.is_random:
+            snapshot = replace(snapshot, unpaired=dict.fromkeys(range(self.task), AT_RANDOM))
+        if (accuracy := self._users_accuracy()) is None:
+            return snapshot
+        snapshot = replace(snapshot, head_accuracy=accuracy)
+        if not found.depends_on_batch and (found.is_random or self._agrees(snapshot, accuracy)):
+            return snapshot
+        reason = BY_BATCH if found.depends_on_batch else OWN_RULE
+        return replace(snapshot, test_predictions=reason, head_weight=reason, train_logits=None)
+
+    def _users_accuracy(self) -> dict[int, float] | None:
+        """Return the user's own accuracy, if it is given or if their batches decide it."""
+        if self.given_accuracy is not None or not self._found.depends_on_batch:
+            return self.given_accuracy
+        assert self.monitor is not None
+        test, accuracy = self.stream.test, {}
+        for task in range(self.task + 1):
+            batches = test.own_batches(task) if isinstance(test, LazySplit) else None
+            accuracy[task] = self.monitor.accuracy(batches, self.task) if batches else BY_BATCH
+        return accuracy
+
+    def _accuracy_in_our_batches(self) -> dict[int, float]:
+        assert self.monitor is not None
+        each = {task: self.stream.test.of_task(task) for task in range(self.task + 1)}
+        return {task: self.monitor.accuracy(rows, self.task) for task, rows in each.items()}
+
+    def _agrees(self, snapshot: Snapshot, given: dict[int, float]) -> bool:
+        test, predictions = snapshot.test, snapshot.test_predictions
+        assert test is not None and isinstance(predictions, Tensor)
+        percent = 100.0 * (predictions == test.labels).double()
+        ours = [percent[test.tasks == task] for task in given]
+
+        def match(scale: float) -> bool:
+            return all(
+                math.isclose(own.mean(), scale * value, abs_tol=max(AGREEMENT, 101 / len(own)))
+                for own, value in zip(ours, given.values(), strict=True)
+            )
+
+        if match(1):
+            return True
+        if max(given.values()) <= 1 and match(100):
+            raise InputError("accuracy is given in fractions of 1; give it in percent")
+        warn(
+            "Your own evaluation gives another accuracy than the model's largest logit does, as a "
+            "nearest-mean rule or a bias correction would. Yours is recorded as the head's, and "
+            "NC3, NC4 and the entropies are undefined."
+        )
+        return False

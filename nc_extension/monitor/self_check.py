@@ -1,0 +1,146 @@
+"""Testing what the numbers rest on, for a model and data that are someone else's.
+
+A few samples pass through the model, in ways that should all give the same features. Nothing
+here changes the model, its data or a random stream.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from nc_extension.errors import warn
+from nc_extension.inputs.fingerprints import Fingerprints
+from nc_extension.inputs.model_inputs import digest
+from nc_extension.inputs.stream import Stream
+from nc_extension.measure.precision import HALF, coarsest, shown_by_values
+from nc_extension.measure.values import Undefined
+from nc_extension.monitor.head_search import ForwardPass, find_head, gives_the_logits
+from nc_extension.monitor.heads import MASKED
+from nc_extension.monitor.subject import Batch, Reading, Subject
+from nc_extension.seeds import fixed_random_streams
+
+PLACES, NEIGHBOURS = 4, 4
+"""The check reads this many neighbouring samples at each of so many places in the task."""
+NOTICEABLE = 0.01
+"""Two readings differ if they are this far apart, relative to the spread between samples."""
+ROUNDING = 1e-4
+"""Float32 kernels may differ by this share of the values. Half precision may by a few steps."""
+
+BY_BATCH = Undefined("the model's output depends on the other samples in the batch")
+SEVERAL_CALLS = Undefined("the head runs on several inputs, and none alone gives the logits")
+AT_RANDOM = Undefined("the model gives other features each time that it reads a sample")
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    features_unusable: Undefined | None = None
+    """Why a sample has no features of its own. Only the head's accuracy can then be measured."""
+    depends_on_batch: bool = False
+    """Then the head's accuracy has a meaning only in the user's own batches."""
+    is_random: bool = False
+
+
+class SelfCheck:
+    def __init__(self, subject: Subject, stream: Stream, *, finds_head: bool) -> None:
+        self._subject, self._train, self._finds_head = subject, stream.train, finds_head
+        self.data = Fingerprints(stream.train, "train"), Fingerprints(stream.test, "test")
+
+    def run(self, task: int) -> CheckResult:
+        """Warn of each fault that is found, and set the subject's head and precision."""
+        for fingerprints in self.data:
+            fingerprints.check()
+        wholes, pairs = self._groups(task)
+        together, apart = self._read(wholes, task), self._read(pairs, task)
+        unusable = self._check_head(together, task)
+        subject = self._subject
+        # In one reading, since each starts from the same state of the random streams.
+        reading = subject.read([*together, *together, *apart])
+        first, again, regrouped = map(Reading, reading.features.chunk(3), reading.logits.chunk(3))
+        subject.precision = coarsest(subject.precision, shown_by_values(first.features))
+
+        noise = self._differences(first, again)
+        if is_random := max(noise) > 1:
+            warn(
+                "The model gives other outputs each time that it reads a sample in eval mode, so "
+                "the numbers are those of one random draw, and CKA is undefined. Switch off its "
+                "dropout or sampling when self.training is False."
+            )
+        changes = self._differences(first, regrouped)
+        if _digests(together) != _digests(self._read(wholes, task, seed=1)):
+            changes = (0, 0)  # augmented samples can't be read again in other batches
+        in_features, in_logits = (a > max(1, 3 * b) for a, b in zip(changes, noise, strict=True))
+        if in_features or in_logits:
+            warn(
+                "The model's output for a sample depends on the other samples in its batch. The "
+                "head's accuracy is therefore taken in your own test batches, and is undefined if "
+                "those are unknown."
+                + " The probe and the collapse statistics are undefined."
+                * in_features
+                + " The usual causes are BatchNorm with track_running_stats=False, padding that "
+                "no attention mask hides, and prompts that are chosen for a whole batch. Remove "
+                "the cause to get every number."
+            )
+        unusable = BY_BATCH if in_features else unusable
+        return CheckResult(unusable, in_features or in_logits, is_random)
+
+    def _check_head(self, batches: list[Batch], task: int) -> Undefined | None:
+        subject, train = self._subject, self._train
+        n_labels = int(train.labels[train.tasks <= task].max()) + 1
+        seen = ForwardPass.of(subject, batches[0])
+        subject.precision, subject.head_call = seen.precision, -1
+        if self._finds_head:
+            subject.head_name = find_head(subject, seen, batches, n_labels)
+        runs = seen.runs_of(subject.heads)
+        for call in range(-1, -runs.total() - 1, -1):
+            if gives_the_logits(replace(subject, head_call=call), batches, n_labels):
+                subject.head_call = call
+                return None
+        last = subject.read(batches).features
+        for call in range(-runs.total(), -1):
+            other = replace(subject, head_call=call).read(batches).features
+            if other.shape != last.shape or self._difference(last, other) > 1:
+                warn(
+                    "The head runs on several inputs in one forward pass, so no single one is the "
+                    "feature. Only the head's accuracy is measured. To get the rest, give attach "
+                    "logits= with a plain forward pass."
+                )
+                return SEVERAL_CALLS
+        warn(
+            f"The weights of the head {subject.head_name!r} do not give the model's output, so NC3 "
+            "is undefined. If a linear or cosine layer comes later, name that as the head."
+        )
+        return None
+
+    def _groups(self, task: int) -> tuple[list[Tensor], list[Tensor]]:
+        """Return the same samples in as few batches as can be, and then in pairs."""
+        own = self._train.of_task(task)
+        starts = torch.arange(PLACES) * len(own) // PLACES
+        places = (starts[:, None] + torch.arange(NEIGHBOURS)).clamp(max=len(own) - 1)
+        samples = own[places.unique()]
+        # An iterable's samples stay in their own batches. BatchNorm may fail on a single one.
+        groups = samples.split([len(inputs) for inputs, _ in self._read([samples], task)])
+        wholes = [group for group in groups if len(group) > 1] or list(groups)
+        pairs = [pair for group in wholes for pair in group.tensor_split(max(len(group) // 2, 1))]
+        return wholes, pairs
+
+    def _read(self, groups: list[Tensor], task: int, seed: int = 0) -> list[Batch]:
+        with fixed_random_streams(seed):
+            batches = [each for group in groups for each in self._train.batches(group, len(group))]
+        return [(inputs, torch.full((len(inputs),), task)) for inputs in batches]
+
+    def _differences(self, a: Reading, b: Reading) -> tuple[float, float]:
+        live = ((a.logits > MASKED) & (b.logits > MASKED)).all(0)
+        logits = a.logits[:, live], b.logits[:, live]
+        return self._difference(a.features, b.features), self._difference(*logits)
+
+    def _difference(self, a: Tensor, b: Tensor) -> float:
+        """Measure how far apart two readings are, where 1 is the most that goes unnoticed."""
+        precision = self._subject.precision
+        rounding = 4 * torch.finfo(precision).eps if precision in HALF else ROUNDING
+        allowed = max(NOTICEABLE * float((a - a.mean(0)).norm()), rounding * float(a.norm()))
+        return float((a - b).norm()) / allowed if allowed else 0.0
+
+
+def _digests(batches: list[Batch]) -> list[bytes]:
+    return [digest(inputs) for inputs, _ in batches]

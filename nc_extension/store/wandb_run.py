@@ -1,0 +1,63 @@
+"""A run's values in Weights & Biases. The run folder stays the record, so W&B may fail."""
+
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from nc_extension.errors import one_line, warn
+from nc_extension.files import read_json, write_json
+from nc_extension.seeds import random_streams_kept
+
+FILE = "wandb.json"
+"""It holds the id of the W&B run, so that a resumed run continues it."""
+
+
+class WandbRun:
+    def __init__(self, project: str, run_dir: Path, settings: Mapping[str, Any]) -> None:
+        self._run: Any = None
+        self.is_new = False
+        """Whether W&B has none of this run's earlier values."""
+        with self._going_on_after_a_failure():
+            import wandb
+
+            stored = read_json(run_dir / FILE) if (run_dir / FILE).exists() else {}
+            self.is_new = stored.get("project") != project
+            run_id = secrets.token_hex(8) if self.is_new else stored["id"]
+            self._run = wandb.init(
+                project=project,
+                id=run_id,
+                name=os.environ.get("WANDB_NAME") or run_dir.name,
+                config=dict(settings),
+                dir=run_dir,
+                resume="allow",
+                reinit="create_new",  # a run that the user has opened stays theirs
+                settings=wandb.Settings(console="off", quiet=True),
+            )
+            # W&B's own step can't go back, as ours does when a run resumes from its checkpoint.
+            self._run.define_metric("*", step_metric="step")
+            write_json(run_dir / FILE, {"project": project, "id": run_id})
+
+    def log(self, values: dict[str, float]) -> None:
+        if self._run is not None:
+            with self._going_on_after_a_failure():
+                self._run.log(values)
+
+    def finish(self, *, failed: bool) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            with self._going_on_after_a_failure():
+                run.finish(exit_code=int(failed))
+
+    @contextmanager
+    def _going_on_after_a_failure(self) -> Iterator[None]:
+        try:
+            with random_streams_kept():
+                yield
+        except Exception as error:  # the package, the login or the network can fail in any way
+            self._run = None
+            is_absent = isinstance(error, ModuleNotFoundError)
+            cause = "install it with: pip install wandb" if is_absent else one_line(error)[:160]
+            warn(f"Weights & Biases failed ({cause}). The run goes on without it.")
