@@ -7,10 +7,31 @@ from pathlib import Path
 import torch
 from threadpoolctl import threadpool_limits
 
-from benchmarks import Clock, classifier, monitor, probe, ranpac, run, scaling, steps, synthetic
+from benchmarks import (
+    Clock,
+    classifier,
+    monitor,
+    probe,
+    ranpac,
+    run,
+    scaling,
+    self_check,
+    steps,
+    synthetic,
+)
 from nc_extension.nets.device import available_cores, choose_device
 
-SECTIONS = ("mlp", "resnet18", "probe", "monitor", "scaling", "classifier", "ranpac", "run")
+SECTIONS = (
+    "mlp",
+    "resnet18",
+    "probe",
+    "monitor",
+    "scaling",
+    "classifier",
+    "ranpac",
+    "run",
+    "self_check",
+)
 
 
 def main() -> None:
@@ -53,6 +74,7 @@ def main() -> None:
             "scaling": lambda: scaling.compare(clock),
             "classifier": lambda: classifier.compare(clock),
             "ranpac": lambda: ranpac.compare(clock),
+            "self_check": lambda: self_check.compare(root, clock, rounds),
             "run": lambda: run.compare(
                 preset, options.data_root or root, clock, shortened=not options.whole
             ),

@@ -9,6 +9,7 @@ import torch
 from helpers import config, noise
 from loops import LABELS, STORED, TASKS, TEST, TRAIN, accuracy, datasets, fitted, measured, net
 from pytest import approx
+from timm.data.distributed_sampler import OrderedDistributedSampler
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import (
@@ -81,6 +82,9 @@ FORMS = {
 } | {
     "one rank's share": lambda data: [
         DataLoader(own, 8, sampler=DistributedSampler(own, 4, rank=1)) for own in datasets(data)
+    ],
+    "another distributed sampler": lambda data: [
+        DataLoader(own, 8, sampler=OrderedDistributedSampler(own, 3, 2)) for own in datasets(data)
     ],
     "iterable": lambda data: [Streamed(own) for own in datasets(data)],
     "iterable's loader": lambda data: [DataLoader(Streamed(own), 7) for own in datasets(data)],

@@ -10,6 +10,7 @@ from torch.utils.data import (
     DistributedSampler,
     RandomSampler,
     SequentialSampler,
+    SubsetRandomSampler,
     WeightedRandomSampler,
 )
 
@@ -26,8 +27,10 @@ def rows_drawn(loader: DataLoader, name: str) -> list[int]:
     """Return the rows in ascending order. Those of all processes count, in a distributed job."""
     batches = _unsharded(loader)
     sampler = batches.sampler if type(batches) is BatchSampler else None
-    if _is_distributed(batches):
-        return list(range(len(batches.sampler.dataset)))
+    if type(sampler) is DistributedSampler:
+        return list(range(len(sampler.dataset)))  # type: ignore[arg-type]
+    if type(sampler) is SubsetRandomSampler:
+        return sorted(set(map(int, sampler.indices)))
     if type(sampler) in (SequentialSampler, RandomSampler):
         return list(range(len(sampler.data_source)))  # type: ignore[union-attr]
     if type(sampler) is WeightedRandomSampler:
@@ -46,7 +49,7 @@ def rows_drawn(loader: DataLoader, name: str) -> list[int]:
 def batches_drawn(loader: DataLoader) -> list[list[int]] | None:
     """Return the rows of each batch of one epoch, or None if processes share the batches out."""
     batches = _unsharded(loader)
-    if _is_distributed(batches):
+    if _n_processes(batches) > 1:
         return None
     with fixed_random_streams():
         epoch = islice(_copy_of(batches, loader), len(loader.dataset))  # type: ignore[arg-type]
@@ -58,9 +61,12 @@ def _over_many_epochs(sampler: Any, n_rows: int, *, in_batches: bool) -> list[in
     found: set[int] = set()
     quiet = 0
     with fixed_random_streams():
-        for _ in range(MAX_EPOCHS):
-            draws = chain.from_iterable(sampler) if in_batches else sampler
-            drawn = set(map(int, islice(draws, LONGEST_EPOCH * n_rows)))
+        for epoch in range(MAX_EPOCHS):
+            drawn: set[int] = set()
+            for rank in range(_n_processes(sampler)):
+                _set_turn(sampler, epoch, rank)
+                draws = chain.from_iterable(sampler) if in_batches else sampler
+                drawn.update(map(int, islice(draws, LONGEST_EPOCH * n_rows)))
             quiet = quiet + 1 if drawn <= found else 0
             found |= drawn
             if quiet == QUIET_EPOCHS or len(found) == n_rows:
@@ -73,8 +79,18 @@ def _unsharded(loader: DataLoader) -> Any:
     return getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
 
 
-def _is_distributed(batches: Any) -> bool:
-    return isinstance(getattr(batches, "sampler", None), DistributedSampler)
+def _n_processes(sampler: Any) -> int:
+    """Distributed samplers, torch's and others', have `num_replicas` and `rank`."""
+    inner = getattr(sampler, "sampler", None)
+    return getattr(sampler, "num_replicas", None) or getattr(inner, "num_replicas", None) or 1
+
+
+def _set_turn(sampler: Any, epoch: int, rank: int) -> None:
+    for own in (sampler, getattr(sampler, "sampler", sampler)):
+        if hasattr(own, "set_epoch"):
+            own.set_epoch(epoch)
+        if hasattr(own, "num_replicas"):
+            own.rank = rank
 
 
 def _copy_of(sampler: Any, loader: DataLoader) -> Any:

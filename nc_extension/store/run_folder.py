@@ -79,18 +79,20 @@ class RunFolder:
             place = next(place for place in places if not place.exists())
             place.mkdir()
             shutil.copy(self.path / "config.json", place)
-            for path in self._files(*_OF_AN_ATTEMPT, "tensorboard", "summary.json", "metrics.csv"):
+            for path in self._files(*_OF_AN_ATTEMPT, "tensorboard", "metrics.csv", "summary.json"):
                 path.rename(place / path.name)
         self._write_config(about)
         return place
 
     def discard_from(self, task: int) -> None:
         """Remove the files of this task and of later ones, which are about to be measured again."""
-        for path in self._files(task_states.PATTERN, "features-task*.npz", "pictures-task*.npz"):
+        settings = self.identity.settings
+        features = ["features-task*.npz"] if settings["save_features"] == "all" else []
+        for path in self._files(task_states.PATTERN, "pictures-task*.npz", *features):
             number = path.stem.rpartition("task")[2]
             if number.isdecimal() and int(number) >= task:
                 path.unlink()
-        if task < self.identity.settings["n_tasks"]:
+        if settings["save_features"] != "none" and task < settings["n_tasks"]:
             (self.path / "features.npz").unlink(missing_ok=True)
 
     def start_over(self) -> None:
