@@ -1,4 +1,4 @@
-"""A small pretrained encoder learns CLINC150's intents in sequence, with no buffer.
+"""A small pretrained encoder learns CLINC150's intents in sequence, and replays a few queries.
 
 pip install transformers accelerate
 python examples/text_intents.py oos-eval/data/data_full.json
@@ -28,6 +28,7 @@ parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("data", type=Path, help="CLINC150's data_full.json")
 parser.add_argument("--encoder", default="sentence-transformers/all-MiniLM-L6-v2")
 parser.add_argument("--n_tasks", type=int, default=5)
+parser.add_argument("--kept", type=int, default=2, help="queries of each intent that are replayed")
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--out", type=Path, default=Path("runs/intents"))
 options = parser.parse_args()
@@ -39,6 +40,8 @@ except (OSError, ValueError, KeyError, TypeError) as error:
     parser.error(f"{options.data} is not CLINC150's data_full.json ({error})")
 if not 2 <= options.n_tasks <= len(intents) // 2:
     parser.error(f"--n_tasks must be from 2 to {len(intents) // 2}")
+if options.kept < 0:
+    parser.error("--kept must be 0 or more")
 random.Random(options.seed).shuffle(intents)
 tokenizer = AutoTokenizer.from_pretrained(options.encoder)
 
@@ -65,16 +68,18 @@ arguments = TrainingArguments(
     report_to=[],
 )
 
-about = {"name": "fine-tuning", "dataset": "clinc150", "buffer_size": 0}
-run_dir = options.out / f"seed{options.seed}"
+about = {"name": "fine-tuning", "dataset": "clinc150", "buffer_size": options.kept * len(intents)}
+run_dir = options.out / f"kept{options.kept}-seed{options.seed}"
 callback = ForgettingCallback(train, test, run_dir, corrected_head=True, nc_every=0, **about)
+collator, buffer = DataCollatorWithPadding(tokenizer), []
 for task in train:
-    collator = DataCollatorWithPadding(tokenizer)
-    Trainer(model, arguments, collator, train_dataset=task, callbacks=[callback]).train()
+    Trainer(model, arguments, collator, train_dataset=task + buffer, callbacks=[callback]).train()
+    for label in sorted({item["label"] for item in task}):
+        buffer += [item for item in task if item["label"] == label][: options.kept]
 
 command(["report", str(options.out)])  # it prints the diagnosis
 head, corrected = (callback.results["pooled"][name][-1] for name in ("head", "corrected"))
 print(
     f"The trained head ends at {head:.1f}% and the corrected head at {corrected:.1f}%: a gain of "
-    f"{corrected - head:.1f} points, with no query stored."
+    f"{corrected - head:.1f} points."
 )

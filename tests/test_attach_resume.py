@@ -213,3 +213,13 @@ def test_each_run_shows_its_own_warnings(capsys):
     for _ in range(2):
         nc.analyze(train_features=[[0], [1], [2]], train_labels=[0, 1, -100])
         assert "1 of 3 samples" in capsys.readouterr().err
+
+
+def test_an_attempt_that_was_moved_aside_can_be_finished(tmp_path, unbroken):
+    folder = killed(tmp_path / "run", 2)
+    saved = (folder / "mine1.pt").read_bytes()
+    killed(folder, 0)
+    (folder / "attempt-1" / "mine1.pt").write_bytes(saved)
+    script(folder / "attempt-1", 2)
+    assert summary(folder / "attempt-1") == summary(unbroken[0])
+    assert nc.load_runs(folder).status.tolist() == ["failed", "complete"]

@@ -63,6 +63,6 @@ def test_the_text_example_on_a_tiny_encoder(monkeypatch, capsys, no_pictures):
     monkeypatch.setattr("sys.argv", ["example", "data.json", "--encoder=tiny", "--n_tasks=2"])
     monkeypatch.setattr("nc_extension.errors.raise_on_signals", lambda: None)
     run_example("text_intents.py")
-    results, printed = summary(Path("runs/intents/seed0")), capsys.readouterr().out
+    results, printed = summary(Path("runs/intents/kept2-seed0")), capsys.readouterr().out
     gain = results["pooled"]["corrected"][-1] - results["pooled"]["head"][-1]
     assert "Report: " in printed and f"a gain of {gain:.1f} points" in printed.splitlines()[-1]

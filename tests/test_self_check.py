@@ -73,6 +73,69 @@ def test_logits_that_depend_on_the_batch_leave_the_features_usable():
     assert found["probe_accuracy", None] == measured(plain)["probe_accuracy", None]
 
 
+@pytest.mark.parametrize("form", [lambda data: data, datasets], ids=["arrays", "datasets"])
+def test_a_batch_that_votes_on_its_task(form):
+    """As in L2P. The samples of any one task vote alike, so the check must mix tasks."""
+
+    def vote(x):
+        return x + torch.cdist(x, MEANS).argmin(1).div(2, rounding_mode="floor").mode().values
+
+    train = MEANS[LABELS], *TRAIN[1:]
+    found = measured(nn.Sequential(Applying(vote), *net()), form(train))
+    assert "other samples in the batch" in found["probe_accuracy", None].reason
+
+
+def padded_transformer():
+    def forward(x, embed, encoder, head):
+        tokens = encoder(embed(x[..., None]), src_key_padding_mask=torch.arange(5).expand_as(x) > 3)
+        return head(tokens[:, 0])
+
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    return Applying(forward, nn.Linear(1, 8), nn.TransformerEncoder(layer, 1), nn.Linear(8, 6))
+
+
+def with_sparse_buffer():
+    model = net()
+    model.register_buffer("graph", torch.eye(3).to_sparse())
+    return model
+
+
+def heads_in_a_list():
+    def forward(x, body, heads):
+        return torch.cat([head(body(x)) for head in heads], 1)
+
+    body = nn.Sequential(nn.Linear(5, 6), nn.Tanh())  # as wide as the logits
+    return Applying(forward, body, nn.ModuleList(nn.Linear(6, 2) for _ in range(3)))
+
+
+def masking(value):
+    return Applying(lambda logits: logits.index_fill(1, torch.tensor([6]), value))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize(
+    "build",
+    [
+        padded_transformer,
+        with_sparse_buffer,
+        heads_in_a_list,
+        lambda: nn.Sequential(Applying(lambda x: x.sub_(0.5).unsqueeze_(1)[:, 0]), *net()),
+        lambda: net(
+            head=nn.Sequential(nn.Unflatten(1, (8, 1, 1)), nn.Conv2d(8, 6, 1), nn.Flatten())
+        ),
+        lambda: net(head=nn.Sequential(nn.Linear(8, 7), masking(-100))),
+    ],
+    ids=["transformer", "sparse", "list of heads", "in place", "convolution", "masked"],
+)
+def test_less_usual_models_get_their_own_accuracy_and_no_warning(build, capsys):
+    torch.manual_seed(0)
+    model = build()
+    found = measured(model, readouts="ncm")
+    assert found["head_accuracy", None] == approx(accuracy(model, [(TEST[0].clone(), LABELS)]))
+    assert not math.isnan(found["nc3_cos", None]) and found["cka", None] == approx(1)
+    assert [line for line in capsys.readouterr().err.splitlines() if "guessing" not in line] == []
+
+
 def test_a_model_that_stays_random_in_eval_mode(capsys):
     found = measured(net(Applying(lambda x: F.dropout(x, 0.2))))
     (line,) = capsys.readouterr().err.splitlines()

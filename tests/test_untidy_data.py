@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import (
     BatchSampler,
+    ChainDataset,
     DataLoader,
     Dataset,
     DistributedSampler,
@@ -22,6 +24,7 @@ from torch.utils.data import (
     SubsetRandomSampler,
     TensorDataset,
     WeightedRandomSampler,
+    default_collate,
 )
 
 import nc_extension as nc
@@ -49,6 +52,20 @@ class TaskBatches(Sampler):
         return (batch.tolist() for batch in order.split(7)[:-1])
 
 
+class Filtered:
+    """A batch sampler that keeps one task's rows of another's batches."""
+
+    def __init__(self, rows):
+        self.rows, self.batch_sampler = rows.tolist(), BatchSampler(range(120), 20, False)
+
+    def __iter__(self):
+        return (batch for batch in self.batch_sampler if batch[0] in self.rows)
+
+
+class FixedShare(list):
+    world_size, rank = 4, 1
+
+
 class Streamed(IterableDataset):
     def __init__(self, items, shuffles=False):
         self.items, self.shuffles, self.epochs = list(items), shuffles, 0
@@ -67,6 +84,7 @@ def on_the_whole(data, sampling):
 
 SAMPLING = {
     "own batch sampler": lambda rows: {"batch_sampler": TaskBatches(rows)},
+    "filtered batch sampler": lambda rows: {"batch_sampler": Filtered(rows)},
     "list of batches": lambda rows: {"batch_sampler": [b.tolist() for b in rows.split(9)]},
     "torch's batch sampler": lambda rows: {
         "batch_sampler": BatchSampler(SubsetRandomSampler(rows), 7, drop_last=True)
@@ -85,6 +103,17 @@ FORMS = {
     ],
     "another distributed sampler": lambda data: [
         DataLoader(own, 8, sampler=OrderedDistributedSampler(own, 3, 2)) for own in datasets(data)
+    ],
+    "a share that is fixed": lambda data: [
+        DataLoader(own, 8, sampler=FixedShare(range(1, 40, 4))) for own in datasets(data)
+    ],
+    "a collate that sorts": lambda data: [
+        DataLoader(
+            own,
+            8,
+            collate_fn=lambda items: default_collate(sorted(items, key=lambda item: item[0][0])),
+        )
+        for own in datasets(data)
     ],
     "iterable": lambda data: [Streamed(own) for own in datasets(data)],
     "iterable's loader": lambda data: [DataLoader(Streamed(own), 7) for own in datasets(data)],
@@ -105,6 +134,7 @@ def test_each_form_gives_the_tidy_numbers_and_no_warning(form, tidy, capsys):
 def test_samplers_and_iterables_are_left_as_they_were():
     train = FORMS["own batch sampler"](TRAIN)
     test = [Streamed(own, shuffles=True) for own in datasets(TEST)]
+    test[0].lock = threading.Lock()  # which can't be copied
     state = train[0].batch_sampler.generator.get_state()
     measured(train=train, test=test)
     assert torch.equal(state, train[0].batch_sampler.generator.get_state())
@@ -126,9 +156,9 @@ def test_an_iterable_that_is_endless_or_runs_once_is_refused(monkeypatch):
             return itertools.cycle(datasets(TRAIN)[0])
 
     once = Streamed([])
-    once.items = iter(datasets(TRAIN)[0])
+    once.items = (item for item in datasets(TRAIN)[0])
     with pytest.raises(InputError, match="would use up"):
-        measured(train=[once])
+        measured(train=[ChainDataset([once])])
     assert len(list(once)) == 40
     monkeypatch.setattr("nc_extension.inputs.iterables.MAX_SAMPLES", 500)
     with pytest.raises(InputError, match="over 500 samples"):
@@ -155,12 +185,13 @@ def test_items_with_an_index_first_are_read_with_batch(tidy):
 @pytest.mark.parametrize("form", [datasets, lambda data: tuple(part.clone() for part in data)])
 def test_data_that_are_reordered_later_are_refused(order, form):
     train = form(TRAIN)
-    with attach(net(), "2", train, TEST, "run") as monitor:
-        monitor.end_task()
+    with attach(net(), "2", train, TEST, "run", nc_every=1) as monitor:
+        monitor.end_task(), monitor.step()
         for part in train[0].tensors if form is datasets else train:
             part[:40] = part[order]
-        with pytest.raises(InputError, match="their order changed"):
-            monitor.end_task()
+        for call in (monitor.step, monitor.end_task):
+            with pytest.raises(InputError, match="their order changed"):
+                call()
 
 
 def test_two_swapped_samples_are_noticed_by_their_labels():
@@ -186,6 +217,8 @@ def test_augmentation_is_neither_a_change_of_data_nor_a_fault_of_the_model(capsy
     assert measured(train=[*map(Jittered, datasets(TRAIN))])["probe_accuracy", None] > 0
     (line,) = capsys.readouterr().err.splitlines()
     assert "without augmentation" in line
+    by_batch = net(nn.BatchNorm1d(8, track_running_stats=False))
+    assert "batch" in measured(by_batch, [*map(Jittered, datasets(TRAIN))])["snr", None].reason
 
 
 def with_ignored(data):

@@ -96,7 +96,8 @@ def attach(
     folder = LocatedFolder(chosen, unknown=NOT_GUESSED - settings.keys())
     if on_metrics is not None:
         folder.listeners.append(_Forgiving(on_metrics))
-    recorder = OwnLoopRecorder(subject, stream, folder, start_task, finds_head=head is None)
+    with own_warnings(said):
+        recorder = OwnLoopRecorder(subject, stream, folder, start_task, finds_head=head is None)
     buffers = BufferReader(stream.given_train or stream.train, batch)
     return AttachedMonitor(recorder, subject, buffers, said)
 

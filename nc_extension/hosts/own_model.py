@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from nc_extension.errors import EXPECTED, InputError, explained, one_line
-from nc_extension.inputs.model_inputs import AnyInputs, as_given, call_with, moved
+from nc_extension.inputs.model_inputs import AnyInputs, as_given, call_with, cloned, moved
 from nc_extension.monitor.subject import Subject
 
 
@@ -19,9 +19,10 @@ def subject_of(
     logits: Callable[[nn.Module, Any, Tensor], Any] | None,
 ) -> Subject:
     def preprocess(inputs: AnyInputs) -> Any:
+        given = cloned(as_given(inputs))  # the user's code may change it in place
         if transform is None:
-            return as_given(inputs)
-        return moved(transform(as_given(inputs)), subject.device)  # a tokeniser works on the CPU
+            return given
+        return moved(transform(given), subject.device)  # a tokeniser works on the CPU
 
     def call(inputs: Any, tasks: Tensor) -> Any:
         return logits(subject.net, inputs, tasks) if logits else call_with(subject.net, inputs)

@@ -1,7 +1,9 @@
 """A user's datasets or loaders, one for each task, read only when they are measured."""
 
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, default_collate
 
-from nc_extension.errors import InputError, warn
-from nc_extension.inputs.model_inputs import AnyInputs, BatchFunction, digest, divided
+from nc_extension.errors import InputError
+from nc_extension.inputs.model_inputs import AnyInputs, BatchFunction, can_be_cut, digest, divided
 from nc_extension.inputs.samplers import batches_drawn, rows_drawn
 from nc_extension.inputs.stream import Split
 from nc_extension.seeds import random_streams_kept
@@ -77,7 +79,7 @@ class TaskDataset:
         """(inputs, labels), in the order of `rows`."""
         loader = DataLoader(
             Subset(self.dataset, rows),
-            size,
+            1 if self._reorders else size,
             collate_fn=self.collate,
             num_workers=self.workers if len(rows) > max(size, 16) else 0,
             worker_init_fn=self.start_worker,
@@ -87,11 +89,27 @@ class TaskDataset:
 
     def labels(self) -> np.ndarray:
         with random_streams_kept():
-            first, again = (next(self.read(range(min(8, len(self))), 8)) for _ in range(2))
-            if digest(first[0]) != digest(again[0]):
-                warn(AUGMENTED)
             each = [own for _, own in self.read(range(len(self)), LABELS_AT_A_TIME)]
         return joined_labels(each, self.name)
+
+    @cached_property
+    def _reorders(self) -> bool:
+        """Whether collating changes the samples' order, as sorting them by length does."""
+        if self.collate is default_collate:
+            return False
+        rows = np.unique(np.linspace(0, len(self) - 1, LABELS_AT_A_TIME).astype(int)).tolist()
+
+        def both_ways() -> Iterator[Any]:
+            items = [self.dataset[row] for row in rows]
+            yield self.collate(deepcopy(items))
+            yield self.collate(items[::-1])
+
+        with random_streams_kept():
+            (inputs, labels), (other, other_labels) = divided(both_ways(), self.name, self.batch)
+        if not np.array_equal(labels[::-1], other_labels):
+            return True
+        backwards = torch.arange(len(inputs)).flip(0)
+        return can_be_cut(inputs) and digest(inputs[backwards]) != digest(other)
 
     def own_batches(self) -> list[list[int]] | None:
         """Return the rows of each of the user's batches, if a loader makes them."""

@@ -14,15 +14,28 @@ SAMPLES = 16
 class Fingerprints:
     def __init__(self, split: Split, name: str) -> None:
         self._split, self._name = split, name
-        self.of_tasks = [self._take(task) for task in range(int(split.tasks.max()) + 1)]
+        tasks = range(int(split.tasks.max()) + 1)
+        self.of_tasks = [self._take(task) for task in tasks]
+        self._augmented: set[int] = set()
+        for task in tasks:
+            self._note_augmentation(task, self.of_tasks[task])
+
+    @property
+    def is_augmented(self) -> bool:
+        return bool(self._augmented)
 
     def check(self) -> None:
-        """Refuse data that now give other samples. Random augmentation only draws a warning."""
+        """Refuse data that now give other samples. Augmented ones can't be compared."""
         for task, first in enumerate(self.of_tasks):
-            if (now := self._take(task)) == first:
+            if task in self._augmented or (now := self._take(task)) == first:
                 continue
-            if now == self._take(task) == self._take(task, seed=1):
+            self._note_augmentation(task, now)
+            if task not in self._augmented:
                 raise data_changed(f"task {task} in {self._name}")
+
+    def _note_augmentation(self, task: int, fingerprint: str) -> None:
+        if self._take(task, seed=1) != fingerprint:
+            self._augmented.add(task)
             warn(AUGMENTED)
 
     def _take(self, task: int, seed: int = 0) -> str:

@@ -3,27 +3,32 @@
 That fixes its order, which measuring relies on, and leaves the user's own object alone.
 """
 
+import io
 import pickle
 import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
-from copy import deepcopy
+from contextlib import suppress
+from copy import copy, deepcopy
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from nc_extension.errors import InputError, warn
 from nc_extension.inputs.batches import AUGMENTED, LABELS_AT_A_TIME, joined_labels
 from nc_extension.inputs.limits import check_size
-from nc_extension.inputs.model_inputs import AnyInputs, BatchFunction, digest, divided
+from nc_extension.inputs.model_inputs import AnyInputs, BatchFunction, can_be_cut, digest, divided
+from nc_extension.inputs.samplers import copy_of
 from nc_extension.seeds import fixed_random_streams
 
 MAX_SAMPLES = 1_000_000
 """In one task. A dataset that never ends is refused there."""
+MAX_DEPTH = 12
+"""Of the nested parts of a dataset that are copied one by one."""
 
 
 def is_iterated(given: Any) -> bool:
@@ -55,7 +60,8 @@ class IteratedDataset:
         """Whether an index means the same sample to the user as it does here."""
         if again is not None and self.keeps_order and digest(again[0]) != digest(self._load(0)):
             self.keeps_order = False
-            warn(AUGMENTED)
+            if len(np.unique(again[1])) > 1:  # the same labels in the same order rule out shuffling
+                warn(AUGMENTED)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -78,6 +84,11 @@ class IteratedDataset:
         return [list(range(*pair)) for pair in bounds] if self._is_loader else None
 
     def _store(self, inputs: AnyInputs, labels: np.ndarray) -> None:
+        if not can_be_cut(inputs):
+            raise InputError(
+                f"the batches of {self.name} do not have their samples along the first axis; "
+                "give them in that form, and rearrange them in transform="
+            )
         self._offsets.append(self._file.tell())
         _TensorPickler(self._file).dump(inputs)
         self._starts.append(len(self) + len(labels))
@@ -103,21 +114,30 @@ class _TensorPickler(pickle.Pickler):
 def _spare_loader(given: Any, name: str) -> DataLoader:
     """Make the same batches from a copy, which may count epochs and shuffle as it likes."""
     if not isinstance(given, DataLoader):
-        return DataLoader(_spare_dataset(given, name), LABELS_AT_A_TIME)
+        return DataLoader(_spare(given, name), LABELS_AT_A_TIME)
     if isinstance(given.dataset, IterableDataset):
-        dataset = _spare_dataset(given.dataset, name)
-        return DataLoader(dataset, given.batch_size, collate_fn=given.collate_fn)
-    sampler = deepcopy(given.sampler, {id(given.dataset): given.dataset})
+        return DataLoader(
+            _spare(given.dataset, name), given.batch_size, collate_fn=given.collate_fn
+        )
+    sampler = copy_of(given.sampler, given)
     return DataLoader(given.dataset, None, sampler=sampler, collate_fn=given.collate_fn)
 
 
-def _spare_dataset(dataset: Any, name: str) -> Any:
-    if any(isinstance(part, Iterator) for part in vars(dataset).values()):
+def _spare(value: Any, name: str, depth: int = MAX_DEPTH) -> Any:
+    """Copy all that can be copied. What can't, such as a lock or a connection, is shared."""
+    with suppress(TypeError, RuntimeError):
+        return deepcopy(value)
+    if isinstance(value, Iterator) and not isinstance(value, IterableDataset | io.IOBase):
         raise InputError(
             f"{name} holds an iterator, which measuring would use up before your loop gets it; "
             "give a dataset that starts again in __iter__"
         )
-    try:
-        return deepcopy(dataset)
-    except TypeError:  # it holds a lock or a connection, which can only be shared
-        return dataset
+    if depth and type(value) in (list, tuple):
+        return type(value)(_spare(part, name, depth - 1) for part in value)
+    if depth and type(value) is dict:
+        return {key: _spare(part, name, depth - 1) for key, part in value.items()}
+    if depth and isinstance(value, Dataset | DataLoader):
+        spare = copy(value)
+        vars(spare).update(_spare(dict(vars(value)), name, depth - 1))
+        return spare
+    return value

@@ -34,7 +34,8 @@ class ModelInputs:
         def chosen(part: Any) -> Any:
             if _is_text(part):
                 return [part[row] for row in rows.tolist()]
-            return part[rows] if isinstance(part, Tensor) and part.shape[:1] == (self.n,) else part
+            has_rows = isinstance(part, Tensor | np.ndarray) and part.shape[:1] == (self.n,)
+            return part[rows.tolist()] if has_rows else part
 
         return ModelInputs(_mapped(chosen, self.given), len(rows))
 
@@ -54,6 +55,18 @@ def moved(given: Any, device: torch.device) -> Any:
     return _mapped(lambda part: part.to(device) if hasattr(part, "to") else part, given)
 
 
+def cloned(given: Any) -> Any:
+    return _mapped(lambda part: part.clone() if isinstance(part, Tensor) else part, given)
+
+
+def can_be_cut(inputs: AnyInputs) -> bool:
+    """Whether indexing a batch picks its samples. In a time-major or packed one, it does not."""
+    n, parts = len(inputs), _parts_of(as_given(inputs))
+    shapes = [part.shape for part in parts if isinstance(part, Tensor | np.ndarray)]
+    has_rows = any(shape[:1] == (n,) for shape in shapes) or any(map(_is_text, parts))
+    return has_rows and not any(shape[:1] != (n,) and shape[1:2] == (n,) for shape in shapes)
+
+
 def call_with(model: Callable[..., Any], given: Any) -> Any:
     """Pass a mapping as keywords, a tuple or list as arguments, and anything else as it is."""
     if isinstance(given, Mapping):
@@ -65,14 +78,14 @@ def digest(inputs: AnyInputs) -> bytes:
     """Hash the values of a batch."""
     total = hashlib.sha256()
 
-    def add(part: Any) -> None:
+    for part in _parts_of(as_given(inputs)):
         if isinstance(part, Tensor):
             values = part.detach().cpu().to_dense().contiguous().flatten()
             total.update(values.view(torch.uint8).numpy().data)
+        elif isinstance(part, np.ndarray):
+            total.update(part.tobytes())
         elif _is_text(part):
             total.update(repr(list(part)).encode())
-
-    _mapped(add, as_given(inputs))
     return total.digest()
 
 
@@ -132,6 +145,12 @@ def _is_text(part: Any) -> bool:
 def _are_arguments(given: Any) -> bool:
     """A named tuple, such as a PackedSequence, is one argument."""
     return type(given) in (tuple, list) and not _is_text(given)
+
+
+def _parts_of(given: Any) -> list[Any]:
+    parts: list[Any] = []
+    _mapped(parts.append, given)
+    return parts
 
 
 def _mapped(function: Callable[[Any], Any], given: Any) -> Any:

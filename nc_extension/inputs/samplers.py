@@ -21,6 +21,8 @@ QUIET_EPOCHS, MAX_EPOCHS = 20, 500
 """A sampler is run until so many epochs in a row draw no new row, and for at most so many."""
 LONGEST_EPOCH = 20
 """In lengths of the dataset. An endless sampler is cut off there."""
+PROCESS_COUNTS = ("num_replicas", "world_size", "num_processes")
+"""What distributed samplers call the number of processes."""
 
 
 def rows_drawn(loader: DataLoader, name: str) -> list[int]:
@@ -37,7 +39,7 @@ def rows_drawn(loader: DataLoader, name: str) -> list[int]:
         return sampler.weights.nonzero().flatten().tolist()
     try:
         # Without its BatchSampler, a sampler also gives the rows that drop_last would cut off.
-        spare = _copy_of(batches if sampler is None else sampler, loader)
+        spare = copy_of(batches if sampler is None else sampler, loader)
         return _over_many_epochs(spare, len(loader.dataset), in_batches=sampler is None)  # type: ignore[arg-type]
     except Exception as error:  # a user's sampler can fail in any way
         raise InputError(
@@ -52,21 +54,32 @@ def batches_drawn(loader: DataLoader) -> list[list[int]] | None:
     if _n_processes(batches) > 1:
         return None
     with fixed_random_streams():
-        epoch = islice(_copy_of(batches, loader), len(loader.dataset))  # type: ignore[arg-type]
+        epoch = islice(copy_of(batches, loader), len(loader.dataset))  # type: ignore[arg-type]
         return [[int(row) for row in batch] for batch in epoch]
+
+
+def copy_of(sampler: Any, loader: DataLoader) -> Any:
+    """Copy its generator and its count of epochs, but not the dataset that it may point to."""
+    return deepcopy(sampler, {id(loader.dataset): loader.dataset})
 
 
 def _over_many_epochs(sampler: Any, n_rows: int, *, in_batches: bool) -> list[int]:
     """A sampler may draw other rows in each epoch, as a class-balanced one does."""
+
+    def share(epoch: int, rank: int) -> set[int]:
+        _set_turn(sampler, epoch, rank)
+        draws = chain.from_iterable(sampler) if in_batches else sampler
+        return set(map(int, islice(draws, LONGEST_EPOCH * n_rows)))
+
     found: set[int] = set()
-    quiet = 0
+    quiet, n_processes = 0, _n_processes(sampler)
     with fixed_random_streams():
+        if n_processes > 1 and (own := share(0, 0)) == share(0, 1):  # it keeps to its own rank
+            if abs(len(own) * n_processes - n_rows) >= n_processes:
+                raise ValueError("it gives only one process's share of them")
+            return list(range(n_rows))
         for epoch in range(MAX_EPOCHS):
-            drawn: set[int] = set()
-            for rank in range(_n_processes(sampler)):
-                _set_turn(sampler, epoch, rank)
-                draws = chain.from_iterable(sampler) if in_batches else sampler
-                drawn.update(map(int, islice(draws, LONGEST_EPOCH * n_rows)))
+            drawn = set().union(*(share(epoch, rank) for rank in range(n_processes)))
             quiet = quiet + 1 if drawn <= found else 0
             found |= drawn
             if quiet == QUIET_EPOCHS or len(found) == n_rows:
@@ -76,23 +89,22 @@ def _over_many_epochs(sampler: Any, n_rows: int, *, in_batches: bool) -> list[in
 
 def _unsharded(loader: DataLoader) -> Any:
     """Accelerate wraps the batch sampler, to give each process a share of its batches."""
-    return getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
+    batches: Any = loader.batch_sampler
+    return batches.batch_sampler if type(batches).__name__ == "BatchSamplerShard" else batches
+
+
+def _with_inner(sampler: Any) -> tuple[Any, Any]:
+    return sampler, getattr(sampler, "sampler", sampler)
 
 
 def _n_processes(sampler: Any) -> int:
-    """Distributed samplers, torch's and others', have `num_replicas` and `rank`."""
-    inner = getattr(sampler, "sampler", None)
-    return getattr(sampler, "num_replicas", None) or getattr(inner, "num_replicas", None) or 1
+    counts = (getattr(own, name, 1) for own in _with_inner(sampler) for name in PROCESS_COUNTS)
+    return max(count or 1 for count in counts)
 
 
 def _set_turn(sampler: Any, epoch: int, rank: int) -> None:
-    for own in (sampler, getattr(sampler, "sampler", sampler)):
+    for own in _with_inner(sampler):
         if hasattr(own, "set_epoch"):
             own.set_epoch(epoch)
-        if hasattr(own, "num_replicas"):
+        if hasattr(own, "rank"):
             own.rank = rank
-
-
-def _copy_of(sampler: Any, loader: DataLoader) -> Any:
-    """Copy its generator and its count of epochs, but not the dataset that it may point to."""
-    return deepcopy(sampler, {id(loader.dataset): loader.dataset})

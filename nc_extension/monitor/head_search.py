@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -45,8 +46,10 @@ class ForwardPass:
 
         def note(name: str, module: nn.Module, _arguments: Any, output: Any) -> None:
             output = output.get("logits") if isinstance(output, dict) else output
-            has_rows = isinstance(output, Tensor) and output.ndim > 1 and len(output) == len(tasks)
-            calls.append(ModuleCall(name, module, output.shape[-1] if has_rows else None))
+            is_plain = isinstance(output, Tensor) and not output.is_nested
+            has_rows = is_plain and output.ndim > 1 and len(output) == len(tasks)
+            width = output.shape[-1 if output.ndim < 4 else 1] if has_rows else None
+            calls.append(ModuleCall(name, module, width))
             if isinstance(output, Tensor):
                 formats.add(output.dtype)
 
@@ -77,22 +80,21 @@ def gives_the_logits(subject: Subject, batches: list[Batch], n_labels: int) -> b
 
 
 def find_head(subject: Subject, seen: ForwardPass, batches: list[Batch], n_labels: int) -> str:
-    """Name the smallest module whose weights give the logits, or else that has as many outputs."""
-    wide_enough = [
-        call
-        for call in seen.calls
-        if (call.n_outputs or 0) >= n_labels and any(t.ndim > 1 for t in _tensors(call.module))
-    ]
-    last = {call.name: call for call in wide_enough[::-1][:MAX_CANDIDATES]}
-    candidates = sorted(
-        last.values(), key=lambda call: sum(map(torch.numel, _tensors(call.module)))
-    )
-    for call in candidates:
-        if gives_the_logits(replace(subject, head_name=call.name), batches, n_labels):
-            return call.name
-    for call in candidates:
-        if call.n_outputs == seen.n_logits:
-            return call.name
+    """Name the smallest module whose weights give the logits, or else a last one of their width."""
+    weighted = [call for call in seen.calls if any(t.ndim > 1 for t in _tensors(call.module))]
+    last = weighted[::-1][:MAX_CANDIDATES]
+    candidates = {call.name: call.module for call in last if (call.n_outputs or 0) >= n_labels}
+    for parent in dict.fromkeys(call.name.rpartition(".")[0] for call in last):
+        if isinstance(heads := subject.net.get_submodule(parent), nn.ModuleList | nn.ModuleDict):
+            candidates[parent] = heads
+    by_size = sorted(candidates, key=lambda name: sum(map(torch.numel, _tensors(candidates[name]))))
+    for name in by_size:
+        if gives_the_logits(replace(subject, head_name=name), batches, n_labels):
+            return name
+    # A module returns after those within it, so these are the last one and its own last parts.
+    final = [*takewhile(lambda call: call.module in last[0].module.modules(), last)]
+    if fitting := [call.name for call in final if call.n_outputs == seen.n_logits]:
+        return fitting[-1]
     raise InputError(
         "can't find the model's head, since no module with weights gives an output for each "
         "class; name the module that takes the features as head="

@@ -17,6 +17,7 @@ from nc_extension.nets.undisturbed import undisturbed
 NOT_LAST = Undefined("the model's logits are no linear or cosine function of its head's input")
 MASKED = -1e3
 """A logit at or below this has been switched off."""
+MILD_MASK = -50
 CHECKED_ROWS = 512
 TOLERANCE = 1e-3
 """Relative to the spread of the logits."""
@@ -41,7 +42,7 @@ def head_weights(heads: list[nn.Module], features: Tensor, logits: Tensor) -> He
     """The heads' rows, if they give the model's logits for these (n, d) features, up to a scale."""
     stride, d = max(1, len(features) // CHECKED_ROWS), features.shape[1]
     # On the CPU, since each of the checks would wait for a GPU.
-    x, logits = features[::stride].cpu().double(), logits[::stride].cpu().double()
+    x, logits = features[::stride].cpu().double(), _masks_marked(logits[::stride].cpu().double())
     stored = _if_they_fit([block for head in heads for block in _blocks(head, d)], x, logits)
     # In DIL, a KeptHead predicts by several rows for each label, and its weight is their mean.
     if getattr(heads[0], "mixes_rows", False) and stored.weight is NOT_LAST:
@@ -50,6 +51,13 @@ def head_weights(heads: list[nn.Module], features: Tensor, logits: Tensor) -> He
         return stored
     applied = _if_they_fit(_applied_maps(heads, x), x, logits)
     return stored if applied.weight is NOT_LAST else applied
+
+
+def _masks_marked(logits: Tensor) -> Tensor:
+    """Recognise a milder mask, such as −100, by its standing as the lowest value in every row."""
+    lowest = logits.masked_fill(logits <= MASKED, torch.inf).amin(1)
+    is_mask = len(lowest) > 1 and lowest[0] <= MILD_MASK and bool((lowest == lowest[0]).all())
+    return logits.masked_fill(logits == lowest[0], -torch.inf) if is_mask else logits
 
 
 def _joined(blocks: list[Block]) -> HeadWeights:
@@ -112,7 +120,7 @@ def _applied_maps(heads: list[nn.Module], x: Tensor) -> list[Block]:
 def _outputs(head: nn.Module, x: Tensor) -> Tensor:
     like = next(head.parameters(), torch.empty(0))
     with undisturbed(head, like.device):
-        return logits_in(head(x.to(like)), [], len(x)).cpu().double()
+        return logits_in(head(x.to(like)), [], len(x)).cpu().double().clamp(min=10 * MASKED)
 
 
 def _blocks(module: nn.Module, width: int) -> list[Block]:

@@ -48,7 +48,8 @@ class OwnLoopRecorder(Recorder):
         if start_task and start_task > (ended := task_states.n_ended(folder.path)):
             raise InputError(
                 f"start_task is {start_task}, but only {ended} of the tasks in {folder.path} have "
-                f"ended; give start_task={ended} or less, or the run_dir of the earlier run"
+                f"ended; give start_task={ended} or less, or the folder that holds the "
+                "earlier run's results"
             )
         self._start_task = start_task
         self._self_check = SelfCheck(subject, stream, finds_head=finds_head)
@@ -64,7 +65,7 @@ class OwnLoopRecorder(Recorder):
         if place := folder.move_aside(about(self._origin, self.stream)):
             say(
                 f"{folder.path} held the results of an unfinished run, which are now in {place}. "
-                "To continue a run, give attach start_task."
+                "To continue that run, give attach that folder as run_dir, with start_task."
             )
         folder.discard_from(0)
         folder.open_logs()
@@ -108,7 +109,11 @@ class OwnLoopRecorder(Recorder):
         return self._found
 
     def _in_training(self) -> Metrics:
-        found = self._found if self._checked_task == self.task else self._check()
+        if self._checked_task == self.task:
+            self._self_check.check_data()
+        else:
+            self._check()
+        found = self._found
         if found.features_unusable is not None or found.depends_on_batch:
             return {}
         return super()._in_training()

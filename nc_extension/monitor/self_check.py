@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nc_extension.errors import warn
 from nc_extension.inputs.fingerprints import Fingerprints
-from nc_extension.inputs.model_inputs import digest
+from nc_extension.inputs.model_inputs import AnyInputs, can_be_cut
 from nc_extension.inputs.stream import Stream
 from nc_extension.measure.precision import HALF, coarsest, shown_by_values
 from nc_extension.measure.values import Undefined
@@ -20,12 +20,15 @@ from nc_extension.monitor.heads import MASKED
 from nc_extension.monitor.subject import Batch, Reading, Subject
 from nc_extension.seeds import fixed_random_streams
 
-PLACES, NEIGHBOURS = 4, 4
-"""The check reads this many neighbouring samples at each of so many places in the task."""
+PLACES, NEIGHBOURS = 4, 6
+"""The check reads this many neighbouring samples at each of so many places in the data."""
 NOTICEABLE = 0.01
 """Two readings differ if they are this far apart, relative to the spread between samples."""
 ROUNDING = 1e-4
 """Float32 kernels may differ by this share of the values. Half precision may by a few steps."""
+
+Chosen = tuple[Tensor, AnyInputs]
+"""The indices of some training samples, and their inputs."""
 
 BY_BATCH = Undefined("the model's output depends on the other samples in the batch")
 SEVERAL_CALLS = Undefined("the head runs on several inputs, and none alone gives the logits")
@@ -46,12 +49,14 @@ class SelfCheck:
         self._subject, self._train, self._finds_head = subject, stream.train, finds_head
         self.data = Fingerprints(stream.train, "train"), Fingerprints(stream.test, "test")
 
-    def run(self, task: int) -> CheckResult:
-        """Warn of each fault that is found, and set the subject's head and precision."""
+    def check_data(self) -> None:
         for fingerprints in self.data:
             fingerprints.check()
-        wholes, pairs = self._groups(task)
-        together, apart = self._read(wholes, task), self._read(pairs, task)
+
+    def run(self, task: int) -> CheckResult:
+        """Warn of each fault that is found, and set the subject's head and precision."""
+        self.check_data()
+        together, apart = self._batches(task)
         unusable = self._check_head(together, task)
         subject = self._subject
         # In one reading, since each starts from the same state of the random streams.
@@ -67,19 +72,15 @@ class SelfCheck:
                 "dropout or sampling when self.training is False."
             )
         changes = self._differences(first, regrouped)
-        if _digests(together) != _digests(self._read(wholes, task, seed=1)):
-            changes = (0, 0)  # augmented samples can't be read again in other batches
         in_features, in_logits = (a > max(1, 3 * b) for a, b in zip(changes, noise, strict=True))
         if in_features or in_logits:
+            lost = "The probe and the collapse statistics are" if in_features else "NC3 and NC4 are"
             warn(
                 "The model's output for a sample depends on the other samples in its batch. The "
                 "head's accuracy is therefore taken in your own test batches, and is undefined if "
-                "those are unknown."
-                + " The probe and the collapse statistics are undefined."
-                * in_features
-                + " The usual causes are BatchNorm with track_running_stats=False, padding that "
-                "no attention mask hides, and prompts that are chosen for a whole batch. Remove "
-                "the cause to get every number."
+                f"those are unknown. {lost} undefined. The usual causes are BatchNorm with "
+                "track_running_stats=False, padding that no attention mask hides, and prompts that "
+                "are chosen for a whole batch. Remove the cause to get every number."
             )
         unusable = BY_BATCH if in_features else unusable
         return CheckResult(unusable, in_features or in_logits, is_random)
@@ -112,26 +113,45 @@ class SelfCheck:
         )
         return None
 
-    def _groups(self, task: int) -> tuple[list[Tensor], list[Tensor]]:
+    def _batches(self, task: int) -> tuple[list[Batch], list[Batch]]:
         """Return the same samples in as few batches as can be, and then in pairs."""
-        own = self._train.of_task(task)
-        starts = torch.arange(PLACES) * len(own) // PLACES
-        places = (starts[:, None] + torch.arange(NEIGHBOURS)).clamp(max=len(own) - 1)
-        samples = own[places.unique()]
+        train = self._train
+        starts = torch.arange(PLACES) * len(train) // PLACES
+        places = (starts[:, None] + torch.arange(NEIGHBOURS)).clamp(max=len(train) - 1)
+        samples = train.tasks.argsort(stable=True)[places.unique()]
+        groups = samples.split(train.tasks[samples].unique(return_counts=True)[1].tolist())
         # An iterable's samples stay in their own batches. BatchNorm may fail on a single one.
-        groups = samples.split([len(inputs) for inputs, _ in self._read([samples], task)])
-        wholes = [group for group in groups if len(group) > 1] or list(groups)
-        pairs = [pair for group in wholes for pair in group.tensor_split(max(len(group) // 2, 1))]
-        return wholes, pairs
+        read = [pair for group in groups for pair in self._read(group)]
+        read = [(own, inputs) for own, inputs in read if len(own) > 1] or read
+        pairs = []
+        for own, inputs in read:
+            for rows in torch.arange(len(own)).tensor_split(max(len(own) // 2, 1)):
+                if self.data[0].is_augmented and can_be_cut(inputs):
+                    pairs.append((own[rows], inputs[rows]))
+                else:  # reading them again also pads them in another way
+                    pairs += self._read(own[rows])
 
-    def _read(self, groups: list[Tensor], task: int, seed: int = 0) -> list[Batch]:
-        with fixed_random_streams(seed):
-            batches = [each for group in groups for each in self._train.batches(group, len(group))]
-        return [(inputs, torch.full((len(inputs),), task)) for inputs in batches]
+        def with_tasks(batches: list[Chosen]) -> list[Batch]:
+            return [(inputs, train.tasks[own].clamp(max=task)) for own, inputs in batches]
+
+        return with_tasks(self._mixed(read)), with_tasks(pairs)
+
+    def _read(self, samples: Tensor) -> list[Chosen]:
+        with fixed_random_streams():
+            batches = [*self._train.batches(samples, len(samples))]
+        return list(zip(samples.split([*map(len, batches)]), batches, strict=True))
+
+    def _mixed(self, batches: list[Chosen]) -> list[Chosen]:
+        """Put the tasks into one batch if possible, since a batch may vote on its task."""
+        samples, inputs = zip(*batches, strict=True)
+        shapes = {part.shape[1:] if isinstance(part, Tensor) else None for part in inputs}
+        if self._subject.task_labels is not None or None in shapes or len(shapes) > 1:
+            return batches
+        return [(torch.cat(samples), torch.cat(inputs))]
 
     def _differences(self, a: Reading, b: Reading) -> tuple[float, float]:
-        live = ((a.logits > MASKED) & (b.logits > MASKED)).all(0)
-        logits = a.logits[:, live], b.logits[:, live]
+        live = (a.logits > MASKED) & (b.logits > MASKED)
+        logits = a.logits.where(live, 0), b.logits.where(live, 0)
         return self._difference(a.features, b.features), self._difference(*logits)
 
     def _difference(self, a: Tensor, b: Tensor) -> float:
@@ -140,7 +160,3 @@ class SelfCheck:
         rounding = 4 * torch.finfo(precision).eps if precision in HALF else ROUNDING
         allowed = max(NOTICEABLE * float((a - a.mean(0)).norm()), rounding * float(a.norm()))
         return float((a - b).norm()) / allowed if allowed else 0.0
-
-
-def _digests(batches: list[Batch]) -> list[bytes]:
-    return [digest(inputs) for inputs, _ in batches]

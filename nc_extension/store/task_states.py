@@ -7,6 +7,8 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
+import torch
+
 from nc_extension.readouts.base import Weights
 from nc_extension.readouts.depth import STATE as TEST_FEATURES
 from nc_extension.store.checkpoint import Checkpoint
@@ -21,7 +23,13 @@ def save(run_dir: Path, task: int, state: Checkpoint) -> None:
     """Of the test features that CKA needs, a file holds only its own task's."""
     kept = state.parts.get(TEST_FEATURES, {})
     own = {key: value for key, value in kept.items() if key.partition("@")[0] == str(task)}
-    replace(state, parts=state.parts | {TEST_FEATURES: own}).save(_path(run_dir, task))
+    parts = state.parts | {TEST_FEATURES: own}
+    # safetensors holds no sparse tensor. After resuming, the model's present one takes its place.
+    dense = {
+        name: {k: v for k, v in part.items() if v.layout == torch.strided}
+        for name, part in parts.items()
+    }
+    replace(state, parts=dense).save(_path(run_dir, task))
 
 
 def n_ended(run_dir: Path) -> int:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from nc_extension.errors import InputError
 from nc_extension.report.runs.record import RunRecord
-from nc_extension.store.stored import ATTEMPT, Damaged
+from nc_extension.store.stored import ATTEMPT, Damaged, says_complete
 
 _SIGNS = {"config.json", "metrics.csv", "summary.json", "checkpoint.safetensors", ".lock"}
 """Two of these make a run folder. One alone is as likely to be another program's."""
@@ -43,9 +43,17 @@ def _run_folders(root: Path) -> list[Path]:
         folders[:] = [] if real in visited else sorted(folders)
         if real not in visited and len(_SIGNS.intersection(files)) > 1:
             found.append(Path(place))
-            folders[:] = [name for name in folders if not name.startswith(ATTEMPT)]
+            folders[:] = [name for name in folders if not _is_given_up(Path(place, name))]
         visited.add(real)
     return found
+
+
+def _is_given_up(folder: Path) -> bool:
+    """Whether it holds an earlier attempt at a run, which nobody has finished since."""
+    try:
+        return folder.name.startswith(ATTEMPT) and not says_complete(folder)
+    except Damaged:
+        return True
 
 
 def find_runs(folder: str | Path) -> list[RunRecord]:
