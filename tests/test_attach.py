@@ -350,3 +350,11 @@ def test_only_what_was_given_is_recorded(tmp_path):
 def test_a_bad_argument_is_named(changes, cause):
     with pytest.raises(InputError, match=cause):
         measured(**changes)
+
+
+def test_the_pictures_of_huge_features_are_drawn(tmp_path):
+    model = Net()
+    model.body[1] = nn.Identity()
+    train, test = ((1e10 * x, y, t) for x, y, t in (TRAIN, TEST))
+    measured(model, train=train, test=test, run_dir="run")
+    assert np.abs(np.load(tmp_path / "run" / "pictures-task1.npz")["plane_points"]).max() > 1e9

@@ -211,7 +211,10 @@ def test_the_head_is_found_beside_an_auxiliary_one():
     def forward(x, body, head, auxiliary):
         return {"logits": head(body(x)), "aux": auxiliary(body(x)[:, :3])}
 
-    model = Applying(forward, plain[:2], plain[2], nn.Linear(3, 6))
+    auxiliary = nn.Sequential(
+        nn.Linear(3, 9), *(nn.Linear(9, 9) for _ in range(9)), nn.Linear(9, 6)
+    )
+    model = Applying(forward, plain[:2], plain[2], auxiliary)
     assert measured(model) == approx(measured(plain, head="2"), nan_ok=True)
     with pytest.raises(InputError, match="can't find the model's head"):
         measured(Applying(lambda x: -torch.cdist(x, MEANS)))

@@ -102,6 +102,7 @@ def run_pycil():
     config |= {"device": [-1], "init_cls": 5, "increment": 5, "shuffle": True, "seed": [1993]}
     config |= {"memory_size": min(config["memory_size"], 30), "memory_per_class": 2}
     config |= {key: 2 for key in config if "epoch" in key}
+    config |= {"batch_size": 10} if "batch_size" in config else {}
     config |= json.loads(settings[0]) if settings else {}
     Path("config.json").write_text(json.dumps(config))
     if "PILOT" in toolbox.name:

@@ -19,7 +19,7 @@ from nc_extension.monitor.subject import Batch, Subject, logits_in
 from nc_extension.nets.undisturbed import undisturbed
 
 MAX_CANDIDATES = 8
-"""Only so many of the modules that ran last are tried as the head."""
+"""So many modules are tried as the head: the last to run, and first those as wide as the logits."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,9 @@ def find_head(subject: Subject, seen: ForwardPass, batches: list[Batch], n_label
     """Name the smallest module whose weights give the logits, or else a last one of their width."""
     weighted = [call for call in seen.calls if any(t.ndim > 1 for t in _tensors(call.module))]
     last = weighted[::-1][:MAX_CANDIDATES]
-    candidates = {call.name: call.module for call in last if (call.n_outputs or 0) >= n_labels}
+    wide_enough = [call for call in weighted[::-1] if (call.n_outputs or 0) >= n_labels]
+    wide_enough.sort(key=lambda call: call.n_outputs != seen.n_logits)
+    candidates = {call.name: call.module for call in wide_enough[:MAX_CANDIDATES]}
     for parent in dict.fromkeys(call.name.rpartition(".")[0] for call in last):
         if isinstance(heads := subject.net.get_submodule(parent), nn.ModuleList | nn.ModuleDict):
             candidates[parent] = heads

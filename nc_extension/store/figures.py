@@ -40,4 +40,6 @@ def draw_boundary(
         if a * a + b * b > 0:
             x, y = -c * np.array([a, b]) / (a * a + b * b)
             label = f"fitted to {data} data"
-            axes.axline((x, y), (x - b, y + a), color=colour, linestyle=dashes, label=label)
+            far = (1 + abs(x) + abs(y)) / np.hypot(a, b)  # or rounding could merge the two points
+            further = (x - far * b, y + far * a)
+            axes.axline((x, y), further, color=colour, linestyle=dashes, label=label)
