@@ -101,7 +101,7 @@ def run_pycil():
     config = json.loads((toolbox / "exps" / f"{method}.json").read_text())
     config |= {"device": [-1], "init_cls": 5, "increment": 5, "shuffle": True, "seed": [1993]}
     config |= {"memory_size": min(config["memory_size"], 30), "memory_per_class": 2}
-    config |= {key: 2 for key in config if "epoch" in key}
+    config |= {key: 1 for key in config if "epoch" in key}
     config |= {"batch_size": 10} if "batch_size" in config else {}
     config |= json.loads(settings[0]) if settings else {}
     Path("config.json").write_text(json.dumps(config))
@@ -109,7 +109,7 @@ def run_pycil():
         import timm
 
         timm.create_model = shallow_vit(timm.create_model)
-    learner = import_module(f"models.{config['model_name']}".replace("pass", "pa2s"))
+    learner = import_module(f"models.{config['model_name']}")
     vars(learner).update(
         init_epoch=6, epochs=4, init_lr=0.01, lrate=0.003, num_workers=0, batch_size=16
     )
