@@ -43,6 +43,14 @@ def check_classifier(model: str, name: str) -> None:
         )
 
 
+def check_freezing(model: str, after: int, n_tasks: int) -> None:
+    owners = [name for name in OUR_MODELS if trains(name)]
+    if model not in owners:
+        raise InputError(f"--freeze_after is for {' and '.join(owners)}, not {model}; leave it out")
+    if after > n_tasks:
+        raise InputError(f"--freeze_after {after} is more than the run's {n_tasks} tasks; lower it")
+
+
 def method_fields(model: str) -> dict[str, Field[Any]]:
     """Return the declarations of a method's own settings. Other people's models have none."""
     if model not in OUR_MODELS:

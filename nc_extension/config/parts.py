@@ -103,6 +103,7 @@ class TrainingSettings(BufferSettings, ScheduleSettings, KernelSettings):
     optim_wd: float
     precision: str
     compile: bool
+    freeze_after: int | None = None
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,12 @@ PRESETS: dict[str, dict[str, Any]] = {
         "backbone": "small-cnn",
         "n_iters": 1500,
     },
+    "cifar100-long": {
+        "dataset": "cifar100",
+        "n_tasks": 20,
+        "backbone": "small-cnn",
+        "n_iters": 600,
+    },
     "cifar100-collapse": {
         "dataset": "cifar100",
         "n_classes": 20,
@@ -80,6 +86,7 @@ LAPTOP_PRESETS = (
     "digits-collapse",
     "fashion-mnist",
     "cifar100-cpu",
+    "cifar100-long",
     "cifar100-collapse",
     "custom",
 )

@@ -9,6 +9,7 @@ from nc_extension.config.models import (
     changed_options,
     check_ablation,
     check_classifier,
+    check_freezing,
     trains,
 )
 from nc_extension.config.options import Role, check_values, option, without_flag
@@ -184,6 +185,9 @@ class Settings:
     wandb_project: str | None = option(
         None, "also log every value to this Weights & Biases project", HARDWARE
     )
+    freeze_after: int | None = option(
+        None, "our methods train the features on this many tasks, then only the head", least=0
+    )
 
     def __post_init__(self) -> None:
         if self.readouts:  # in any order, they are one run
@@ -206,6 +210,8 @@ class Settings:
             check_ablation(self.model, self.ablate)
         if self.classifier is not None:
             check_classifier(self.model, self.classifier)
+        if self.freeze_after is not None:
+            check_freezing(self.model, self.freeze_after, self.n_tasks)
         if self.precision == "auto" and trains(self.model):
             raise InputError("--precision auto is for a frozen backbone; give fp32 or bf16")
         if self.holdout >= 100:

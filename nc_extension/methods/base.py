@@ -93,6 +93,11 @@ class Method(ABC):
     def restore(self, state: dict[str, Tensor]) -> None:  # noqa: B027  # overriding it is optional
         """Take back what `state` returned. It is called after `begin_task` for the same task."""
 
+    def trains_features(self, task: int) -> bool:
+        """Whether the features may change in this task. If not, the trainer holds them still."""
+        freeze_after = self.settings.freeze_after
+        return self.TRAINS and (freeze_after is None or task < freeze_after)
+
     def observed(self, task: int) -> Tensor:
         """Return the training samples that the method may see: the buffer's, and this task's."""
         return torch.cat([self.buffer.during(task), self.stream.train.of_task(task)])

@@ -82,7 +82,8 @@ class ErKeep(ErNc):
         self.head.reopen()
         self.previous.load_state_dict(self.extractor.state_dict())
         self.recovery.reset_parameters()
-        self._recovers = task > 0 and self.settings.ablate != "recovery"
+        self._drifts = task > 0 and self.trains_features(task)
+        self._recovers = self._drifts and self.settings.ablate != "recovery"
         super().begin_task(task)
 
     def parameters(self) -> list[nn.Parameter]:
@@ -120,7 +121,7 @@ class ErKeep(ErNc):
         classifier.update(
             self.read_features(self.extractor, samples),
             train.labels[samples],
-            self.read_features(self.previous, samples) if task else None,
+            self.read_features(self.previous, samples) if self._drifts else None,
             tasks=train.tasks[samples],
             generator=seeds.torch_generator(settings.seed, "corrected", task),
             device=self.device,

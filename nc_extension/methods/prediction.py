@@ -20,7 +20,7 @@ class Prediction:
     def begin_task(self, task: int) -> None:
         """Call it before the method's own, which expects the trained head."""
         self._predictor.hand_back(self._head)
-        may_drift = task > 0 and self._method.TRAINS
+        may_drift = task > 0 and self._method.trains_features(task)
         self.state = {"previous": self._features(task)} if may_drift else {}
 
     def end_task(self, task: int) -> CorrectedHead | None:

@@ -74,6 +74,8 @@ class Trainer:
             self._prediction.begin_task(self.task)
         self.progress.begin(self.task)
         self.method.begin_task(self.task)
+        if not self.method.trains_features(self.task):
+            self.method.net.freeze_features()
         resumed, self.recorder.resumed = self.recorder.resumed, None
         if resumed and WITHIN_TASK in resumed.parts:
             self._load_weights_and_memory(resumed)  # again, since begin_task may change them

@@ -37,6 +37,11 @@ class Network(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         return self.classifier(self.features(inputs))
 
+    def freeze_features(self) -> None:
+        """Stop the weights before the head from changing, and BatchNorm's statistics too."""
+        for part in (self.body, self.bottleneck):
+            part.eval().requires_grad_(False).zero_grad()
+
 
 def fit_recipe(recipe: Recipe, settings: NetworkSettings) -> Recipe:
     """A dataset's recipe, with the backbone's own normalisation and input size if it has them."""

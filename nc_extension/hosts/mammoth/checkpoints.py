@@ -26,7 +26,7 @@ SAME = ("backbone", "lr", "batch_size", "optimizer", "optim_wd", "buffer_size", 
 """Of Mammoth's arguments, those that a run folder would otherwise record wrongly."""
 OURS = (
     *("scenario", "augment", "head_init", "precision", "ablate", "n_tasks"),
-    *("buffer_size", "buffer_percent", "n_epochs", "n_iters", "method_settings"),
+    *("buffer_size", "buffer_percent", "n_epochs", "n_iters", "method_settings", "freeze_after"),
 )
 """Of our settings, those that shape the training and that Mammoth's arguments may not show."""
 MEND = "give the flags of the run that saved it"

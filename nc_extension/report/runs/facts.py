@@ -46,6 +46,7 @@ _PHRASES = {
     "weights": "{} weights",
     "bottleneck_dim": "bottleneck {}",
     "head_init": "{} heads",
+    "freeze_after": "frozen after task {}",
     "n_epochs": "{} epochs",
     "n_iters": "{} steps",
     "lr": "learning rate {}",
@@ -58,6 +59,7 @@ _ABSENT = {
     "n_classes": "all classes",
     "holdout": "test set",
     "first_task_classes": "equal tasks",
+    "freeze_after": "never frozen",
 }
 
 
