@@ -125,8 +125,9 @@ def _check_arguments(saved: dict[str, Any], args: Namespace, request: Request) -
     for name in (*SAME, length, *given):
         if name in saved and saved[name] != (value := getattr(args, name, None)):
             raise InputError(f"the checkpoints have {name} {saved[name]}, not {value}; {MEND}")
-    # A checkpoint that records no settings of the method's own was trained with their defaults.
-    for name, value in ({"method_settings": None} | saved.get("nc_settings", {})).items():
+    # A checkpoint that records none of these was trained with their defaults.
+    unrecorded = dict.fromkeys(("method_settings", "freeze_after"))
+    for name, value in (unrecorded | saved.get("nc_settings", {})).items():
         if value != (ours := args.nc_settings.get(name, value)):
             raise InputError(f"the checkpoints have {name} {value}, not {ours}; {MEND}")
     if "nc_settings" not in saved and request.settings.scenario == "til":

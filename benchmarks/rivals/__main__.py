@@ -1,0 +1,78 @@
+"""Run one contender on one thread, and add its result to results.csv.
+
+python -m benchmarks.rivals lwf --preset cifar100-long --seed 1000
+python -m benchmarks.rivals lwf alpha=3 --preset cifar100-cpu --seed 1 --holdout 10
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from filelock import FileLock
+
+from benchmarks.rivals.contenders import CONTENDERS
+from benchmarks.rivals.timing import timed
+from nc_extension.config import resolve
+from nc_extension.config.flags import parse_known
+from nc_extension.errors import report_errors
+from nc_extension.hosts.setup import Setup
+from nc_extension.measure.parts import PARTS
+
+RESULTS = Path(__file__).with_name("results.csv")
+PROG = "python -m benchmarks.rivals"
+FIXED = {"probe": "converged", "nc_every": 0, "device": "cpu", "threads": 1}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(PROG, description=__doc__, allow_abbrev=False)
+    parser.add_argument("contender", choices=CONTENDERS)
+    parser.add_argument("changes", nargs="*", metavar="FLAG=VALUE", help="of the contender's flags")
+    parser.add_argument("--results", type=Path, default=RESULTS)
+    parser.add_argument("--out", type=Path, default=Path("runs/rivals"), help="for run folders")
+    arguments, rest = parser.parse_known_args()
+    results, contender = arguments.results.absolute(), CONTENDERS[arguments.contender]
+    flags = contender.flags | dict(map(_flag, arguments.changes))
+    given, _ = parse_known(rest, PROG)
+    settings = resolve(**given, buffer_percent=0, **FIXED)
+
+    setup = Setup.load(settings)
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    name = f"{settings.preset}-{arguments.contender}-seed{settings.seed}-"
+    # Always a new folder, since a resumed run would not be timed whole.
+    run_dir = Path(tempfile.mkdtemp(prefix=name, dir=arguments.out.absolute()))
+    with timed(setup) as seconds:
+        stored = contender.run(setup, run_dir, flags)
+    summary = json.loads((run_dir / "summary.json").read_text())
+    row = {
+        "preset": settings.preset,
+        "contender": arguments.contender,
+        "flags": " ".join(f"{name}={value}" for name, value in flags.items()),
+        "holdout": settings.holdout,
+        "seed": settings.seed,
+        "accuracy": statistics.mean(summary["accuracy"]["head"][-1]),
+        "probe": statistics.mean(summary["accuracy"]["probe"][-1]),
+        **{name: summary[name] for name in PARTS.values()},
+        "seconds": seconds.learning,
+        "er_nc_seconds": seconds.er_nc,
+        "stored_bytes": stored,
+    }
+    with FileLock(results.with_suffix(".lock")):
+        is_new = not results.exists()
+        pd.DataFrame([row]).round(3).to_csv(results, mode="a", header=is_new, index=False)
+
+
+def _flag(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    with suppress(ValueError):
+        return name, json.loads(value)
+    return name, value
+
+
+if __name__ == "__main__":
+    with report_errors():
+        main()

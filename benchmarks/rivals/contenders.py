@@ -1,0 +1,74 @@
+"""The methods that are compared. Each runs to its end, and returns the bytes that it stores."""
+
+import runpy
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from benchmarks.rivals import adagauss
+from nc_extension.config import resolve
+from nc_extension.hosts.setup import Setup
+
+SHARED = (
+    *("preset", "seed", "holdout", "n_iters", "n_classes", "n_tasks", "data_root"),
+    *("probe", "nc_every", "device", "threads"),
+)
+"""Every contender takes these from the comparison's own settings."""
+MAMMOTH = Path(__file__).parents[2] / "mammoth" / "main.py"
+
+
+def ours(setup: Setup, run_dir: Path, flags: dict[str, Any]) -> int:
+    shared = {name: getattr(setup.settings, name) for name in SHARED}
+    given = {"buffer_percent": 0, "run_dir": str(run_dir)} | shared | flags
+    setup = replace(setup, settings=resolve(**given))
+    with setup.trainer(setup.network()) as run:
+        while run.task < setup.stream.n_tasks:
+            run.begin_task()
+            while run.steps_left:
+                run.take_step()
+            run.end_task()
+
+    method = run.method
+    beside_the_network = _bytes(method.net.state_dict().values())
+    beside_the_network -= _bytes(setup.network().state_dict().values())
+    n_images = len(method.buffer.during(setup.stream.n_tasks))
+    kept = [*method.state().values(), *method.memory.values()]
+    return beside_the_network + _bytes(kept) + n_images * setup.stream.train.store[0].nbytes
+
+
+def lwf(setup: Setup, run_dir: Path, flags: dict[str, Any]) -> int:
+    """Mammoth's LwF keeps the old network's logits for the current task's images."""
+    shared = {name: getattr(setup.settings, name) for name in SHARED}
+    given = {"model": "lwf", "run_dir": run_dir} | shared | flags
+    sys.argv[1:] = [f"--{name}={value}" for name, value in given.items() if value is not None]
+    sys.path.insert(0, str(MAMMOTH.parent))
+    runpy.run_path(str(MAMMOTH), run_name="__main__")
+    return 4 * len(setup.stream.train.of_task(1)) * setup.stream.n_outputs
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+@dataclass(frozen=True)
+class Contender:
+    title: str
+    run: Callable[[Setup, Path, dict[str, Any]], int]
+    flags: dict[str, Any] = field(default_factory=dict)
+
+
+CONTENDERS = {
+    "recipe-2": Contender("`er_keep --recipe 2`", ours, {"model": "er_keep", "recipe": 2}),
+    "recipe-1": Contender("`er_keep`", ours, {"model": "er_keep"}),
+    "frozen": Contender(
+        "Frozen after one task, `gaussian`", ours, {"freeze_after": 1, "classifier": "gaussian"}
+    ),
+    "lwf": Contender("LwF", lwf),
+    "adagauss": Contender("AdaGauss", adagauss.run),
+    "replay-20": Contender("`er_nc` at 20%", ours, {"buffer_percent": 20}),
+    "replay-100": Contender("`er_nc` at 100%", ours, {"buffer_percent": 100}),
+}
