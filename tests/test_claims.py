@@ -182,6 +182,12 @@ def test_which_buffers_can_test_a_claim(tmp_path, claim, tested, untested):
     assert [f.group.buffer.percent for f in findings if f.group.buffer.percent] == tested
 
 
+@pytest.mark.parametrize("after", [None, 0, 1])
+def test_frozen_features_test_no_claim(tmp_path, after):
+    two_seeds(tmp_path, story(True)[0], buffer_percent=5, freeze_after=after)
+    assert any(judge(Study.load(tmp_path)).values()) == (after is None)
+
+
 def test_competition_does_not_count_against_a_small_buffer_in_the_feature_part(tmp_path):
     for percent, features in {0: 8, 5: 3}.items():
         for seed in (1, 2):

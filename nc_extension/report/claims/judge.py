@@ -57,7 +57,8 @@ def judge(study: Study) -> Findings:
 def _findings(claim: Claim, study: Study) -> list[Finding]:
     findings = []
     for group in study.groups:
-        if group["classifier"]:  # the paper's claims are about a head that is trained
+        # The paper's claims are about a head and features that are trained on every task.
+        if group["classifier"] or group["freeze_after"] is not None:
             continue
         wanted = claim.needs(study, group)
         groups = [found for found in wanted if found is not None]
