@@ -14,25 +14,31 @@ from nc_extension.methods.base import Method
 from nc_extension.methods.er_keep import ErKeep
 
 ROUNDS, STEPS = 9, 20
+SHARED = {"buffer_percent": 1, "n_iters": (ROUNDS + 1) * STEPS, "device": "cpu"}
 
 
 def main(presets: list[str]) -> None:
-    print("| Preset | Step, er_keep / er_nc | Extra kB | Of that, the copy | In images |")
-    print("|---|---|---|---|---|")
+    print("| Preset | Recipe | Step, er_keep / er_nc | Extra kB | Of that, the copy | In images |")
+    print("|---|---|---|---|---|---|")
     for preset in presets:
-        n_iters = (ROUNDS + 1) * STEPS
-        setup = Setup.load(resolve(preset=preset, buffer_percent=1, n_iters=n_iters, device="cpu"))
-        keeping = replace(setup, settings=replace(setup.settings, model="er_keep"))
-        keeper, plain = keeping.method(setup.network()), setup.method(setup.network())
-        assert isinstance(keeper, ErKeep)
-        keeper.begin_task(1)
-        plain.begin_task(1)
-        rounds = [(_seconds(keeper, turn), _seconds(plain, turn)) for turn in range(ROUNDS + 1)]
-        step = ratio(*zip(*rounds[1:], strict=True))  # the first round warms up
-        copy = sum(tensor.nbytes for tensor in keeper.previous.state_dict().values())
-        extra = copy + sum(t.nbytes for t in (keeper.recovery.projection, *keeper.head.buffers()))
-        images = extra // setup.stream.train.store[0].nbytes
-        print(f"| `{preset}` | {step} | {extra // 1000:,} | {copy // 1000:,} | {images:,} |")
+        setup = Setup.load(resolve(preset=preset, **SHARED))
+        for recipe in (1, 2):
+            print(f"| `{preset}` | {recipe} | {_costs(setup, recipe)} |")
+
+
+def _costs(setup: Setup, recipe: int) -> str:
+    settings = resolve(preset=setup.settings.preset, model="er_keep", recipe=recipe, **SHARED)
+    keeper = replace(setup, settings=settings).method(setup.network())
+    plain = setup.method(setup.network())
+    assert isinstance(keeper, ErKeep)
+    keeper.begin_task(1)
+    plain.begin_task(1)
+    rounds = [(_seconds(keeper, turn), _seconds(plain, turn)) for turn in range(ROUNDS + 1)]
+    step = ratio(*zip(*rounds[1:], strict=True))  # the first round warms up
+    copy = sum(tensor.nbytes for tensor in keeper.previous.state_dict().values())
+    extra = copy + sum(t.nbytes for t in (keeper.recovery.projection, *keeper.head.buffers()))
+    images = extra // setup.stream.train.store[0].nbytes
+    return f"{step} | {extra // 1000:,} | {copy // 1000:,} | {images:,}"
 
 
 def _seconds(method: Method, turn: int) -> float:

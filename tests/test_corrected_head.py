@@ -27,7 +27,12 @@ def corrected_head_after(folder, corrupt, options):
 
 
 @pytest.mark.parametrize(
-    "options", [{"corrected_head": True}, {"model": "er_keep", "n_tasks": 3, "bottleneck_dim": 20}]
+    "options",
+    [
+        {"corrected_head": True},
+        {"model": "er_keep", "n_tasks": 3, "bottleneck_dim": 20},
+        {"model": "er_keep", "n_tasks": 3, "bottleneck_dim": 20, "recipe": 2},
+    ],
 )
 def test_it_never_sees_test_data_or_past_data_outside_the_buffer(tmp_path, options):
     def forbidden(stream, buffer, task):

@@ -62,9 +62,46 @@ def test_it_beats_er_nc_gets_its_statistics_and_predicts(tmp_path, scenario, per
                 model.predict(images, tasks)
 
 
+@pytest.mark.parametrize(("scenario", "percent"), [("cil", 0), ("til", 100), ("dil", 5)])
+def test_recipe_2_learns_and_its_files_predict_as_the_run_did(tmp_path, scenario, percent):
+    options = KEEP | {"recipe": 2, "scenario": scenario, "buffer_percent": percent}
+    expected = summary(run(tmp_path, **options))["accuracy"]["head"][-1]
+    assert min(expected) > 75
+
+    test, model = Setup.load(quick(**options)).stream.test, load_model(tmp_path)
+    images, head = test.images(torch.arange(len(test))), load_corrected_head(tmp_path)
+    predicted = model.predict(images, test.tasks)
+    hits = (predicted == test.labels).double()
+    assert [100 * hits[test.tasks == task].mean() for task in range(3)] == approx(expected)
+    assert torch.equal(predicted, head.predict(model.features(images), test.tasks))
+    assert head.squares.any()
+    if scenario != "til":
+        by_network = model.net.classifier(features := model.features(images)).softmax(1)
+        torch.testing.assert_close(
+            by_network.double(), head.probabilities(features), atol=1e-3, rtol=0
+        )
+
+    rows = metrics(tmp_path)
+    alignment = rows[rows.metric == "nc3_cos"]
+    assert len(alignment)
+    assert alignment.value.isna().all()  # a quadratic head has no rows to align
+
+
+def test_recipe_2_sums_what_its_maps_miss_over_the_tasks(tmp_path):
+    setup = Setup.load(quick(run_dir=str(tmp_path), measure=False, recipe=2, **KEEP))
+    with setup.trainer(setup.network()) as active:
+        for _ in range(3):
+            active.begin_task()
+            active.take_step()
+            active.end_task()
+    first, second, third = active.method.memory["missed"][::2]
+    assert first > second > third == 0
+
+
 @pytest.mark.parametrize("stop", [20, 27])
-def test_it_resumes_exactly_between_and_within_tasks(tmp_path, stop):
-    options = KEEP | {"backbone": "small-cnn", "augment": True, "optimizer": "adamw", "lr": 0.01}
+@pytest.mark.parametrize("training", [{"optimizer": "adamw", "lr": 0.01}, {"recipe": 2}])
+def test_it_resumes_exactly_between_and_within_tasks(tmp_path, stop, training):
+    options = KEEP | {"backbone": "small-cnn", "augment": True} | training
     options |= {"n_iters": 10, "batch_size": 16, "measure": False}
     setup = Setup.load(quick(run_dir=str(tmp_path / "broken"), checkpoint_every=0, **options))
     with setup.trainer(setup.network()) as active:
@@ -105,9 +142,14 @@ def test_the_correction_leaves_the_trained_rows_for_the_next_task(tmp_path):
         assert torch.equal(net.classifier.weight[:2], trained)
 
 
-@pytest.mark.parametrize(("kind", "scenario"), [("cuda", "dil"), ("mps", "til")])
-def test_on_a_pretend_device_no_step_waits_and_the_head_is_the_cpus(tmp_path, kind, scenario):
+@pytest.mark.parametrize(
+    ("kind", "scenario", "recipe"), [("cuda", "dil", 1), ("mps", "til", 1), ("cuda", "cil", 2)]
+)
+def test_on_a_pretend_device_no_step_waits_and_the_head_is_the_cpus(
+    tmp_path, kind, scenario, recipe
+):
     options = KEEP | {"scenario": scenario, "n_iters": 4, "measure": False, "fast_kernels": "off"}
+    options |= {"recipe": recipe}
     with Pretend(kind) as device:
         setup = Setup.load(quick(run_dir=str(tmp_path / "there"), device=kind, **options))
         with setup.trainer(setup.network()) as active:
@@ -155,9 +197,10 @@ def test_replay_grows_with_the_buffer_up_to_an_equal_share():
 
 
 @pytest.mark.mammoth
-@pytest.mark.parametrize("scenario", ["cil", "til", "dil"])
-def test_mammoth_prints_the_corrected_accuracy(launch, tmp_path, scenario):
+@pytest.mark.parametrize(("scenario", "recipe"), [("cil", 1), ("til", 1), ("dil", 1), ("cil", 2)])
+def test_mammoth_prints_the_corrected_accuracy(launch, tmp_path, scenario, recipe):
     options = KEEP | {"backbone": "small-cnn", "augment": True, "scenario": scenario}
+    options |= {"recipe": recipe}
     folder = tmp_path / "run"
     result = launch(MAIN, *flags(run_dir=folder, **options), f"--base_path={tmp_path / 'base'}")
     assert result.status == 0, result.out

@@ -9,21 +9,22 @@ import json
 import statistics
 import tempfile
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from filelock import FileLock
 
-from benchmarks.rivals.contenders import CONTENDERS
+from benchmarks.rivals.contenders import CONTENDERS, SHARED
+from benchmarks.rivals.tables import RESULTS
 from benchmarks.rivals.timing import timed
 from nc_extension.config import resolve
 from nc_extension.config.flags import parse_known
-from nc_extension.errors import report_errors
+from nc_extension.errors import InputError, report_errors
 from nc_extension.hosts.setup import Setup
 from nc_extension.measure.parts import PARTS
 
-RESULTS = Path(__file__).with_name("results.csv")
 PROG = "python -m benchmarks.rivals"
 FIXED = {"probe": "converged", "nc_every": 0, "device": "cpu", "threads": 1}
 
@@ -36,8 +37,11 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/rivals"), help="for run folders")
     arguments, rest = parser.parse_known_args()
     results, contender = arguments.results.absolute(), CONTENDERS[arguments.contender]
-    flags = contender.flags | dict(map(_flag, arguments.changes))
-    given, _ = parse_known(rest, PROG)
+    contender = replace(contender, flags=contender.flags | dict(map(_flag, arguments.changes)))
+    given, unknown = parse_known(rest, PROG)
+    unknown += [f"--{name}" for name in given if name not in SHARED or name in FIXED]
+    if unknown:
+        raise InputError(f"{unknown[0]} is not taken here; give a contender's flag as FLAG=VALUE")
     settings = resolve(**given, buffer_percent=0, **FIXED)
 
     setup = Setup.load(settings)
@@ -46,12 +50,12 @@ def main() -> None:
     # Always a new folder, since a resumed run would not be timed whole.
     run_dir = Path(tempfile.mkdtemp(prefix=name, dir=arguments.out.absolute()))
     with timed(setup) as seconds:
-        stored = contender.run(setup, run_dir, flags)
+        stored = contender.run(setup, run_dir, contender.flags)
     summary = json.loads((run_dir / "summary.json").read_text())
     row = {
         "preset": settings.preset,
         "contender": arguments.contender,
-        "flags": " ".join(f"{name}={value}" for name, value in flags.items()),
+        "flags": contender.spelled(),
         "holdout": settings.holdout,
         "seed": settings.seed,
         "accuracy": statistics.mean(summary["accuracy"]["head"][-1]),

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from benchmarks.rivals import adagauss
 from nc_extension.config import resolve
+from nc_extension.config.models import RECIPE_2
 from nc_extension.hosts.setup import Setup
 
 SHARED = (
@@ -36,7 +37,10 @@ def ours(setup: Setup, run_dir: Path, flags: dict[str, Any]) -> int:
     beside_the_network = _bytes(method.net.state_dict().values())
     beside_the_network -= _bytes(setup.network().state_dict().values())
     n_images = len(method.buffer.during(setup.stream.n_tasks))
-    kept = [*method.state().values(), *method.memory.values()]
+    # The optimiser is new in each task, so its state holds nothing of the past.
+    kept = [
+        v for k, v in (method.state() | method.memory).items() if not k.startswith("optimizer.")
+    ]
     return beside_the_network + _bytes(kept) + n_images * setup.stream.train.store[0].nbytes
 
 
@@ -60,15 +64,22 @@ class Contender:
     run: Callable[[Setup, Path, dict[str, Any]], int]
     flags: dict[str, Any] = field(default_factory=dict)
 
+    def spelled(self) -> str:
+        """Return the flags as results.csv has them."""
+        return " ".join(f"{name}={value}" for name, value in self.flags.items())
+
+
+FROZEN = {"freeze_after": 1, "classifier": "gaussian"}
+MUON = {name: RECIPE_2[name] for name in ("optimizer", "lr", "lr_cooldown")}
 
 CONTENDERS = {
     "recipe-2": Contender("`er_keep --recipe 2`", ours, {"model": "er_keep", "recipe": 2}),
     "recipe-1": Contender("`er_keep`", ours, {"model": "er_keep"}),
-    "frozen": Contender(
-        "Frozen after one task, `gaussian`", ours, {"freeze_after": 1, "classifier": "gaussian"}
-    ),
+    "frozen": Contender("Frozen after one task", ours, FROZEN),
     "lwf": Contender("LwF", lwf),
     "adagauss": Contender("AdaGauss", adagauss.run),
     "replay-20": Contender("`er_nc` at 20%", ours, {"buffer_percent": 20}),
     "replay-100": Contender("`er_nc` at 100%", ours, {"buffer_percent": 100}),
+    "frozen-muon": Contender("Frozen after one task, with Muon", ours, FROZEN | MUON),
+    "replay-20-muon": Contender("`er_nc` at 20%, with Muon", ours, {"buffer_percent": 20} | MUON),
 }

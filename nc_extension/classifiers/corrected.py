@@ -1,6 +1,7 @@
 """The corrected head as a module for any training loop. docs/er-keep.md explains the method."""
 
 from dataclasses import fields, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from nc_extension.classifiers.base import UNSEEN, Classifier, check_count, fitti
 from nc_extension.classifiers.corrected_head import CorrectedHead
 from nc_extension.classifiers.drift import Drift
 from nc_extension.classifiers.fitting import fit_rows
+from nc_extension.classifiers.quadratic import QuadraticRows, sum_of_squares
 from nc_extension.classifiers.sampling import Mixture
 from nc_extension.classifiers.statistics import ClassStatistics
 from nc_extension.errors import InputError, warn
@@ -27,10 +29,14 @@ UNRELIABLE = 0.25
 HANDOVER, LATE_HANDOVER = (0.1, 0.4), (0.44, 0.45)
 """Between these missed shares, a trained head's part in `blend_with` grows from none to all. The
 late one is for a head that has forgotten the old classes, and that would drown them in a blend."""
+QUADRATIC_WEIGHT = 0.5
+"""Recipe 2 adds this much of each class's log-density to its logit."""
+BONUS = 4.0
+"""Recipe 2 adds this much to a class's logit for each whole variance that its maps have missed."""
 
 
 class CorrectedClassifier(Classifier):
-    """A linear classifier that remembers each class as a Gaussian, and follows feature drift.
+    """A classifier that remembers each class as a Gaussian, and follows feature drift.
 
     Call `update` at the end of each task. It stores no samples and has no parameters to train.
 
@@ -51,20 +57,36 @@ class CorrectedClassifier(Classifier):
     equal_shares: Tensor
     drift_error: Tensor
     """The largest share of the variance that a drift map has missed. It stays 0 if d ≥ 128."""
+    squares: Tensor
+    """In recipe 2 alone, the (K, rank, d + 1) quadratic part of the scores."""
+    missed: Tensor
+    """In recipe 2 alone, the (K,) sums of the shares of variance that each cell's maps missed."""
 
     def __init__(
-        self, n_features: int | None = None, rank: int = RANK, *, equal_shares: bool = False
+        self,
+        n_features: int | None = None,
+        rank: int = RANK,
+        *,
+        equal_shares: bool = False,
+        recipe: int = 1,
     ) -> None:
         """Without `n_features`, the first update or the loaded state decides the width.
 
         Each class keeps `rank` principal axes, beside a covariance that all classes share.
         With `equal_shares`, stored samples make up half of what the head is fitted to, and not a
         share that grows with their number.
+        `recipe` 1 is linear. Recipe 2 adds each class's log-density to its logit, which makes it
+        quadratic, and a bonus that grows with the drift that the class has been corrected for.
         """
         super().__init__(n_features)
         check_count(rank, "rank", least=0)
-        d = n_features or 0
+        if recipe not in (1, 2):
+            raise InputError(f"recipe must be 1 or 2, not {recipe!r}")
+        self.recipe, d = recipe, n_features or 0
+        shapes: dict[str, tuple[int, ...]]
         shapes = {"weight": (0, d), "bias": (0,), "means": (0, d), "covariance": (d, d)}
+        if recipe == 2:
+            shapes |= {"squares": (0, 0, d + 1), "missed": (0,)}
         for name, shape in (shapes | {"axes": (0, 0, d), "drift_error": ()}).items():
             self.register_buffer(name, torch.zeros(shape))
         self.register_buffer("rank", torch.tensor(rank))
@@ -116,6 +138,8 @@ class CorrectedClassifier(Classifier):
         generator = generator or torch.Generator().manual_seed(task)
         weight, bias = fit_rows(mixture, generator, fitting_device(device or features.device))
         self._store(weight=weight, bias=bias, **vars(statistics))
+        if self.recipe == 2:
+            self._add_density_and_bonus(mixture)
 
         if self.drift_error > UNRELIABLE and not all(map(len, statistics.rows_by_cell(observed))):
             warn(
@@ -133,6 +157,8 @@ class CorrectedClassifier(Classifier):
         features, tasks = self._checked_forward(features, tasks)
         with full_precision():
             scores = F.linear(features, self.weight.to(features), self.bias.to(features))
+            if self.recipe == 2:
+                scores = scores + sum_of_squares(features, self.squares.to(features))
         labels, own_tasks = self.labels.to(scores.device), self.tasks.to(scores.device)
         if tasks is not None:
             scores = scores.masked_fill(tasks[:, None] != own_tasks, UNSEEN)
@@ -162,22 +188,55 @@ class CorrectedClassifier(Classifier):
         bias = weight.new_zeros(len(weight)) if bias is None else bias
         weight, bias = (trained.cpu().to(self.weight)[self.labels] for trained in (weight, bias))
         self._store(weight=self.weight.lerp(weight, share), bias=self.bias.lerp(bias, share))
+        if self.recipe == 2:
+            self._store(squares=self.squares * (1 - share) ** 0.5)
 
     def as_head(self, *, multi_head: bool = False) -> CorrectedHead:
         """Return the rows alone, as a run saves them."""
         weight, bias = self.weight.cpu(), self.bias.cpu()
-        return CorrectedHead(weight, bias, self.labels.cpu(), self.tasks.cpu(), multi_head)
+        squares = self.squares.cpu() if self.recipe == 2 else None
+        return CorrectedHead(weight, bias, self.labels.cpu(), self.tasks.cpu(), multi_head, squares)
 
     def linear_rows(self) -> tuple[Tensor, Tensor] | None:
-        if len(self.labels.unique()) < len(self.labels):  # a sum over a label's cells is not linear
+        sums_over_cells = len(self.labels.unique()) < len(self.labels)
+        if sums_over_cells or self.recipe == 2:
             return None
         return self.labels, torch.column_stack([self.weight, self.bias])
+
+    def _add_density_and_bonus(self, mixture: Mixture) -> None:
+        """Turn the fitted rows into recipe 2's.
+
+        Every correction leaves a class's mean a little further from its samples, so old classes
+        would lose samples to new ones. The bonus makes up for that, less so with stored samples.
+        """
+        density = QuadraticRows.of(replace(mixture.statistics, means=mixture.means()))
+        missed = F.pad(self.missed, (0, len(self.bias) - len(self.missed)))
+        bonus = BONUS * (1 - mixture.real_share()) * missed
+        self._store(
+            weight=self.weight + QUADRATIC_WEIGHT * density.weight.to(self.weight),
+            bias=self.bias + QUADRATIC_WEIGHT * density.bias.to(self.bias) + bonus,
+            squares=QUADRATIC_WEIGHT**0.5 * density.squares,
+            missed=missed,
+        )
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any
+    ) -> None:
+        saved = 2 if f"{prefix}squares" in state_dict else 1
+        if f"{prefix}means" in state_dict and saved != self.recipe:
+            raise InputError(
+                f"the saved classifier has recipe {saved} and this one {self.recipe}; load it into "
+                f"CorrectedClassifier(recipe={saved})"
+            )
+        super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
 
     def _follow_drift(self, observed: Samples, previous: Tensor) -> ClassStatistics:
         """Return the past classes' statistics, corrected for the drift since the last update."""
         features = observed.features
         drift = Drift.fit(previous, features, observed.tasks < observed.tasks.max())
         past = self.statistics.corrected_for(drift)
+        if self.recipe == 2:
+            self.missed = self.missed + drift.unexplained(features)
         if features.shape[1] < WIDE:
             self.drift_error = self.drift_error.clamp(min=drift.unexplained(features))
         if self.drift_error <= DOUBTFUL:

@@ -1,10 +1,11 @@
-"""The linear head that a run saves as corrected_head.safetensors."""
+"""The head that a run saves as corrected_head.safetensors."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from nc_extension.classifiers.quadratic import sum_of_squares
 from nc_extension.errors import InputError
 
 
@@ -17,9 +18,11 @@ class CorrectedHead:
     labels: Tensor  # (K,)
     tasks: Tensor  # (K,)
     multi_head: bool
+    squares: Tensor | None = None  # (K, rank, d + 1)
+    """In recipe 2, cell k's score has ‖squares[k] · (x, 1)‖² added. Otherwise it is linear."""
 
     def probabilities(self, features: Tensor, tasks: Tensor | None = None) -> Tensor:
-        """softmax(x Wᵀ + b), summed over each label's cells: (n, d) to (n, labels).
+        """The softmax of the scores, summed over each label's cells: (n, d) to (n, labels).
 
         A multi-head (TIL) model needs each sample's task, (n,).
 
@@ -29,6 +32,8 @@ class CorrectedHead:
         [[0.5, 0.5]]
         """
         scores = features.to(self.weight) @ self.weight.T + self.bias
+        if self.squares is not None:
+            scores += sum_of_squares(features.to(self.squares), self.squares)
         if self.multi_head:
             if tasks is None:
                 raise InputError("this head was trained in til; give each sample's task")

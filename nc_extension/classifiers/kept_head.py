@@ -8,6 +8,7 @@ from nc_extension.classifiers.base import UNSEEN
 from nc_extension.classifiers.corrected import RANK, n_axes
 from nc_extension.classifiers.corrected_head import CorrectedHead
 from nc_extension.classifiers.predictor import set_rows
+from nc_extension.classifiers.quadratic import sum_of_squares
 from nc_extension.classifiers.statistics import ClassStatistics
 from nc_extension.measure.samples import Cells
 
@@ -44,9 +45,14 @@ class KeptHead(nn.Linear):
         logits = super().forward(features)
         if self.training or not self.mixes_rows:
             return logits
-        scores = F.linear(features, self.cell_rows[:, :-1], self.cell_rows[:, -1])
-        mixed = scores.unflatten(1, (-1, self.out_features)).logsumexp(1)
-        return torch.where(self.corrected, mixed, logits)
+        return self._once_corrected(self._cell_scores(features), logits)
+
+    def _cell_scores(self, features: Tensor) -> Tensor:
+        return F.linear(features, self.cell_rows[:, :-1], self.cell_rows[:, -1])
+
+    def _once_corrected(self, cell_scores: Tensor, trained_logits: Tensor) -> Tensor:
+        mixed = cell_scores.unflatten(1, (-1, self.out_features)).logsumexp(1)
+        return torch.where(self.corrected, mixed, trained_logits)
 
     @torch.no_grad()
     def adopt(self, head: CorrectedHead, statistics: ClassStatistics) -> None:
@@ -75,3 +81,26 @@ class KeptHead(nn.Linear):
         kept = (self.means[:n], self.covariance, self.axes[:n])
         means, covariance, axes = (tensor.cpu().double() for tensor in kept)
         return ClassStatistics(means, covariance, cells.labels[:n], cells.tasks[:n], axes)
+
+
+class QuadraticKeptHead(KeptHead):
+    """Once a task has ended, each cell's score has a sum of squares added, as recipe 2's has."""
+
+    squares: Tensor  # (cells, rank, d + 1)
+
+    def __init__(self, trained: nn.Linear, cells_per_label: int, rank: int = RANK) -> None:
+        super().__init__(trained, cells_per_label, rank)
+        self.register_buffer("squares", F.pad(torch.zeros_like(self.axes), (0, 1)))
+
+    def forward(self, features: Tensor) -> Tensor:
+        logits = F.linear(features, self.weight, self.bias)
+        if self.training:
+            return logits
+        scores = self._cell_scores(features) + sum_of_squares(features, self.squares)
+        return self._once_corrected(scores, logits)
+
+    @torch.no_grad()
+    def adopt(self, head: CorrectedHead, statistics: ClassStatistics) -> None:
+        super().adopt(head, statistics)
+        assert head.squares is not None
+        self.squares[: len(head.squares)].copy_(head.squares.float())

@@ -59,6 +59,11 @@ class Mixture:
         real = [self._moved(rows, mean).mean(0) for rows, mean in zip(by_cell, means, strict=True)]
         return means.lerp(torch.stack(real), n_real / (n_real + n_drawn))
 
+    def real_share(self) -> float:
+        """Return the share of each cell's synthetic features that are real samples."""
+        n_real, n_drawn = self._counts(self.statistics.rows_by_cell(self.observed))
+        return n_real / (n_real + n_drawn)
+
     def _counts(self, by_cell: list[Tensor]) -> tuple[int, int]:
         """Count the real samples and the draws that each cell gets."""
         half, fewest = max(MIN_DRAWS, TOTAL_DRAWS // len(by_cell)), min(map(len, by_cell))

@@ -93,7 +93,7 @@ MOVED_NAMES: dict[str, dict[str, str]] = {
         "KeptHead": "compat.training:KeptHeadAdapter",
         "UNSEEN": "classifiers.base",
     },
-    "train.learner": {"OPTIMIZERS": "methods.er_nc"},
+    "train.learner": {"OPTIMIZERS": "methods.optimizer"},
     "train.trainer": {"Trainer": "compat.training:SetupTrainer"},
 }
 """By old module, the names that are elsewhere: as `module`, or as `module:new name`."""

@@ -17,6 +17,14 @@ OWN_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 """Shared settings whose usual defaults don't suit one of our methods."""
 
+RECIPE_2: dict[str, Any] = {
+    "optimizer": "muon",
+    "lr": 0.03,
+    "lr_cooldown": 0.5,
+    "lr_task_power": 0.5,
+}
+"""The defaults that `er_keep --recipe 2` gives to shared settings."""
+
 
 def method_class(model: str) -> Any:
     """Import one of our methods. That loads torch, so it waits until the method is needed."""
@@ -43,12 +51,11 @@ def check_classifier(model: str, name: str) -> None:
         )
 
 
-def check_freezing(model: str, after: int, n_tasks: int) -> None:
+def check_trained_by_us(model: str, flag: str) -> None:
+    """Refuse a flag that only our own training steps follow."""
     owners = [name for name in OUR_MODELS if trains(name)]
     if model not in owners:
-        raise InputError(f"--freeze_after is for {' and '.join(owners)}, not {model}; leave it out")
-    if after > n_tasks:
-        raise InputError(f"--freeze_after {after} is more than the run's {n_tasks} tasks; lower it")
+        raise InputError(f"{flag} is for {' and '.join(owners)}, not {model}; leave it out")
 
 
 def method_fields(model: str) -> dict[str, Field[Any]]:

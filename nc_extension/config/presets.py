@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nc_extension.config.data_kind import FOR_IMAGES, holds_features
-from nc_extension.config.models import OUR_MODELS, OWN_DEFAULTS, method_class, published
+from nc_extension.config.models import OUR_MODELS, OWN_DEFAULTS, RECIPE_2, method_class, published
 from nc_extension.config.options import with_floats
 from nc_extension.config.settings import Settings
 from nc_extension.errors import InputError
@@ -126,6 +126,8 @@ def resolve(**given: Any) -> Settings:
         given["classifier"] = OWN_DEFAULTS.get(given["model"], {}).get("classifier")
 
     values = _defaults(given["model"], PRESETS[given["preset"]], given.get("data_path"))
+    if given["method_settings"].get("recipe") == 2:
+        values |= _recipe_defaults(PRESETS[given["preset"]], given.get("optimizer"))
     for pair in _ALTERNATIVES:
         if any(given.get(name) is not None for name in pair):
             values |= dict.fromkeys(pair)
@@ -147,6 +149,15 @@ def _defaults(model: str, preset: dict[str, Any], data_path: str | None) -> dict
         values = {name: value for name, value in values.items() if name not in FOR_IMAGES}
         values |= {"backbone": "none", "augment": False}
     return values
+
+
+def _recipe_defaults(preset: dict[str, Any], optimizer: str | None) -> dict[str, Any]:
+    """A learning rate suits one optimiser, so the recipe sets both of them or neither."""
+    pair = {"optimizer", "lr"}
+    presets_own = optimizer is None and bool(pair & preset.keys())
+    if presets_own or optimizer not in (None, RECIPE_2["optimizer"]):
+        return {name: value for name, value in RECIPE_2.items() if name not in pair}
+    return RECIPE_2
 
 
 def _is_its_own(model: str, classifier: str | None) -> bool:

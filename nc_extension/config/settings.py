@@ -9,7 +9,7 @@ from nc_extension.config.models import (
     changed_options,
     check_ablation,
     check_classifier,
-    check_freezing,
+    check_trained_by_us,
     trains,
 )
 from nc_extension.config.options import Role, check_values, option, without_flag
@@ -101,8 +101,8 @@ class Settings:
     batch_size: int = option(
         64, "for our methods the whole batch, replay included", METHOD, least=1, most=10**6
     )
-    lr: float = option(0.1, "constant learning rate", METHOD, least=0, most=1e30)
-    optimizer: Literal["sgd", "adam", "adamw"] = option(
+    lr: float = option(0.1, "learning rate", METHOD, least=0, most=1e30)
+    optimizer: Literal["sgd", "adam", "adamw", "muon"] = option(
         "sgd", "optimiser, fresh in each task", METHOD
     )
     optim_wd: float = option(1e-4, "weight decay", METHOD, least=0, most=1e30)
@@ -188,6 +188,12 @@ class Settings:
     freeze_after: int | None = option(
         None, "our methods train the features on this many tasks, then only the head", least=0
     )
+    lr_cooldown: float = option(
+        0.0, "share of a task's steps over which our methods' rate falls to 0", least=0, most=1
+    )
+    lr_task_power: float = option(
+        0.0, "in task t, our methods' features learn at --lr over t to this power", least=0, most=10
+    )
 
     def __post_init__(self) -> None:
         if self.readouts:  # in any order, they are one run
@@ -196,6 +202,17 @@ class Settings:
         object.__setattr__(self, "method_settings", changed or None)
         check_values(self)
         self._check_combinations()
+        self._check_training()
+
+    def _check_training(self) -> None:
+        for name in ("freeze_after", "lr_cooldown", "lr_task_power"):
+            if getattr(self, name) != getattr(Settings, name):
+                check_trained_by_us(self.model, f"--{name}")
+        if (self.freeze_after or 0) > self.n_tasks:
+            raise InputError(
+                f"--freeze_after {self.freeze_after} is more than the run's {self.n_tasks} tasks; "
+                "lower it"
+            )
 
     def _check_combinations(self) -> None:
         if self.buffer_size is not None and self.buffer_percent is not None:
@@ -210,8 +227,6 @@ class Settings:
             check_ablation(self.model, self.ablate)
         if self.classifier is not None:
             check_classifier(self.model, self.classifier)
-        if self.freeze_after is not None:
-            check_freezing(self.model, self.freeze_after, self.n_tasks)
         if self.precision == "auto" and trains(self.model):
             raise InputError("--precision auto is for a frozen backbone; give fp32 or bf16")
         if self.holdout >= 100:

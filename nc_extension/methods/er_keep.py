@@ -6,7 +6,7 @@ docs/er-keep.md explains each part, and what it earns.
 import copy
 from collections import OrderedDict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from nc_extension import seeds
 from nc_extension.classifiers.corrected import RANK, CorrectedClassifier
 from nc_extension.classifiers.corrected_head import CorrectedHead
-from nc_extension.classifiers.kept_head import KeptHead
+from nc_extension.classifiers.kept_head import KeptHead, QuadraticKeptHead
 from nc_extension.classifiers.recovery import WEIGHT, RecoveryLoss
 from nc_extension.config.options import option
 from nc_extension.config.parts import TrainingSettings
@@ -32,6 +32,7 @@ class KeepOptions:
     )
     recovery_weight: float = option(WEIGHT, "weight of the recovery loss", least=0, most=10**6)
     shape_rank: int = option(RANK, "principal axes that each class keeps", least=0, most=1024)
+    recipe: Literal[1, 2] = option(1, "2 has another optimiser and head, which forget less")
 
 
 def replay_slots(
@@ -65,7 +66,9 @@ class ErKeep(ErNc):
             )
         mixes_rows = settings.scenario == "dil" and settings.classifier is None
         cells_per_label = settings.n_tasks if mixes_rows else 1
-        net.classifier = KeptHead(net.classifier, cells_per_label, options.shape_rank)
+        quadratic = options.recipe == 2 and settings.classifier is None
+        kind = QuadraticKeptHead if quadratic else KeptHead
+        net.classifier = kind(net.classifier, cells_per_label, options.shape_rank)
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -113,11 +116,14 @@ class ErKeep(ErNc):
             return None
         settings, train, samples = self.settings, self.stream.train, self.observed(task)
         rank = 0 if settings.ablate == "shapes" else self.options.shape_rank
-        classifier = CorrectedClassifier(self.head.in_features, rank).double()
+        recipe = self.options.recipe
+        classifier = CorrectedClassifier(self.head.in_features, rank, recipe=recipe).double()
         classifier.statistics = self.head.statistics_before(
             task, Cells.of(train.labels, train.tasks)
         )
         classifier.drift_error = self.memory.get("drift_error", classifier.drift_error).cpu()
+        if "missed" in self.memory:
+            classifier.missed = self.memory["missed"].cpu().double()
         classifier.update(
             self.read_features(self.extractor, samples),
             train.labels[samples],
@@ -130,6 +136,8 @@ class ErKeep(ErNc):
             classifier.blend_with(self.head.weight, self.head.bias, knows_old_classes=True)
         if classifier.drift_error:
             self.memory["drift_error"] = classifier.drift_error.float()
+        if recipe == 2:
+            self.memory["missed"] = classifier.missed.float()
         head = classifier.as_head(multi_head=settings.scenario == "til")
         self.head.adopt(head, classifier.statistics)
         return head

@@ -14,11 +14,9 @@ from nc_extension.errors import InputError
 from nc_extension.measure.linear import allowed_labels
 from nc_extension.measure.samples import Cells
 from nc_extension.methods.base import Method
+from nc_extension.methods.optimizer import build_optimizer, cool_down
 from nc_extension.methods.sampler import plan_batches
-from nc_extension.nets.device import fast_kernels
 from nc_extension.nets.heads import start_head
-
-OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 
 
 class ErNc(Method):
@@ -49,12 +47,7 @@ class ErNc(Method):
             matched = settings.head_init == "norm_matched"
             rows = self.stream.outputs_of(task)
             start_head(self.net.classifier, rows, settings.seed, norm_matched=matched)
-        self.optimizer = OPTIMIZERS[settings.optimizer](
-            self.parameters(),
-            lr=settings.lr,
-            weight_decay=settings.optim_wd,
-            fused=fast_kernels(settings, self.device) or None,
-        )
+        self.optimizer = build_optimizer(self.parameters(), self.net, settings, task)
         self.net.train()
 
         rng = seeds.stream(settings.seed, "batches", task)
@@ -74,6 +67,8 @@ class ErNc(Method):
             images = images.pin_memory() if self.device.type == "cuda" else images
             images = images.to(self.device, non_blocking=True)
         views = None if self._views is None else self._views[index]
+        if self.settings.lr_cooldown:
+            cool_down(self.optimizer, 1 - index / self.steps_per_task, self.settings.lr_cooldown)
         self.optimizer.zero_grad()
         loss = self._batch_loss(images, views, self._labels[index])
         loss.backward()
@@ -127,7 +122,8 @@ class ErNc(Method):
         return state
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        saved, parameters = self.optimizer.state_dict(), self.parameters()
+        saved = self.optimizer.state_dict()
+        parameters = [weight for group in self.optimizer.param_groups for weight in group["params"]]
         for key, value in state.items():
             if key.startswith("optimizer."):
                 _, index, name = key.split(".")

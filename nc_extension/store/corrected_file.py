@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from torch import Tensor
+
 from nc_extension.classifiers.corrected_head import CorrectedHead
 from nc_extension.errors import InputError
 from nc_extension.store.checkpoint import Checkpoint
@@ -10,7 +12,7 @@ FILE = "corrected_head.safetensors"
 
 
 def save_corrected_head(head: CorrectedHead, run_dir: Path) -> None:
-    tensors = {name: value for name, value in vars(head).items() if name != "multi_head"}
+    tensors = {name: value for name, value in vars(head).items() if isinstance(value, Tensor)}
     Checkpoint({"head": tensors}, {"multi_head": head.multi_head}).save(run_dir / FILE)
 
 

@@ -24,9 +24,12 @@ from nc_extension.methods.buffer import Buffer
 
 SAME = ("backbone", "lr", "batch_size", "optimizer", "optim_wd", "buffer_size", "permute_classes")
 """Of Mammoth's arguments, those that a run folder would otherwise record wrongly."""
+LATER = ("method_settings", "freeze_after", "lr_cooldown", "lr_task_power")
+"""A checkpoint that does not record one of these was trained with its default."""
 OURS = (
     *("scenario", "augment", "head_init", "precision", "ablate", "n_tasks"),
-    *("buffer_size", "buffer_percent", "n_epochs", "n_iters", "method_settings", "freeze_after"),
+    *("buffer_size", "buffer_percent", "n_epochs", "n_iters", "optimizer"),
+    *LATER,
 )
 """Of our settings, those that shape the training and that Mammoth's arguments may not show."""
 MEND = "give the flags of the run that saved it"
@@ -125,8 +128,7 @@ def _check_arguments(saved: dict[str, Any], args: Namespace, request: Request) -
     for name in (*SAME, length, *given):
         if name in saved and saved[name] != (value := getattr(args, name, None)):
             raise InputError(f"the checkpoints have {name} {saved[name]}, not {value}; {MEND}")
-    # A checkpoint that records none of these was trained with their defaults.
-    unrecorded = dict.fromkeys(("method_settings", "freeze_after"))
+    unrecorded = {name: getattr(Settings, name) for name in LATER}
     for name, value in (unrecorded | saved.get("nc_settings", {})).items():
         if value != (ours := args.nc_settings.get(name, value)):
             raise InputError(f"the checkpoints have {name} {value}, not {ours}; {MEND}")

@@ -7,7 +7,7 @@ from typing import Any
 
 from nc_extension.config import OUR_BACKBONES, OUR_MODELS, Settings, resolve
 from nc_extension.config.flags import FLAGS, parse_known
-from nc_extension.config.models import published, trains
+from nc_extension.config.models import check_trained_by_us, published, trains
 from nc_extension.config.presets import DATASETS
 from nc_extension.errors import InputError
 from nc_extension.hosts.mammoth.quirks import quirks
@@ -179,6 +179,8 @@ def _check(request: Request) -> None:
         raise InputError("--from_checkpoints only measures; leave out --measure off")
     if request.checkpoints and not trains(settings.model):
         raise InputError(f"{settings.model} trains nothing; run it without --from_checkpoints")
+    if settings.optimizer == "muon":
+        check_trained_by_us(settings.model, "--optimizer muon")
     refused = {name: f"would make the measurements wrong; {m}" for name, m in UNMEASURABLE.items()}
     refused["fitting_mode"] = "is not supported; give --n_epochs or --n_iters"
     if settings.is_ours:
@@ -213,6 +215,8 @@ def write_command(request: Request) -> list[str]:
         values |= {"optim_wd": 0, decay: settings.optim_wd / 2}
     if request.keeps_mammoths_defaults:
         values = {name: getattr(settings, name) for name in TRAINING if name in request.given}
+    if settings.optimizer == "muon":  # Mammoth has none, and our methods build their own
+        values["optimizer"] = None
     if settings.is_ours or values.get("buffer_size") == 0:
         values["buffer_size"] = None
     elif settings.buffer_percent and (

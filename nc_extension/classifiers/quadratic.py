@@ -1,0 +1,64 @@
+"""Scores that are quadratic in the features, from each class's own covariance."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from nc_extension.classifiers.statistics import ClassStatistics
+
+OWN_SHARE = 0.7
+"""A class's own axes count this much in its covariance, and the mean of all classes' the rest."""
+RIDGE = 0.8
+"""This share of the mean variance is added in every direction. It is large because the corrections
+for drift are least exact where the features vary little."""
+
+
+@dataclass(frozen=True)
+class QuadraticRows:
+    """Cell k scores x by weight[k] · x + bias[k] + ‖squares[k] · (x, 1)‖²."""
+
+    weight: Tensor  # (K, d)
+    bias: Tensor  # (K,)
+    squares: Tensor  # (K, rank, d + 1)
+
+    @classmethod
+    def of(cls, statistics: ClassStatistics) -> "QuadraticRows":
+        """Work out each cell's log-density, but for a term that all cells share.
+
+        A cell's covariance is a shared one plus a few axes. So by Woodbury's identity its density
+        is that of linear discriminant analysis, with a sum of a few squares added.
+        """
+        origin = statistics.means.mean(0)
+        centred = statistics.means - origin
+        root = torch.linalg.cholesky(_shared_covariance(statistics))
+        weight = torch.cholesky_solve(centred.T, root).T
+        bias = -(weight * centred).sum(1) / 2 - weight @ origin
+
+        axes = OWN_SHARE**0.5 * statistics.axes
+        solved = torch.cholesky_solve(axes.flatten(0, 1).T, root).T.reshape(axes.shape)
+        identity = torch.eye(axes.shape[1], dtype=axes.dtype)
+        inner_root = torch.linalg.cholesky(identity + solved @ axes.mT)
+        directions = torch.linalg.solve_triangular(inner_root, solved, upper=False)
+        offsets = -directions @ statistics.means[:, :, None]
+        log_volume = inner_root.diagonal(dim1=1, dim2=2).log().sum(1)
+        return cls(weight, bias - log_volume, torch.cat([directions, offsets], 2) / 2**0.5)
+
+
+def sum_of_squares(features: Tensor, squares: Tensor) -> Tensor:
+    """Return the quadratic part of (n, d) features' scores, as (n, K)."""
+    rows = squares.flatten(0, 1)
+    terms = F.linear(features, rows[:, :-1], rows[:, -1])
+    return terms.unflatten(1, squares.shape[:2]).square().sum(2)
+
+
+def _shared_covariance(statistics: ClassStatistics) -> Tensor:
+    axes = statistics.axes.flatten(0, 1)
+    mean_of_axes = axes.T @ axes / len(statistics)
+    variance = float((statistics.covariance + mean_of_axes).diagonal().mean())
+    # With one sample a class there is no variance. This floor then gives the nearest mean.
+    floor = 1e-6 * (float(statistics.means.var(0, correction=0).mean()) or 1)
+    covariance = statistics.covariance + (1 - OWN_SHARE) * mean_of_axes
+    covariance.diagonal().add_(max(RIDGE * variance, floor))
+    return covariance
