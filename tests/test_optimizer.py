@@ -7,6 +7,7 @@ from torch import nn
 
 from nc_extension import InputError
 from nc_extension.config import resolve
+from nc_extension.config.models import method_options
 from nc_extension.hosts.mammoth.command import read_command
 from nc_extension.hosts.setup import Setup
 from nc_extension.methods.muon import Muon, orthogonalised
@@ -83,6 +84,14 @@ def test_the_features_slow_down_from_task_to_task_and_all_rates_cool_down():
 def test_recipe_2_sets_defaults_that_a_flag_or_a_preset_beats(given, expected):
     found = resolve(**{"model": "er_keep", "recipe": 2} | given)
     assert (found.optimizer, found.lr, found.lr_cooldown, found.lr_task_power) == expected
+
+
+def test_recipe_2_doubles_the_recovery_weight_unless_one_is_given():
+    def weight(**given):
+        settings = resolve(model="er_keep", **given)
+        return method_options("er_keep", settings.method_settings).recovery_weight
+
+    assert (weight(), weight(recipe=2), weight(recipe=2, recovery_weight=3)) == (3, 6, 3)
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,8 @@ RECIPE_2: dict[str, Any] = {
     "lr_task_power": 0.5,
 }
 """The defaults that `er_keep --recipe 2` gives to shared settings."""
+RECIPE_2_OWN = {"recovery_weight": 6.0}
+"""And to the method's own."""
 
 
 def method_class(model: str) -> Any:

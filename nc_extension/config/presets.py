@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from nc_extension.config.data_kind import FOR_IMAGES, holds_features
-from nc_extension.config.models import OUR_MODELS, OWN_DEFAULTS, RECIPE_2, method_class, published
+from nc_extension.config.models import (
+    OUR_MODELS,
+    OWN_DEFAULTS,
+    RECIPE_2,
+    RECIPE_2_OWN,
+    method_class,
+    published,
+)
 from nc_extension.config.options import with_floats
 from nc_extension.config.settings import Settings
 from nc_extension.errors import InputError
@@ -128,6 +135,7 @@ def resolve(**given: Any) -> Settings:
     values = _defaults(given["model"], PRESETS[given["preset"]], given.get("data_path"))
     if given["method_settings"].get("recipe") == 2:
         values |= _recipe_defaults(PRESETS[given["preset"]], given.get("optimizer"))
+        given["method_settings"] = RECIPE_2_OWN | given["method_settings"]
     for pair in _ALTERNATIVES:
         if any(given.get(name) is not None for name in pair):
             values |= dict.fromkeys(pair)

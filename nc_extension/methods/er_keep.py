@@ -32,7 +32,9 @@ class KeepOptions:
     )
     recovery_weight: float = option(WEIGHT, "weight of the recovery loss", least=0, most=10**6)
     shape_rank: int = option(RANK, "principal axes that each class keeps", least=0, most=1024)
-    recipe: Literal[1, 2] = option(1, "2 has another optimiser and head, which forget less")
+    recipe: Literal[1, 2] = option(
+        1, "2 trains with Muon and has a quadratic head; it is the more accurate"
+    )
 
 
 def replay_slots(
@@ -54,7 +56,7 @@ def replay_slots(
 class ErKeep(ErNc):
     NAME = "er_keep"
     Options = KeepOptions
-    PARTS = ("less_replay", "recovery", "shapes")
+    PARTS = ("less_replay", "recovery", "shapes", "masking")
     CLASSIFIER = "corrected"
 
     @classmethod
@@ -64,6 +66,8 @@ class ErKeep(ErNc):
                 "--ablate shapes and --shape_rank change the corrected head, which --classifier "
                 f"{settings.classifier} replaces; leave them out"
             )
+        if settings.ablate == "masking" and options.recipe == 1:
+            raise InputError("--ablate masking leaves out a part of --recipe 2; give that too")
         mixes_rows = settings.scenario == "dil" and settings.classifier is None
         cells_per_label = settings.n_tasks if mixes_rows else 1
         quadratic = options.recipe == 2 and settings.classifier is None
@@ -109,6 +113,16 @@ class ErKeep(ErNc):
             logits = self.head(features)
         recovery = self.recovery(features, previous)
         return self.cross_entropy(logits, labels) + recovery
+
+    def _logit_mask(self, task: int) -> Tensor:
+        """In recipe 2, a class that has no sample to train on does not compete."""
+        mask = super()._logit_mask(task)
+        if self.options.recipe == 1 or self.settings.ablate == "masking":
+            return mask
+        is_present = torch.isin(
+            torch.arange(len(mask)), self.stream.train.labels[self.observed(task)]
+        )
+        return mask.where(is_present, -torch.inf)
 
     def end_task(self, task: int) -> CorrectedHead | None:
         """Correct the class statistics for drift, and predict by a head that is fitted to them."""
