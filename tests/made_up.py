@@ -1,12 +1,11 @@
 """Run folders with chosen values, written without any training."""
 
 import json
-from dataclasses import asdict
 
 import numpy as np
 
 from nc_extension.config import resolve
-from nc_extension.config.identity import identity
+from nc_extension.config.identity import RunIdentity
 
 N_TASKS, STEPS = 3, 40
 SETTINGS = {"preset": "digits", "n_classes": 9, "n_tasks": N_TASKS, "n_iters": STEPS}
@@ -39,7 +38,8 @@ def write_run(folder, values=None, *, config=None, own=None, **settings):
             for key, value in found.items():
                 metric, task = key if isinstance(key, tuple) else (key, "")
                 rows.append(f"{step},{trained},{metric},{task},{float(value)}")
-    about = {"host": "builtin", "settings": asdict(chosen), "identity": identity(chosen)}
+    described = RunIdentity.of(chosen, folder)
+    about = {"host": "builtin", "settings": described.settings, "identity": described.values}
     if own is not None:
         known = {"model": "own_loop", "n_tasks": n_tasks, "tags": {}} | own
         about = {"host": "attached", "settings": known, "identity": known}

@@ -192,6 +192,19 @@ def test_each_run_is_paired_with_the_baseline_that_differs_from_it_least(tmp_pat
     ]
 
 
+def test_recipe_2_is_named_without_the_defaults_that_it_sets(tmp_path):
+    runs = {
+        "er_keep": {},
+        "er_keep, recipe 2": {"recipe": 2},
+        "er_keep, learning rate 0.1, recipe 2": {"recipe": 2, "lr": 0.1},
+        "er_keep, recipe 2, recovery weight 3": {"recipe": 2, "recovery_weight": 3},
+    }
+    for index, settings in enumerate(runs.values()):
+        write_run(tmp_path / str(index), model="er_keep", **settings)
+    study = Study.load(tmp_path)
+    assert {method.name for method in study.by_method(study.groups)} == runs.keys()
+
+
 def test_a_run_that_the_baseline_cant_pair_is_named(tmp_path):
     for name, settings in {"base": {}, "a": {"lr": 1}, "b": {"lr": 1, "seed": 2}}.items():
         write_run(tmp_path / name, **settings)

@@ -9,6 +9,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+from nc_extension.config.models import RECIPE_2, RECIPE_2_OWN
 from nc_extension.report.runs.facts import (
     BENCHMARK,
     BUFFER,
@@ -161,21 +162,27 @@ def _variants(groups: list[Group]) -> Iterator[tuple[Any, str, list[Group]]]:
     """Of one model: each one's place in the order, its name and its groups.
 
     A name has the settings that vary, but for a value that most of the variants share. A
-    classifier is always named.
+    classifier is always named, and so is a recipe.
     """
     model = str(groups[0]["model"] or "model")
     variants = list(split(groups, lambda group: frozenset(_recipe(group).items())).values())
     recipes = [_recipe(variant[0]) for variant in variants]
-    keys = sorted({*differing(recipes), "classifier"})
+    keys = sorted({*differing(recipes), "classifier", "recipe"})
     for variant, recipe in zip(variants, recipes, strict=True):
         shown = [key for key in keys if _is_named(key, recipe, recipes)]
-        words = [phrase(key, recipe.get(key), variant[0].first) for key in shown]
+        first = variant[0].first
+        values = first.method_settings | dict(recipe)
+        words = [phrase(key, values.get(key), first) for key in shown]
         place = model != "er_nc", model, len(shown), [sort_key(recipe.get(key)) for key in keys]
         yield place, ", ".join([model, *words]), variant
 
 
 def _is_named(key: str, recipe: Facts, recipes: list[Facts]) -> bool:
     """Whether a variant's name needs this setting, in which the model's variants differ."""
+    if key in (defaults := RECIPE_2 | RECIPE_2_OWN):  # "recipe 2" stands for these values
+        if recipe.get("recipe") == 2:
+            return recipe.get(key) != defaults[key]
+        recipes = [other for other in recipes if other.get("recipe") != 2]
     if is_methods_own(key) or key == "classifier":  # a variant that lacks it has the default
         return key in recipe
     n_alike = sum(other.get(key) == recipe.get(key) for other in recipes)
