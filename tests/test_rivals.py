@@ -1,0 +1,88 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import ROOT, summary
+from pytest import approx
+
+from benchmarks.rivals import __main__ as command
+from benchmarks.rivals.tables import tables
+from nc_extension import InputError
+
+TOOLBOXES = Path(os.environ.get("NC_TOOLBOXES", ROOT / "toolboxes")).absolute()
+DATA = Path(os.environ.get("NC_DATA_ROOT", ROOT / "data")).absolute()
+TINY = ["--preset=digits", "--n_classes=4", "--n_tasks=2", "--n_iters=60", "--results=results.csv"]
+
+
+def recorded():
+    """The one row that was written, which must agree with its run's own summary."""
+    (row,), (folder,) = pd.read_csv("results.csv").itertuples(), Path("runs/rivals").iterdir()
+    assert row.accuracy == approx(np.mean(summary(folder)["accuracy"]["head"][-1]), abs=1e-3)
+    assert row.forgetting_head == approx(summary(folder)["forgetting_head"], abs=1e-3)
+    assert row.seconds > 0 < row.er_nc_seconds
+    return row
+
+
+def in_a_process(*words, packages=ROOT):
+    environment = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{packages}"}
+    line = [sys.executable, "-m", "benchmarks.rivals", *words]
+    done = subprocess.run(line, capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return recorded()
+
+
+def test_a_run_adds_its_row_with_its_flags_and_the_bytes_of_its_buffer(monkeypatch, no_pictures):
+    monkeypatch.setattr(
+        "sys.argv", ["rivals", "replay-20", "buffer_percent=null", "buffer_size=40", *TINY]
+    )
+    command.main()
+    assert (recorded().flags, recorded().stored_bytes) == (
+        "buffer_percent=None buffer_size=40",
+        40 * 64,
+    )
+
+
+@pytest.mark.parametrize("word", ["--lr=0.5", "--probe=paper", "--sed=1"])
+def test_a_flag_that_a_contender_would_not_get_is_refused(monkeypatch, word):
+    monkeypatch.setattr("sys.argv", ["rivals", "frozen", *TINY, word])
+    with pytest.raises(InputError, match="is not taken here"):
+        command.main()
+
+
+@pytest.mark.mammoth
+def test_lwf_runs_in_mammoth():
+    assert in_a_process("lwf", *TINY).probe > 90
+
+
+def test_adagauss_runs_from_its_authors_code():
+    if not (TOOLBOXES / "AdaGauss").is_dir() or not (DATA / "cifar100").is_dir():
+        pytest.skip("needs AdaGauss and CIFAR-100's image folders: see docs/rivals.md")
+    words = [
+        "adagauss",
+        "batch_size=64",
+        "S=8",
+        *TINY,
+        "--preset=cifar100-cpu",
+        f"--data_root={DATA}",
+    ]
+    assert in_a_process(*words, packages=TOOLBOXES / "packages").accuracy > 40  # chance is 25
+
+
+def test_the_tables_pair_by_seed_and_keep_the_search_out():
+    def row(contender, flags, seed, accuracy, holdout=0):
+        about = {"preset": "p", "contender": contender, "flags": flags, "holdout": holdout}
+        parts = {"forgetting_features": -1, "forgetting_competition": 2, "forgetting_head": 3}
+        costs = {"seconds": 6, "er_nc_seconds": 4, "stored_bytes": 1_234_000}
+        return about | {"seed": seed, "accuracy": accuracy, "probe": 50} | parts | costs
+
+    rows = [row("recipe-2", "model=er_keep recipe=2", seed, 10 * seed) for seed in (1, 2, 3)]
+    rows += [row("recipe-1", "model=er_keep", seed, 9 * seed) for seed in (3, 1, 2)]
+    rows += [row("recipe-1", "model=er_keep", 1, 77, 10), row("recipe-1", "lr=1", 1, 88)]
+    comparison, search = tables(pd.DataFrame(rows))
+    expected = "| 3 | 18.0 ± 22.4 | 2.0 ± 2.5 | 50.0 | −1.0 | 2.0 | 3.0 | 1.50 | 1,234 |"
+    assert comparison.endswith(expected)
+    assert search.endswith("`model=er_keep` | 77.0 | Yes |")
