@@ -14,6 +14,7 @@ from pytest import approx
 from scipy import stats
 
 from nc_extension import InputError, load_metrics, load_runs
+from nc_extension.report.figures.against_buffer import decay_factor
 from nc_extension.report.figures.catalog import KINDS, OVERVIEW
 from nc_extension.report.figures.drawing import STYLE
 from nc_extension.report.findings import sentences
@@ -203,6 +204,20 @@ def test_recipe_2_is_named_without_the_defaults_that_it_sets(tmp_path):
         write_run(tmp_path / str(index), model="er_keep", **settings)
     study = Study.load(tmp_path)
     assert {method.name for method in study.by_method(study.groups)} == runs.keys()
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, 0.95),
+        ({"lr_cooldown": 0.5}, None),
+        ({"lr_task_power": 1}, None),
+        ({"freeze_after": 0}, None),
+    ],
+)
+def test_the_theorems_are_drawn_only_for_a_constant_learning_rate(tmp_path, settings, expected):
+    write_run(tmp_path / "run", lr=0.1, optim_wd=0.5, **settings)
+    assert decay_factor(Study.load(tmp_path).groups[0].trials[0]) == approx(expected)
 
 
 def test_a_run_that_the_baseline_cant_pair_is_named(tmp_path):

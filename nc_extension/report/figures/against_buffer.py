@@ -103,9 +103,13 @@ def _predicted_snr(trial: Trial) -> float:
 
 
 def decay_factor(trial: Trial) -> float | None:
-    """The theorems' v, where the run gives what it needs."""
-    lr, decay = trial.first.settings["lr"], trial.first.settings["optim_wd"]
+    """Return the theorems' v, if the run's features learn at one known rate throughout."""
+    settings = trial.first.settings
+    lr, decay = settings["lr"], settings["optim_wd"]
     if lr is None or decay is None or not trial.counts_steps:
+        return None
+    rate_falls = settings.get("lr_cooldown") or settings.get("lr_task_power")
+    if rate_falls or settings.get("freeze_after") is not None:
         return None
     return theory.decay_factor(lr, decay)
 
