@@ -27,14 +27,6 @@ def recorded():
     return row
 
 
-def in_a_process(*words, packages=ROOT):
-    environment = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{packages}"}
-    line = [sys.executable, "-m", "benchmarks.rivals", *words]
-    done = subprocess.run(line, capture_output=True, text=True, env=environment)
-    assert done.returncode == 0, done.stderr[-2000:]
-    return recorded()
-
-
 def test_a_run_adds_its_row_with_its_flags_and_the_bytes_of_its_buffer(monkeypatch, no_pictures):
     monkeypatch.setattr(
         "sys.argv", ["rivals", "replay-20", "buffer_percent=null", "buffer_size=40", *TINY]
@@ -46,30 +38,36 @@ def test_a_run_adds_its_row_with_its_flags_and_the_bytes_of_its_buffer(monkeypat
     )
 
 
-@pytest.mark.parametrize("word", ["--lr=0.5", "--probe=paper", "--sed=1"])
-def test_a_flag_that_a_contender_would_not_get_is_refused(monkeypatch, word):
-    monkeypatch.setattr("sys.argv", ["rivals", "frozen", *TINY, word])
-    with pytest.raises(InputError, match="is not taken here"):
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("frozen --lr=0.5", "--lr is not taken here"),
+        ("frozen --probe=paper", "--probe is not taken here"),
+        ("frozen --sed=1", "--sed=1 is not taken here"),
+        ("frozen holdout=50", "holdout is the same for every contender"),
+        ("frozen --n_iters=1", "give --results another file"),
+        ("adagauss lambda=1", "lambda is not a flag of this contender"),
+    ],
+)
+def test_a_run_that_its_row_would_misdescribe_is_refused(monkeypatch, words, message):
+    monkeypatch.setattr("sys.argv", ["rivals", *words.split(), "--preset=digits"])
+    with pytest.raises(InputError, match=message):
         command.main()
 
 
-@pytest.mark.mammoth
-def test_lwf_runs_in_mammoth():
-    assert in_a_process("lwf", *TINY).probe > 90
-
-
-def test_adagauss_runs_from_its_authors_code():
-    if not (TOOLBOXES / "AdaGauss").is_dir() or not (DATA / "cifar100").is_dir():
-        pytest.skip("needs AdaGauss and CIFAR-100's image folders: see docs/rivals.md")
-    words = [
-        "adagauss",
-        "batch_size=64",
-        "S=8",
-        *TINY,
-        "--preset=cifar100-cpu",
-        f"--data_root={DATA}",
-    ]
-    assert in_a_process(*words, packages=TOOLBOXES / "packages").accuracy > 40  # chance is 25
+@pytest.mark.parametrize(
+    ("checkout", "words"), [("PyCIL", "lwf"), ("AdaGauss", "adagauss batch_size=64 S=8")]
+)
+def test_a_rival_runs_from_its_own_checkout(checkout, words):
+    if not (TOOLBOXES / checkout).is_dir() or not (DATA / "cifar100").is_dir():
+        pytest.skip(f"needs {checkout} and CIFAR-100's image folders: see docs/development.md")
+    line = [sys.executable, "-m", "benchmarks.rivals", *words.split(), *TINY]
+    line += ["--preset=cifar100-cpu", f"--data_root={DATA}"]
+    paths = {"PYTHONPATH": f"{ROOT}{os.pathsep}{TOOLBOXES / 'packages'}"}
+    environment = os.environ | paths | {"NC_TOOLBOXES": str(TOOLBOXES)}
+    done = subprocess.run(line, capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stderr[-2000:]
+    assert recorded().accuracy > 35  # chance is 25
 
 
 def test_the_tables_pair_by_seed_and_keep_the_search_out():

@@ -1,7 +1,7 @@
 """Run one contender on one thread, and add its result to results.csv.
 
 python -m benchmarks.rivals lwf --preset cifar100-long --seed 1000
-python -m benchmarks.rivals lwf alpha=3 --preset cifar100-cpu --seed 1 --holdout 10
+python -m benchmarks.rivals lwf lamda=10 --preset cifar100-cpu --seed 1 --holdout 10
 """
 
 import argparse
@@ -21,12 +21,16 @@ from benchmarks.rivals.tables import RESULTS
 from benchmarks.rivals.timing import timed
 from nc_extension.config import resolve
 from nc_extension.config.flags import parse_known
+from nc_extension.config.options import Role
+from nc_extension.config.settings import settings_with
 from nc_extension.errors import InputError, report_errors
 from nc_extension.hosts.setup import Setup
 from nc_extension.measure.parts import PARTS
 
 PROG = "python -m benchmarks.rivals"
 FIXED = {"probe": "converged", "nc_every": 0, "device": "cpu", "threads": 1}
+SIZES = ("n_iters", "n_classes", "n_tasks")
+"""These shrink a preset for a trial. A row does not record them."""
 
 
 def main() -> None:
@@ -42,6 +46,12 @@ def main() -> None:
     unknown += [f"--{name}" for name in given if name not in SHARED or name in FIXED]
     if unknown:
         raise InputError(f"{unknown[0]} is not taken here; give a contender's flag as FLAG=VALUE")
+    for name in sorted(contender.flags.keys() & {*SHARED, *settings_with(role=Role.DATA)}):
+        raise InputError(
+            f"{name} is the same for every contender, so it is not taken as FLAG=VALUE"
+        )
+    if results == RESULTS and (resized := sorted(given.keys() & SIZES)):
+        raise InputError(f"--{resized[0]} changes the preset; give --results another file")
     settings = resolve(**given, buffer_percent=0, **FIXED)
 
     setup = Setup.load(settings)

@@ -3,22 +3,18 @@
 Their `Appr` does all of the learning and the scoring. It is measured through `facil.attach`.
 """
 
-import os
-import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
+from benchmarks.rivals import toolbox
 from nc_extension.classifiers.base import UNSEEN
-from nc_extension.errors import InputError
 from nc_extension.hosts.setup import Setup
 from nc_extension.inputs.stream import Split
 from nc_extension.integrations import facil
@@ -33,7 +29,7 @@ class Flags:
 
     batch_size: int = 256
     steps: float = 1.0
-    """Its steps in a task, as a multiple of ours."""
+    """The steps that train its network in a task, as a multiple of ours. Rotation takes more."""
     S: int = 64
     lr: float = 0.1
     wd: float = 5e-4
@@ -47,74 +43,51 @@ class Flags:
     criterion: str = "ce"
 
 
-class TaskImages(Dataset):
-    """One task's images, under the names that FACIL's datasets have."""
-
-    def __init__(self, split: Split, task: int, transform: Callable[[Any], Tensor]) -> None:
-        samples = split.of_task(task)
-        self.images, self.labels = split.images(samples).numpy(), split.labels[samples].tolist()
-        self.transform = transform
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        return self.transform(self.images[index]), self.labels[index]
-
-
 class Extractor(nn.Module):
     """Our body, and the linear layer to S features that the authors' networks end in."""
 
     def __init__(self, setup: Setup, width: int) -> None:
         super().__init__()
-        net = setup.network()
-        self.preprocess, self.body = setup.preprocess, net.body
-        self.bottleneck = nn.Linear(net.classifier.in_features, width)
+        self.body = toolbox.Body(setup)
+        self.bottleneck = nn.Linear(self.body.width, width)
         self.features = nn.Identity()  # it has no head, so the features are read here
 
     def forward(self, images: Tensor) -> Tensor:
-        inputs = self.preprocess(images.permute(0, 2, 3, 1))
-        return self.features(self.bottleneck(self.body(inputs)))
+        return self.features(self.bottleneck(self.body(images)))
 
 
 def run(setup: Setup, run_dir: Path, changes: dict[str, Any]) -> int:
     """Train and measure it, and return the bytes that it keeps beside its network."""
-    flags, settings, stream = Flags(**changes), setup.settings, setup.stream
+    flags, settings, stream = toolbox.checked_flags(Flags, changes), setup.settings, setup.stream
     first_task_size = len(stream.train.of_task(0))
     steps = flags.steps * settings.steps_per_task(first_task_size)
     epochs = max(round(steps / (first_task_size // flags.batch_size)), 2)
     keywords = {k: v for k, v in asdict(flags).items() if k not in ("batch_size", "steps")}
 
     torch.manual_seed(settings.seed)
-    approach = _approach_class()(None, "cpu", nepochs=epochs, nnet="resnet32", **keywords)
+    module = toolbox.import_from("grypesc/AdaGauss", "approach.ada_gauss", "src")
+    approach = module.Appr(None, "cpu", nepochs=epochs, nnet="resnet32", **keywords)
     approach.model = Extractor(setup, flags.S)
     for name in DIAGNOSTICS:
         setattr(approach, name, lambda *_: None)
 
     def loaders(split: Split, transform: Callable[[Any], Tensor]) -> list[DataLoader]:
-        tasks = (TaskImages(split, task, transform) for task in range(stream.n_tasks))
+        classes = (toolbox.classes_of(stream, task) for task in range(stream.n_tasks))
+        tasks = (toolbox.ClassImages(split, own, transform) for own in classes)
         return [DataLoader(images, flags.batch_size) for images in tasks]
 
     def logits(model: nn.Module, images: Tensor, _tasks: Tensor) -> Tensor:
         return _scores(approach, model(images), stream.n_outputs)
 
-    train, test = loaders(stream.train, _augmented), loaders(stream.test, _plain)
+    train, test = loaders(stream.train, toolbox.augmented), loaders(stream.test, toolbox.plain)
     about = {"seed": settings.seed, "probe": settings.probe, "tags": asdict(flags)}
     measured = facil.attach(approach, train, test, run_dir, head="features", logits=logits, **about)
     # It only prints what it finds on its validation data, so that is training data too.
-    for task, validation in enumerate(loaders(stream.train, _plain)):
+    for task, validation in enumerate(loaders(stream.train, toolbox.plain)):
         approach.train(task, train[task], validation)
     measured.close()
     kept = (approach.means, approach.covs, *approach.old_model.state_dict().values())
     return sum(tensor.nbytes for tensor in kept)
-
-
-def _approach_class() -> Any:
-    source = Path(os.environ.get("NC_TOOLBOXES", "toolboxes"), "AdaGauss", "src")
-    if not source.is_dir():
-        raise InputError(f"{source} is missing; clone grypesc/AdaGauss there, or set NC_TOOLBOXES")
-    sys.path.insert(0, str(source))
-    return import_module("approach.ada_gauss").Appr
 
 
 def _scores(approach: Any, features: Tensor, n_labels: int) -> Tensor:
@@ -123,16 +96,3 @@ def _scores(approach: Any, features: Tensor, n_labels: int) -> Tensor:
         return features.new_zeros(len(features), n_labels)
     distances = torch.cdist(features, approach.means)
     return F.pad(-distances, (0, n_labels - distances.shape[1]), value=UNSEEN)
-
-
-def _plain(image: Any) -> Tensor:
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
-
-
-def _augmented(image: Any, padding: int = 4) -> Tensor:
-    """Crop and flip at random, as our presets do for CIFAR-100."""
-    pixels = _plain(image)
-    _, height, width = pixels.shape
-    top, left = torch.randint(2 * padding + 1, (2,)).tolist()
-    window = F.pad(pixels, (padding,) * 4)[:, top : top + height, left : left + width]
-    return window.flip(2) if torch.rand(()) < 0.5 else window

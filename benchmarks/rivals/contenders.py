@@ -1,7 +1,5 @@
 """The methods that are compared. Each runs to its end, and returns the bytes that it stores."""
 
-import runpy
-import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from benchmarks.rivals import adagauss
+from benchmarks.rivals import adagauss, lwf
 from nc_extension.config import resolve
 from nc_extension.config.models import RECIPE_2
 from nc_extension.hosts.setup import Setup
@@ -19,7 +17,6 @@ SHARED = (
     *("probe", "nc_every", "device", "threads"),
 )
 """Every contender takes these from the comparison's own settings."""
-MAMMOTH = Path(__file__).parents[2] / "mammoth" / "main.py"
 
 
 def ours(setup: Setup, run_dir: Path, flags: dict[str, Any]) -> int:
@@ -44,16 +41,6 @@ def ours(setup: Setup, run_dir: Path, flags: dict[str, Any]) -> int:
     return beside_the_network + _bytes(kept) + n_images * setup.stream.train.store[0].nbytes
 
 
-def lwf(setup: Setup, run_dir: Path, flags: dict[str, Any]) -> int:
-    """Mammoth's LwF keeps the old network's logits for the current task's images."""
-    shared = {name: getattr(setup.settings, name) for name in SHARED}
-    given = {"model": "lwf", "run_dir": run_dir} | shared | flags
-    sys.argv[1:] = [f"--{name}={value}" for name, value in given.items() if value is not None]
-    sys.path.insert(0, str(MAMMOTH.parent))
-    runpy.run_path(str(MAMMOTH), run_name="__main__")
-    return 4 * len(setup.stream.train.of_task(1)) * setup.stream.n_outputs
-
-
 def _bytes(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 
@@ -70,13 +57,13 @@ class Contender:
 
 
 FROZEN = {"freeze_after": 1, "classifier": "gaussian"}
-MUON = {name: RECIPE_2[name] for name in ("optimizer", "lr", "lr_cooldown")}
+MUON = {name: RECIPE_2[name] for name in ("optimizer", "lr")}
 
 CONTENDERS = {
     "recipe-2": Contender("`er_keep --recipe 2`", ours, {"model": "er_keep", "recipe": 2}),
     "recipe-1": Contender("`er_keep`", ours, {"model": "er_keep"}),
     "frozen": Contender("Frozen after one task", ours, FROZEN),
-    "lwf": Contender("LwF", lwf),
+    "lwf": Contender("LwF", lwf.run),
     "adagauss": Contender("AdaGauss", adagauss.run),
     "replay-20": Contender("`er_nc` at 20%", ours, {"buffer_percent": 20}),
     "replay-100": Contender("`er_nc` at 100%", ours, {"buffer_percent": 100}),

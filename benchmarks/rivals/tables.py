@@ -49,12 +49,15 @@ def _comparison(runs: pd.DataFrame) -> str:
 
 def _searches(runs: pd.DataFrame) -> str:
     rows = []
-    for (name, preset, flags), own in runs.groupby(["contender", "preset", "flags"]):
+    for (name, preset, held, flags), own in runs.groupby(
+        ["contender", "preset", "holdout", "flags"]
+    ):
         entry = CONTENDERS[str(name)]
         shown = f"`{flags}`" if flags else "Its defaults"
         chosen = "Yes" if flags == entry.spelled() else ""
-        rows.append([entry.title, f"`{preset}`", shown, str(Estimate.of(own.accuracy)), chosen])
-    return _markdown(["Method", "Preset", "Flags", "Held-out accuracy", "Chosen"], rows)
+        data = f"`{preset}`, {held:g}%"
+        rows.append([entry.title, data, shown, str(Estimate.of(own.accuracy)), chosen])
+    return _markdown(["Method", "Held out from", "Flags", "Accuracy", "Chosen"], rows)
 
 
 def _markdown(header: list[str], rows: Iterable[list[str]]) -> str:
