@@ -56,34 +56,33 @@ def test_muon_steps_as_torchs_muon_and_adamw_do(fused):
         torch.testing.assert_close(own, other)
 
 
-def test_the_features_slow_down_from_task_to_task_and_all_rates_cool_down():
-    setup = Setup.load(quick(n_iters=8, lr=0.6, lr_cooldown=0.5, lr_task_power=0.5))
+def test_the_features_slow_down_from_task_to_task_and_the_head_does_not():
+    setup = Setup.load(quick(lr=0.6, lr_task_power=0.5))
     method = setup.method(net := setup.network())
     method.begin_task(3)
     weights = (net.body[1].weight, net.classifier.weight)
-    for index, share in enumerate([1, 1, 1, 1, 1, 0.75, 0.5, 0.25]):
-        before = [weight.detach().clone() for weight in weights]
-        method.step(index)
-        for weight, start, rate in zip(weights, before, (0.3, 0.6), strict=True):
-            expected = start - share * rate * (weight.grad + 1e-4 * start)
-            torch.testing.assert_close(weight.detach(), expected, rtol=0, atol=1e-6)
+    before = [weight.detach().clone() for weight in weights]
+    method.step(0)
+    for weight, start, rate in zip(weights, before, (0.3, 0.6), strict=True):
+        expected = start - rate * (weight.grad + 1e-4 * start)
+        torch.testing.assert_close(weight.detach(), expected, rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({}, ("muon", 0.03, 0.5, 0.5)),
-        ({"recipe": 1}, ("sgd", 0.1, 0, 0)),
-        ({"lr": 0.01, "lr_cooldown": 0}, ("muon", 0.01, 0, 0.5)),
-        ({"optimizer": "sgd"}, ("sgd", 0.1, 0.5, 0.5)),
-        ({"preset": "cifar100-vit"}, ("adamw", 1e-4, 0.5, 0.5)),
-        ({"preset": "cifar100-vit", "optimizer": "muon"}, ("muon", 0.03, 0.5, 0.5)),
-        ({"preset": "cub200"}, ("sgd", 0.03, 0.5, 0.5)),
+        ({}, ("muon", 0.03, 0.5)),
+        ({"recipe": 1}, ("sgd", 0.1, 0)),
+        ({"lr": 0.01, "lr_task_power": 0}, ("muon", 0.01, 0)),
+        ({"optimizer": "sgd"}, ("sgd", 0.1, 0.5)),
+        ({"preset": "cifar100-vit"}, ("adamw", 1e-4, 0.5)),
+        ({"preset": "cifar100-vit", "optimizer": "muon"}, ("muon", 0.03, 0.5)),
+        ({"preset": "cub200"}, ("sgd", 0.03, 0.5)),
     ],
 )
 def test_recipe_2_sets_defaults_that_a_flag_or_a_preset_beats(given, expected):
     found = resolve(**{"model": "er_keep", "recipe": 2} | given)
-    assert (found.optimizer, found.lr, found.lr_cooldown, found.lr_task_power) == expected
+    assert (found.optimizer, found.lr, found.lr_task_power) == expected
 
 
 def test_recipe_2_doubles_the_recovery_weight_unless_one_is_given():
@@ -97,12 +96,12 @@ def test_recipe_2_doubles_the_recovery_weight_unless_one_is_given():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--model er --lr_cooldown 0.5", "--lr_cooldown is for er_nc and er_keep, not er"),
+        ("--model er --lr_task_power 0.5", "--lr_task_power is for er_nc and er_keep, not er"),
         ("--model frozen --lr_task_power 1", "--lr_task_power is for er_nc and er_keep"),
         ("--model er --optimizer muon", "--optimizer muon is for er_nc and er_keep, not er"),
         ("--model er_nc --recipe 2", "--recipe is for er_keep, not er_nc"),
         ("--model er_keep --recipe 3", "invalid choice"),
-        ("--model er_nc --lr_cooldown 50", "over the limit of 1"),
+        ("--model er_nc --lr_task_power 50", "over the limit of 10"),
     ],
 )
 def test_what_a_model_would_ignore_is_refused(flags, message):

@@ -94,6 +94,20 @@ def test_one_sample_a_class_gives_the_nearest_mean():
     assert learned([(means, torch.arange(3))], recipe=2)(means).argmax(1).tolist() == [0, 1, 2]
 
 
+def test_with_one_sample_a_class_no_other_task_is_predicted():
+    means, labels = torch.randn(6, 32, generator=torch.Generator().manual_seed(1)), torch.arange(6)
+    classifier = learned([(means[:3], labels[:3]), (means[3:], labels[3:])], recipe=2)
+    other_tasks = 1 - labels // 3
+    assert torch.equal(classifier(means, other_tasks).argmax(1) // 3, other_tasks)
+
+
+def test_one_that_was_pickled_without_a_recipe_is_linear():
+    classifier, x = learned(tasks()), next(tasks())[0]
+    expected = classifier(x)
+    del classifier.recipe
+    assert torch.equal(classifier(x), expected)
+
+
 def test_a_saved_one_goes_on_as_it_would_have_and_only_as_its_own_recipe():
     *earlier, last = tasks()
     whole, saved = learned([*earlier, last], recipe=2), learned(earlier, recipe=2).state_dict()

@@ -193,24 +193,25 @@ def test_each_run_is_paired_with_the_baseline_that_differs_from_it_least(tmp_pat
     ]
 
 
-def test_recipe_2_is_named_without_the_defaults_that_it_sets(tmp_path):
-    runs = {
-        "er_keep": {},
-        "er_keep, recipe 2": {"recipe": 2},
-        "er_keep, learning rate 0.1, recipe 2": {"recipe": 2, "lr": 0.1},
-        "er_keep, recipe 2, recovery weight 3": {"recipe": 2, "recovery_weight": 3},
-    }
-    for index, settings in enumerate(runs.values()):
-        write_run(tmp_path / str(index), model="er_keep", **settings)
+@pytest.mark.parametrize(
+    ("given", "name"),
+    [
+        ({}, "er_keep, recipe 2"),
+        ({"lr": 0.1}, "er_keep, learning rate 0.1, recipe 2"),
+        ({"recovery_weight": 3}, "er_keep, recipe 2, recovery weight 3"),
+    ],
+)
+def test_recipe_2_is_named_without_the_defaults_that_it_sets(tmp_path, given, name):
+    write_run(tmp_path / "first", model="er_keep")
+    write_run(tmp_path / "second", model="er_keep", recipe=2, **given)
     study = Study.load(tmp_path)
-    assert {method.name for method in study.by_method(study.groups)} == runs.keys()
+    assert [method.name for method in study.by_method(study.groups)] == ["er_keep", name]
 
 
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
         ({}, 0.95),
-        ({"lr_cooldown": 0.5}, None),
         ({"lr_task_power": 1}, None),
         ({"freeze_after": 0}, None),
     ],

@@ -57,6 +57,8 @@ class CorrectedClassifier(Classifier):
     equal_shares: Tensor
     drift_error: Tensor
     """The largest share of the variance that a drift map has missed. It stays 0 if d ≥ 128."""
+    recipe: int = 1
+    """The default is for a classifier that an earlier release pickled whole."""
     squares: Tensor
     """In recipe 2 alone, the (K, rank, d + 1) quadratic part of the scores."""
     missed: Tensor

@@ -13,6 +13,8 @@ OWN_SHARE = 0.7
 RIDGE = 0.8
 """This share of the mean variance is added in every direction. It is large because the corrections
 for drift are least exact where the features vary little."""
+FLOOR = 0.05
+"""At least this share of the class means' variance is added, which keeps the scores in range."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def _shared_covariance(statistics: ClassStatistics) -> Tensor:
     mean_of_axes = axes.T @ axes / len(statistics)
     variance = float((statistics.covariance + mean_of_axes).diagonal().mean())
     # With one sample a class there is no variance. This floor then gives the nearest mean.
-    floor = 1e-6 * (float(statistics.means.var(0, correction=0).mean()) or 1)
+    floor = FLOOR * (float(statistics.means.var(0, correction=0).mean()) or 1)
     covariance = statistics.covariance + (1 - OWN_SHARE) * mean_of_axes
     covariance.diagonal().add_(max(RIDGE * variance, floor))
     return covariance

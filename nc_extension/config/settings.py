@@ -188,9 +188,6 @@ class Settings:
     freeze_after: int | None = option(
         None, "our methods train the features on this many tasks, then only the head", least=0
     )
-    lr_cooldown: float = option(
-        0.0, "share of a task's steps over which our methods' rate falls to 0", least=0, most=1
-    )
     lr_task_power: float = option(
         0.0, "in task t, our methods' features learn at --lr over t to this power", least=0, most=10
     )
@@ -205,7 +202,7 @@ class Settings:
         self._check_training()
 
     def _check_training(self) -> None:
-        for name in ("freeze_after", "lr_cooldown", "lr_task_power"):
+        for name in ("freeze_after", "lr_task_power"):
             if getattr(self, name) != getattr(Settings, name):
                 check_trained_by_us(self.model, f"--{name}")
         if (self.freeze_after or 0) > self.n_tasks:

@@ -33,7 +33,7 @@ class KeepOptions:
     recovery_weight: float = option(WEIGHT, "weight of the recovery loss", least=0, most=10**6)
     shape_rank: int = option(RANK, "principal axes that each class keeps", least=0, most=1024)
     recipe: Literal[1, 2] = option(
-        1, "2 trains with Muon and has a quadratic head; it is the more accurate"
+        1, "2 has a quadratic head, and Muon unless the preset has its own optimiser or rate"
     )
 
 

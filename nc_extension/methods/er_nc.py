@@ -14,7 +14,7 @@ from nc_extension.errors import InputError
 from nc_extension.measure.linear import allowed_labels
 from nc_extension.measure.samples import Cells
 from nc_extension.methods.base import Method
-from nc_extension.methods.optimizer import build_optimizer, cool_down
+from nc_extension.methods.optimizer import build_optimizer
 from nc_extension.methods.sampler import plan_batches
 from nc_extension.nets.heads import start_head
 
@@ -67,8 +67,6 @@ class ErNc(Method):
             images = images.pin_memory() if self.device.type == "cuda" else images
             images = images.to(self.device, non_blocking=True)
         views = None if self._views is None else self._views[index]
-        if self.settings.lr_cooldown:
-            cool_down(self.optimizer, 1 - index / self.steps_per_task, self.settings.lr_cooldown)
         self.optimizer.zero_grad()
         loss = self._batch_loss(images, views, self._labels[index])
         loss.backward()

@@ -1,4 +1,4 @@
-"""The optimiser of one task, and its learning rate at each step."""
+"""The optimiser of one task, and its learning rates."""
 
 from typing import Any
 
@@ -36,10 +36,3 @@ def build_optimizer(
     fused = fast_kernels(settings, net.classifier.weight.device) or None
     kind = OPTIMIZERS[settings.optimizer]
     return kind(groups, lr=settings.lr, weight_decay=settings.optim_wd, fused=fused)
-
-
-def cool_down(optimizer: torch.optim.Optimizer, share_left: float, cooldown: float) -> None:
-    """Set the learning rates for the point where this share of the task's steps is left."""
-    for group in optimizer.param_groups:
-        full = group.setdefault("initial_lr", group["lr"])
-        group["lr"] = full * min(share_left / cooldown, 1)

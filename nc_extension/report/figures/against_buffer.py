@@ -108,8 +108,7 @@ def decay_factor(trial: Trial) -> float | None:
     lr, decay = settings["lr"], settings["optim_wd"]
     if lr is None or decay is None or not trial.counts_steps:
         return None
-    rate_falls = settings.get("lr_cooldown") or settings.get("lr_task_power")
-    if rate_falls or settings.get("freeze_after") is not None:
+    if settings.get("lr_task_power") or settings.get("freeze_after") is not None:
         return None
     return theory.decay_factor(lr, decay)
 

@@ -167,7 +167,7 @@ def _variants(groups: list[Group]) -> Iterator[tuple[Any, str, list[Group]]]:
     model = str(groups[0]["model"] or "model")
     variants = list(split(groups, lambda group: frozenset(_recipe(group).items())).values())
     recipes = [_recipe(variant[0]) for variant in variants]
-    keys = sorted({*differing(recipes), "classifier", "recipe"})
+    keys = sorted({*differing(recipes), "classifier", "recipe", *RECIPE_2, *RECIPE_2_OWN})
     for variant, recipe in zip(variants, recipes, strict=True):
         shown = [key for key in keys if _is_named(key, recipe, recipes)]
         first = variant[0].first
@@ -183,6 +183,8 @@ def _is_named(key: str, recipe: Facts, recipes: list[Facts]) -> bool:
         if recipe.get("recipe") == 2:
             return recipe.get(key) != defaults[key]
         recipes = [other for other in recipes if other.get("recipe") != 2]
+        if key not in differing(recipes):
+            return False
     if is_methods_own(key) or key == "classifier":  # a variant that lacks it has the default
         return key in recipe
     n_alike = sum(other.get(key) == recipe.get(key) for other in recipes)
