@@ -56,33 +56,34 @@ def test_muon_steps_as_torchs_muon_and_adamw_do(fused):
         torch.testing.assert_close(own, other)
 
 
-def test_the_features_slow_down_from_task_to_task_and_the_head_does_not():
-    setup = Setup.load(quick(lr=0.6, lr_task_power=0.5))
+def test_a_run_with_muon_leaves_the_head_to_adamw():
+    setup = Setup.load(quick(optimizer="muon", lr=0.02, optim_wd=0))
     method = setup.method(net := setup.network())
-    method.begin_task(3)
-    weights = (net.body[1].weight, net.classifier.weight)
-    before = [weight.detach().clone() for weight in weights]
+    method.begin_task(0)
+    hidden, head = net.body[1].weight, net.classifier.weight
+    hidden_before, head_before = hidden.detach().clone(), head.detach().clone()
     method.step(0)
-    for weight, start, rate in zip(weights, before, (0.3, 0.6), strict=True):
-        expected = start - rate * (weight.grad + 1e-4 * start)
-        torch.testing.assert_close(weight.detach(), expected, rtol=0, atol=1e-6)
+    step = 0.02 * orthogonalised(hidden.grad)
+    torch.testing.assert_close(hidden.detach(), hidden_before - step, rtol=0, atol=1e-5)
+    step = 0.002 * head.grad / (head.grad.abs() + 1e-8)  # Adam's first step is of one size
+    torch.testing.assert_close(head.detach(), head_before - step, rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({}, ("muon", 0.03, 0.5)),
-        ({"recipe": 1}, ("sgd", 0.1, 0)),
-        ({"lr": 0.01, "lr_task_power": 0}, ("muon", 0.01, 0)),
-        ({"optimizer": "sgd"}, ("sgd", 0.1, 0.5)),
-        ({"preset": "cifar100-vit"}, ("adamw", 1e-4, 0.5)),
-        ({"preset": "cifar100-vit", "optimizer": "muon"}, ("muon", 0.03, 0.5)),
-        ({"preset": "cub200"}, ("sgd", 0.03, 0.5)),
+        ({}, ("muon", 0.03)),
+        ({"recipe": 1}, ("sgd", 0.1)),
+        ({"lr": 0.01}, ("muon", 0.01)),
+        ({"optimizer": "sgd"}, ("sgd", 0.1)),
+        ({"preset": "cifar100-vit"}, ("adamw", 1e-4)),
+        ({"preset": "cifar100-vit", "optimizer": "muon"}, ("muon", 0.03)),
+        ({"preset": "cub200"}, ("sgd", 0.03)),
     ],
 )
 def test_recipe_2_sets_defaults_that_a_flag_or_a_preset_beats(given, expected):
     found = resolve(**{"model": "er_keep", "recipe": 2} | given)
-    assert (found.optimizer, found.lr, found.lr_task_power) == expected
+    assert (found.optimizer, found.lr) == expected
 
 
 def test_recipe_2_doubles_the_recovery_weight_unless_one_is_given():
@@ -96,12 +97,9 @@ def test_recipe_2_doubles_the_recovery_weight_unless_one_is_given():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--model er --lr_task_power 0.5", "--lr_task_power is for er_nc and er_keep, not er"),
-        ("--model frozen --lr_task_power 1", "--lr_task_power is for er_nc and er_keep"),
         ("--model er --optimizer muon", "--optimizer muon is for er_nc and er_keep, not er"),
         ("--model er_nc --recipe 2", "--recipe is for er_keep, not er_nc"),
         ("--model er_keep --recipe 3", "invalid choice"),
-        ("--model er_nc --lr_task_power 50", "over the limit of 10"),
     ],
 )
 def test_what_a_model_would_ignore_is_refused(flags, message):

@@ -212,11 +212,10 @@ def test_recipe_2_is_named_without_the_defaults_that_it_sets(tmp_path, given, na
     ("settings", "expected"),
     [
         ({}, 0.95),
-        ({"lr_task_power": 1}, None),
         ({"freeze_after": 0}, None),
     ],
 )
-def test_the_theorems_are_drawn_only_for_a_constant_learning_rate(tmp_path, settings, expected):
+def test_the_theorems_are_drawn_only_for_features_that_go_on_learning(tmp_path, settings, expected):
     write_run(tmp_path / "run", lr=0.1, optim_wd=0.5, **settings)
     assert decay_factor(Study.load(tmp_path).groups[0].trials[0]) == approx(expected)
 

@@ -57,16 +57,19 @@ class Contender:
 
 
 FROZEN = {"freeze_after": 1, "classifier": "gaussian"}
-MUON = {name: RECIPE_2[name] for name in ("optimizer", "lr")}
 
 CONTENDERS = {
     "recipe-2": Contender("`er_keep --recipe 2`", ours, {"model": "er_keep", "recipe": 2}),
     "recipe-1": Contender("`er_keep`", ours, {"model": "er_keep"}),
     "frozen": Contender("Frozen after one task", ours, FROZEN),
-    "lwf": Contender("LwF", lwf.run),
-    "adagauss": Contender("AdaGauss", adagauss.run),
+    "lwf": Contender("LwF", lwf.run, {"lamda": 10}),
+    "adagauss": Contender(
+        "AdaGauss", adagauss.run, {"batch_size": 64, "S": 32, "lamb": 1, "lr": 0.3}
+    ),
     "replay-20": Contender("`er_nc` at 20%", ours, {"buffer_percent": 20}),
     "replay-100": Contender("`er_nc` at 100%", ours, {"buffer_percent": 100}),
-    "frozen-muon": Contender("Frozen after one task, with Muon", ours, FROZEN | MUON),
-    "replay-20-muon": Contender("`er_nc` at 20%, with Muon", ours, {"buffer_percent": 20} | MUON),
+    "frozen-muon": Contender("Frozen after one task, with Muon", ours, FROZEN | RECIPE_2),
+    "replay-20-muon": Contender(
+        "`er_nc` at 20%, with Muon", ours, {"buffer_percent": 20} | RECIPE_2
+    ),
 }

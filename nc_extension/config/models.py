@@ -17,7 +17,7 @@ OWN_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 """Shared settings whose usual defaults don't suit one of our methods."""
 
-RECIPE_2: dict[str, Any] = {"optimizer": "muon", "lr": 0.03, "lr_task_power": 0.5}
+RECIPE_2: dict[str, Any] = {"optimizer": "muon", "lr": 0.03}
 """The defaults that `er_keep --recipe 2` gives to shared settings."""
 RECIPE_2_OWN = {"recovery_weight": 6.0}
 """And to the method's own."""

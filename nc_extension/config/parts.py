@@ -104,7 +104,6 @@ class TrainingSettings(BufferSettings, ScheduleSettings, KernelSettings):
     precision: str
     compile: bool
     freeze_after: int | None = None
-    lr_task_power: float = 0.0
 
 
 @dataclass(frozen=True)

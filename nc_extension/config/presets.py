@@ -161,11 +161,9 @@ def _defaults(model: str, preset: dict[str, Any], data_path: str | None) -> dict
 
 def _recipe_defaults(preset: dict[str, Any], optimizer: str | None) -> dict[str, Any]:
     """A learning rate suits one optimiser, so the recipe sets both of them or neither."""
-    pair = {"optimizer", "lr"}
-    presets_own = optimizer is None and bool(pair & preset.keys())
-    if presets_own or optimizer not in (None, RECIPE_2["optimizer"]):
-        return {name: value for name, value in RECIPE_2.items() if name not in pair}
-    return RECIPE_2
+    if optimizer is None:
+        return {} if RECIPE_2.keys() & preset.keys() else RECIPE_2
+    return RECIPE_2 if optimizer == RECIPE_2["optimizer"] else {}
 
 
 def _is_its_own(model: str, classifier: str | None) -> bool:

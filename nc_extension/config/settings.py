@@ -101,7 +101,7 @@ class Settings:
     batch_size: int = option(
         64, "for our methods the whole batch, replay included", METHOD, least=1, most=10**6
     )
-    lr: float = option(0.1, "learning rate", METHOD, least=0, most=1e30)
+    lr: float = option(0.1, "constant learning rate", METHOD, least=0, most=1e30)
     optimizer: Literal["sgd", "adam", "adamw", "muon"] = option(
         "sgd", "optimiser, fresh in each task", METHOD
     )
@@ -188,9 +188,6 @@ class Settings:
     freeze_after: int | None = option(
         None, "our methods train the features on this many tasks, then only the head", least=0
     )
-    lr_task_power: float = option(
-        0.0, "in task t, our methods' features learn at --lr over t to this power", least=0, most=10
-    )
 
     def __post_init__(self) -> None:
         if self.readouts:  # in any order, they are one run
@@ -199,13 +196,13 @@ class Settings:
         object.__setattr__(self, "method_settings", changed or None)
         check_values(self)
         self._check_combinations()
-        self._check_training()
+        self._check_freezing()
 
-    def _check_training(self) -> None:
-        for name in ("freeze_after", "lr_task_power"):
-            if getattr(self, name) != getattr(Settings, name):
-                check_trained_by_us(self.model, f"--{name}")
-        if (self.freeze_after or 0) > self.n_tasks:
+    def _check_freezing(self) -> None:
+        if self.freeze_after is None:
+            return
+        check_trained_by_us(self.model, "--freeze_after")
+        if self.freeze_after > self.n_tasks:
             raise InputError(
                 f"--freeze_after {self.freeze_after} is more than the run's {self.n_tasks} tasks; "
                 "lower it"

@@ -14,7 +14,7 @@ from nc_extension.inputs.labels import as_array
 NOT_GUESSED = frozenset(
     {"augment", "holdout", "weights", "head_init", "batch_size", "lr", "optimizer", "optim_wd"}
     | {"seed", "precision", "compile", "fast_kernels", "checkpoint_every", "method_settings"}
-    | {"interpolation", "normalize", "lr_task_power"}
+    | {"interpolation", "normalize"}
 )
 """Settings of someone else's training. A run records them only if they were given."""
 

@@ -47,7 +47,7 @@ class ErNc(Method):
             matched = settings.head_init == "norm_matched"
             rows = self.stream.outputs_of(task)
             start_head(self.net.classifier, rows, settings.seed, norm_matched=matched)
-        self.optimizer = build_optimizer(self.parameters(), self.net, settings, task)
+        self.optimizer = build_optimizer(self.parameters(), self.net, settings)
         self.net.train()
 
         rng = seeds.stream(settings.seed, "batches", task)

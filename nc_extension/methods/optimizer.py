@@ -1,4 +1,4 @@
-"""The optimiser of one task, and its learning rates."""
+"""The optimiser of one task."""
 
 from typing import Any
 
@@ -19,20 +19,15 @@ OPTIMIZERS: dict[str, Any] = {
 
 
 def build_optimizer(
-    parameters: list[nn.Parameter], net: Network, settings: TrainingSettings, task: int
+    parameters: list[nn.Parameter], net: Network, settings: TrainingSettings
 ) -> torch.optim.Optimizer:
-    """The features' weights form a group of their own only where they are treated differently."""
+    """Muon is for the features' weights alone, so with it the others form a second group."""
     groups: list[dict[str, Any]] = [{"params": parameters}]
-    if settings.lr_task_power or settings.optimizer == "muon":
+    if settings.optimizer == "muon":
         of_features = {*net.body.parameters(), *net.bottleneck.parameters()}
-        slowed = settings.lr / (task + 1) ** settings.lr_task_power
-        groups = [
-            {"params": [weight for weight in parameters if weight in of_features], "lr": slowed},
-            {
-                "params": [weight for weight in parameters if weight not in of_features],
-                "hidden": False,
-            },
-        ]
+        hidden = [weight for weight in parameters if weight in of_features]
+        others = [weight for weight in parameters if weight not in of_features]
+        groups = [{"params": hidden}, {"params": others, "hidden": False}]
     fused = fast_kernels(settings, net.classifier.weight.device) or None
     kind = OPTIMIZERS[settings.optimizer]
     return kind(groups, lr=settings.lr, weight_decay=settings.optim_wd, fused=fused)

@@ -24,7 +24,7 @@ from nc_extension.methods.buffer import Buffer
 
 SAME = ("backbone", "lr", "batch_size", "optimizer", "optim_wd", "buffer_size", "permute_classes")
 """Of Mammoth's arguments, those that a run folder would otherwise record wrongly."""
-LATER = ("method_settings", "freeze_after", "lr_task_power")
+LATER = ("method_settings", "freeze_after")
 """A checkpoint that does not record one of these was trained with its default."""
 OURS = (
     *("scenario", "augment", "head_init", "precision", "ablate", "n_tasks"),

@@ -103,12 +103,12 @@ def _predicted_snr(trial: Trial) -> float:
 
 
 def decay_factor(trial: Trial) -> float | None:
-    """Return the theorems' v, if the run's features learn at one known rate throughout."""
+    """Return the theorems' v, if the run's features learn at a known rate in every task."""
     settings = trial.first.settings
     lr, decay = settings["lr"], settings["optim_wd"]
     if lr is None or decay is None or not trial.counts_steps:
         return None
-    if settings.get("lr_task_power") or settings.get("freeze_after") is not None:
+    if settings.get("freeze_after") is not None:
         return None
     return theory.decay_factor(lr, decay)
 

@@ -50,7 +50,6 @@ _PHRASES = {
     "n_epochs": "{} epochs",
     "n_iters": "{} steps",
     "lr": "learning rate {}",
-    "lr_task_power": "task power {}",
     "optim_wd": "weight decay {}",
     "buffer_percent": "buffer {}%",
     "buffer_size": "buffer of {}",
