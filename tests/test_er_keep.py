@@ -87,6 +87,28 @@ def test_recipe_2_learns_and_its_files_predict_as_the_run_did(tmp_path, scenario
     assert alignment.value.isna().all()  # a quadratic head has no rows to align
 
 
+@pytest.mark.parametrize(
+    ("options", "competing"),
+    [
+        ({"recipe": 2, "buffer_percent": 0}, [2, 3]),
+        ({"recipe": 2, "buffer_percent": 5}, [0, 1, 2, 3]),
+        ({"recipe": 2, "buffer_percent": 0, "ablate": "masking"}, [0, 1, 2, 3]),
+        ({"recipe": 1, "buffer_percent": 0}, [0, 1, 2, 3]),
+    ],
+)
+def test_in_recipe_2_only_classes_with_samples_compete(options, competing):
+    setup = Setup.load(quick(**KEEP | options))
+    method = setup.method(setup.network())
+    method.begin_task(1)
+    method.step(0)
+    assert method.head.bias.grad.nonzero().flatten().tolist() == competing
+
+
+def test_recipe_1_has_no_masking_to_leave_out(tmp_path):
+    with pytest.raises(InputError, match="a part of --recipe 2"):
+        run(tmp_path, ablate="masking", **KEEP)
+
+
 def test_recipe_2_sums_what_its_maps_miss_over_the_tasks(tmp_path):
     setup = Setup.load(quick(run_dir=str(tmp_path), measure=False, recipe=2, **KEEP))
     with setup.trainer(setup.network()) as active:

@@ -56,7 +56,7 @@ def replay_slots(
 class ErKeep(ErNc):
     NAME = "er_keep"
     Options = KeepOptions
-    PARTS = ("less_replay", "recovery", "shapes")
+    PARTS = ("less_replay", "recovery", "shapes", "masking")
     CLASSIFIER = "corrected"
 
     @classmethod
@@ -66,6 +66,8 @@ class ErKeep(ErNc):
                 "--ablate shapes and --shape_rank change the corrected head, which --classifier "
                 f"{settings.classifier} replaces; leave them out"
             )
+        if settings.ablate == "masking" and options.recipe == 1:
+            raise InputError("--ablate masking leaves out a part of --recipe 2; give that too")
         mixes_rows = settings.scenario == "dil" and settings.classifier is None
         cells_per_label = settings.n_tasks if mixes_rows else 1
         quadratic = options.recipe == 2 and settings.classifier is None
@@ -111,6 +113,16 @@ class ErKeep(ErNc):
             logits = self.head(features)
         recovery = self.recovery(features, previous)
         return self.cross_entropy(logits, labels) + recovery
+
+    def _logit_mask(self, task: int) -> Tensor:
+        """In recipe 2, a class that has no sample to train on does not compete."""
+        mask = super()._logit_mask(task)
+        if self.options.recipe == 1 or self.settings.ablate == "masking":
+            return mask
+        is_present = torch.isin(
+            torch.arange(len(mask)), self.stream.train.labels[self.observed(task)]
+        )
+        return mask.where(is_present, -torch.inf)
 
     def end_task(self, task: int) -> CorrectedHead | None:
         """Correct the class statistics for drift, and predict by a head that is fitted to them."""
