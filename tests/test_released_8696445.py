@@ -2,6 +2,8 @@
 
 import re
 import shutil
+import subprocess
+import sys
 from importlib import import_module
 from inspect import signature
 from pathlib import Path
@@ -54,11 +56,28 @@ def test_the_finished_run_is_found_predicts_and_is_reported(runs, cli):
     assert "1 1000" in (runs / "report" / "summary.csv").read_text()  # one group of two seeds
 
 
-def test_the_same_command_gives_the_finished_run_afresh(cli):
+def test_the_same_command_begins_as_the_stored_run_did(cli):
+    """Later on, another processor's rounding has grown, as it does in the fit of the head."""
     assert cli(*COMMANDS[FINISHED]).status == 0
-    assert_holds(values(FINISHED / "metrics.csv"), values(RELEASED / FINISHED / "metrics.csv"))
+    stored = values(RELEASED / FINISHED / "metrics.csv")
+    early = {key: value for key, value in stored.items() if key[0] in (10, 30)}
+    early[60, "head_accuracy", None] = stored[60, "head_accuracy", None]
+    assert_holds(values(FINISHED / "metrics.csv"), early)
+
+
+def test_the_same_command_gives_what_the_releases_code_gives_on_this_machine(cli, tmp_path):
+    release = tmp_path / "release"
+    archive = ["git", "-C", ROOT, "archive", "8696445", "nc_extension", "-o", f"{release}.tar"]
+    if not shutil.which("git") or subprocess.run(archive, capture_output=True).returncode:
+        pytest.skip("needs the repository's history, back to commit 8696445")
+    shutil.unpack_archive(f"{release}.tar", release)
+    command = [*COMMANDS[FINISHED], "--threads", "1"]
+    subprocess.run([sys.executable, "-m", "nc_extension", *command], cwd=release, check=True)
+
+    assert cli(*command).status == 0
+    assert_holds(values(FINISHED / "metrics.csv"), values(release / FINISHED / "metrics.csv"))
     head = FINISHED / "corrected_head.safetensors"
-    assert_same_head(head, RELEASED / head)
+    assert_same_head(head, release / head)
 
 
 @pytest.mark.parametrize("folder", [CUT_OFF, CUT_OFF_READOUT], ids=["er_keep", "corrected_head"])
