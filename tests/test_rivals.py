@@ -10,7 +10,7 @@ from helpers import ROOT, summary
 from pytest import approx
 
 from benchmarks.rivals import __main__ as command
-from benchmarks.rivals.tables import tables
+from benchmarks.rivals.tables import RESULTS, tables
 from nc_extension import InputError
 
 TOOLBOXES = Path(os.environ.get("NC_TOOLBOXES", ROOT / "toolboxes")).absolute()
@@ -84,3 +84,8 @@ def test_the_tables_pair_by_seed_and_keep_the_search_out():
     expected = "| 3 | 18.0 ± 22.4 | 2.0 ± 2.5 | 50.0 | −1.0 | 2.0 | 3.0 | 1.50 | 1,234 |"
     assert comparison.endswith(expected)
     assert search.endswith("`model=er_keep` | 77.0 | Yes |")
+
+
+def test_the_page_shows_the_stored_results():
+    page = (ROOT / "docs" / "rivals.md").read_text()
+    assert [table for table in tables(pd.read_csv(RESULTS)) if table not in page] == []
