@@ -56,7 +56,7 @@ def test_a_run_that_its_row_would_misdescribe_is_refused(monkeypatch, words, mes
 
 
 @pytest.mark.parametrize(
-    ("checkout", "words"), [("PyCIL", "lwf"), ("AdaGauss", "adagauss batch_size=64 S=8")]
+    ("checkout", "words"), [("PyCIL", "lwf"), ("AdaGauss", "adagauss S=8 lamb=10 lr=0.1")]
 )
 def test_a_rival_runs_from_its_own_checkout(checkout, words):
     if not (TOOLBOXES / checkout).is_dir() or not (DATA / "cifar100").is_dir():
