@@ -9,6 +9,7 @@ from torch import Tensor
 
 from benchmarks.rivals import adagauss, lwf
 from nc_extension.config import resolve
+from nc_extension.config.models import RECIPE_2
 from nc_extension.hosts.setup import Setup
 
 SHARED = (
@@ -67,4 +68,8 @@ CONTENDERS = {
     ),
     "replay-20": Contender("`er_nc` at 20%", ours, {"buffer_percent": 20}),
     "replay-100": Contender("`er_nc` at 100%", ours, {"buffer_percent": 100}),
+    "frozen-muon": Contender("Frozen after one task, with Muon", ours, FROZEN | RECIPE_2),
+    "replay-20-muon": Contender(
+        "`er_nc` at 20%, with Muon", ours, {"buffer_percent": 20} | RECIPE_2
+    ),
 }
