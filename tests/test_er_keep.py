@@ -104,9 +104,12 @@ def test_in_recipe_2_only_classes_with_samples_compete(options, competing):
     assert method.head.bias.grad.nonzero().flatten().tolist() == competing
 
 
-def test_recipe_1_has_no_masking_to_leave_out(tmp_path):
-    with pytest.raises(InputError, match="a part of --recipe 2"):
-        run(tmp_path, ablate="masking", **KEEP)
+def test_recipe_1_has_no_masking_to_leave_out_and_a_sweep_says_so_before_it_starts(cli, tmp_path):
+    words = "--preset digits --model er_keep --grid recipe=2,1 ablate=masking"
+    result = cli("sweep", "--out", tmp_path / "sweep", *words.split())
+    assert result.status != 0
+    assert "a part of --recipe 2" in result.err
+    assert not (tmp_path / "sweep").exists()
 
 
 def test_recipe_2_sums_what_its_maps_miss_over_the_tasks(tmp_path):

@@ -219,6 +219,9 @@ class Settings:
             )
         if self.ablate != "nothing":
             check_ablation(self.model, self.ablate)
+        has_recipe_2 = (self.method_settings or {}).get("recipe") == 2
+        if (self.model, self.ablate) == ("er_keep", "masking") and not has_recipe_2:
+            raise InputError("--ablate masking leaves out a part of --recipe 2; give that too")
         if self.classifier is not None:
             check_classifier(self.model, self.classifier)
         if self.precision == "auto" and trains(self.model):

@@ -66,8 +66,6 @@ class ErKeep(ErNc):
                 "--ablate shapes and --shape_rank change the corrected head, which --classifier "
                 f"{settings.classifier} replaces; leave them out"
             )
-        if settings.ablate == "masking" and options.recipe == 1:
-            raise InputError("--ablate masking leaves out a part of --recipe 2; give that too")
         mixes_rows = settings.scenario == "dil" and settings.classifier is None
         cells_per_label = settings.n_tasks if mixes_rows else 1
         quadratic = options.recipe == 2 and settings.classifier is None
