@@ -76,7 +76,8 @@ def _parser(argv: list[str]) -> Parser:
         "features", type=_path, nargs="+", metavar="FEATURES", help=".npz, .pt or .safetensors"
     )
     analyze.add_argument("--scenario", choices=("cil", "til", "dil"), help="default: the file's")
-    analyze.add_argument("--probe", choices=("paper", "converged"), help="default: the file's")
+    probes = ("paper", "converged", "authors")
+    analyze.add_argument("--probe", choices=probes, help="default: the file's")
     analyze.add_argument("--probe_classes", choices=("seen", "all"), help="default: the file's")
     analyze.add_argument("--readouts", metavar="NAME,NAME", help="such as knn,probe_all")
     analyze.add_argument("--run_dir", type=_path, metavar="DIR", help="the run folder to write")

@@ -365,7 +365,7 @@ def head_accuracy(case, task, x):
 
 
 @cache
-def fit_probe(case, tasks):
+def fit_probe(case, tasks, probe=None):
     """Its rule, and whether it converged."""
     every = case.probe_classes == "all" and case.scenario != "til"
     rows = np.isin(case.t, case.tasks if every else tasks)
@@ -373,7 +373,9 @@ def fit_probe(case, tasks):
     if len(set(y)) < 2:
         return None, NAN
     centre, scale, model = 0, 1, LogisticRegression(C=100)
-    if case.probe == "converged":
+    if (probe or case.probe) == "authors":
+        model.set_params(C=10, max_iter=5000)
+    elif case.probe == "converged":
         centre, scale = x.mean(0), np.sqrt(np.mean(norm(x - x.mean(0), axis=1) ** 2))
         model.set_params(solver="newton-cg", tol=1e-10, max_iter=1000)
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
@@ -445,6 +447,11 @@ def knn_accuracy(case, task, x):
 
 def probe_all_accuracy(case, task, x):
     predict, _ = fit_probe(case, (task,) if case.scenario == "til" else case.tasks)
+    return predict(x) if predict else None
+
+
+def probe_authors_accuracy(case, task, x):
+    predict, _ = fit_probe(case, case.rivals(task), "authors")
     return predict(x) if predict else None
 
 

@@ -44,6 +44,16 @@ def test_readouts_equal_scikit_learns(seed):
     assert found["nc4_agreement", None] == approx((head == nearest.predict(x_test)).mean())
 
 
+def test_the_authors_probe_has_their_penalty_and_goes_on_past_100_iterations():
+    _, x, y, x_test, _ = overlapping(1, n_tasks=8)
+    x, x_test = x * [1, 1, 2, 4], x_test * [1, 1, 2, 4]
+    reference = LogisticRegression(C=10, max_iter=5000).fit(x, y)
+    assert reference.n_iter_[0] > 100
+    probe = probes.authors_probe(torch.tensor(x), torch.tensor(y))
+    assert probe.converged
+    assert probe.scores(torch.tensor(x_test)).numpy() == approx(reference.decision_function(x_test))
+
+
 def test_til_has_a_probe_for_each_task_and_all_classes_lets_the_future_compete():
     arrays, x, y, x_test, y_test = overlapping(1, n_tasks=8)
     first = arrays["train_tasks"] == 0

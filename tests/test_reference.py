@@ -78,6 +78,7 @@ CASES = {
     "future tasks": {"classes": (3, 3, 3, 3, 3), "current_task": 2},
     "a probe on all classes": {"current_task": 1, "probe_classes": "all"},
     "the converged probe": {"probe": "converged"},
+    "the authors' probe": {"probe": "authors"},
 }
 
 
@@ -110,10 +111,11 @@ def test_a_run_logs_the_reference_values_of_its_own_features(scenario, tmp_path)
     settings = {"preset": "digits", "n_tasks": 3, "n_classes": 6, "buffer_size": 18}
     settings |= {"n_iters": 15, "bottleneck_dim": 8, "nc_every": 0, "device": "cpu", "threads": 1}
     settings |= {"corrected_head": True, "save_features": "all", "scenario": scenario}
-    settings |= {"readouts": "probe_all,knn"}
+    settings |= {"readouts": "probe_all,probe_authors,knn"}
     folder = builtin.train(resolve(**settings, run_dir="run")).path
     files = [*(f"features-task{task}.npz" for task in range(2)), "features.npz"]
-    matrices = {"head": [], "probe": [], "corrected": [], "knn": [], "probe_all": []}
+    matrices = {name: [] for name in ("head", "probe", "corrected", "knn")}
+    matrices |= {"probe_all": [], "probe_authors": []}
     pooled = {readout: [] for readout in matrices}
     cases = [reference.Case(dict(np.load(folder / file))) for file in files]
     for task, file in enumerate(files):
@@ -128,7 +130,8 @@ def test_a_run_logs_the_reference_values_of_its_own_features(scenario, tmp_path)
             corrected = [100 * right[arrays["test_tasks"] == j].mean() for j in range(3)]
         expected |= {("corrected_accuracy", j): value for j, value in enumerate(corrected)}
         expected["corrected_accuracy", None] = np.mean(corrected)
-        for rule in (reference.knn_accuracy, reference.probe_all_accuracy):
+        probes = (reference.probe_all_accuracy, reference.probe_authors_accuracy)
+        for rule in (reference.knn_accuracy, *probes):
             each = {
                 (rule.__name__, j): reference.accuracy(cases[task], j, rule)
                 for j in range(task + 1)
@@ -151,6 +154,7 @@ def test_a_run_logs_the_reference_values_of_its_own_features(scenario, tmp_path)
         if task == 2:
             expected |= reference.forgetting_parts(cases)
         del found["train_loss", None], found["probe_all_converged", None]
+        expected["probe_authors_converged", None] = 1
         assert_same(found, expected)
     summary = json.loads((folder / "summary.json").read_text())
     for readout, matrix in matrices.items():

@@ -97,7 +97,7 @@ def test_the_tables_name_what_is_logged_and_what_the_reference_page_describes(
     lines = (ROOT / "docs" / "metrics.md").read_text().splitlines()
     first_cells = " ".join(line.split("|")[1] for line in lines if line.startswith("| `"))
     monkeypatch.setitem(CLASSIFIERS, "ranpac", lambda: RandomProjectionClassifier(n_random=40))
-    readouts = "corrected,knn,probe_all,ncm,ridge,ranpac,gaussian"
+    readouts = "corrected,knn,probe_all,probe_authors,ncm,ridge,ranpac,gaussian"
     options = {"scenario": "til", "n_tasks": 2, "readouts": readouts}
     logged = set(metrics(run(tmp_path / "run", **options)).metric)
     for name in re.findall(r"`<readout>(\w+)`", first_cells):

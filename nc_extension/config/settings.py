@@ -122,7 +122,7 @@ class Settings:
     track_population: bool = option(
         False, "also measure projection_norm during training", MEASURING
     )
-    probe: Literal["paper", "converged"] = option(
+    probe: Literal["paper", "converged", "authors"] = option(
         "paper", "the linear probe", MEASURING, scores=True
     )
     probe_classes: Literal["seen", "all"] = option(

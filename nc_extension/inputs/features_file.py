@@ -14,7 +14,7 @@ from nc_extension.inputs.numbering import Arrays
 
 CHOICES = {
     "scenario": ("cil", "til", "dil"),
-    "probe": ("paper", "converged"),
+    "probe": ("paper", "converged", "authors"),
     "probe_classes": ("seen", "all"),
 }
 MAY_BE_UNKNOWN = ("observed", "head_weight", "test_predictions")

@@ -1,7 +1,7 @@
-"""The two linear probes. Both are logistic regression at C = 100."""
+"""The three linear probes, which are all logistic regression."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from sklearn.exceptions import ConvergenceWarning
@@ -18,6 +18,7 @@ from nc_extension.measure.values import Undefined
 from nc_extension.readouts.base import Context
 
 C = 100.0
+AUTHORS_C, AUTHORS_ITERATIONS = 10.0, 5000
 SMALL_PROBLEM = 2**20
 """Up to this many feature values the converged probe works in float64, and beyond in float32."""
 _THREAD_POOLS = ThreadpoolController()
@@ -33,18 +34,34 @@ def fit(context: Context, train: Samples) -> Probe | Undefined:
         return Undefined("a probe needs two classes")
     if context.probe == "paper":
         return paper_probe(train.features, train.labels)
+    if context.probe == "authors":
+        return authors_probe(train.features, train.labels)
     return converged_probe(train.features, train.labels)
 
 
+def fit_authors(context: Context, train: Samples) -> Probe | Undefined:
+    """Fit the authors' probe, whichever probe the run has as its own."""
+    return fit(replace(context, probe="authors"), train)
+
+
 def paper_probe(features: Tensor, labels: Tensor) -> Probe:
-    """scikit-learn's `LogisticRegression(C=100)`, with all else default."""
-    # It seldom converges, so it amplifies rounding. One thread keeps it repeatable.
+    """Fit the probe of the paper's text: scikit-learn's defaults, but for C = 100."""
+    return _fitted(LogisticRegression(C=C), features, labels)
+
+
+def authors_probe(features: Tensor, labels: Tensor) -> Probe:
+    """Fit the probe of the authors' code: C = 10, and up to 5,000 iterations."""
+    return _fitted(LogisticRegression(C=AUTHORS_C, max_iter=AUTHORS_ITERATIONS), features, labels)
+
+
+def _fitted(model: LogisticRegression, features: Tensor, labels: Tensor) -> Probe:
+    # A fit that stops short of the minimum amplifies rounding. One thread keeps it repeatable.
     with (
         warnings.catch_warnings(record=True) as caught,
         _THREAD_POOLS.limit(limits=1, user_api="blas"),
     ):
         warnings.simplefilter("always")
-        model = LogisticRegression(C=C).fit(features.cpu().numpy(), labels.numpy())
+        model.fit(features.cpu().numpy(), labels.numpy())
     weight, bias = torch.tensor(model.coef_).double(), torch.tensor(model.intercept_).double()
     if len(weight) == 1:  # two classes: one row holds the difference
         weight, bias = torch.cat([-weight, weight]) / 2, torch.cat([-bias, bias]) / 2
@@ -53,7 +70,7 @@ def paper_probe(features: Tensor, labels: Tensor) -> Probe:
 
 
 def converged_probe(features: Tensor, labels: Tensor) -> Probe:
-    """The same objective at its minimum, on features centred and scaled to mean squared norm 1.
+    """Minimise the paper's objective, on features centred and scaled to mean squared norm 1.
 
     >>> probe = converged_probe(torch.tensor([[-1.0], [1.0]]), torch.tensor([0, 1]))
     >>> round(float(probe.weight[1] - probe.weight[0]), 5)

@@ -36,6 +36,8 @@ READOUTS = (
             optional=True),
     Readout("probe_all", "probe on all classes", probes.fit, ("everything",),
             "probe_all_forgetting", optional=True, iterative=True),
+    Readout("probe_authors", "authors' probe", probes.fit_authors, ("probed",),
+            "probe_authors_forgetting", optional=True, iterative=True),
     *(
         Readout(name, label, partial(classifiers.fit, name), ("inputs",), f"{name}_forgetting",
                 optional=True)
