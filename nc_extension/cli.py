@@ -104,6 +104,12 @@ def _parser(argv: list[str]) -> Parser:
     )
     sweep.add_argument("--slurm", action="store_true", help="submit the runs as a SLURM array")
     many("--slurm_options", metavar="KEY=VALUE", help="such as partition=gpu time=4:00:00")
+    sweep.add_argument(
+        "--summaries",
+        type=_path,
+        metavar="DIR",
+        help="keep a small file for each finished run here, and skip the runs that have one",
+    )
     sweep.add_argument("--dry_run", action="store_true", help="list the runs, and start none")
 
     report = commands.add_parser("report", help="figures and a page, from a folder of runs")
@@ -115,11 +121,14 @@ def _parser(argv: list[str]) -> Parser:
         metavar="KEY=VALUE",
         help="compare with these runs, seed by seed: a model, or values of settings or tags",
     )
+    report.add_argument(
+        "--summaries", type=_path, metavar="DIR", help="add the runs that a sweep summarised here"
+    )
     report.set_defaults(run=_report)
 
     demo = commands.add_parser("demo", help="the buffer-size sweep on digits, and its report")
     demo.add_argument("--out", type=_path, default=Path("runs/demo"), metavar="DIR")
-    demo.set_defaults(run=_demo, baseline=[])
+    demo.set_defaults(run=_demo, baseline=[], summaries=None)
     return parser
 
 
@@ -179,7 +188,7 @@ def _sweep(options: argparse.Namespace, flags: list[str]) -> None:
     if options.jobs is not None and options.jobs < 1:
         raise InputError(f"--jobs {options.jobs} runs nothing; give 1 or more")
     mammoth = find_mammoth(options.mammoth) if options.host == "mammoth" else None
-    jobs, notes = plan(flags, parse_grid(options.grid), options.out, mammoth)
+    jobs, notes = plan(flags, parse_grid(options.grid), options.out, mammoth, options.summaries)
     for note in notes:
         print(f"Left out: {note}.", file=sys.stderr)
     if not jobs:
@@ -208,7 +217,7 @@ def _sweep(options: argparse.Namespace, flags: list[str]) -> None:
 def _report(options: argparse.Namespace) -> None:
     from nc_extension.report.build import build_report
 
-    print(build_report(options.out, options.baseline))
+    print(build_report(options.out, options.baseline, options.summaries))
 
 
 def _demo(options: argparse.Namespace) -> None:

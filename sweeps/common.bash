@@ -3,6 +3,8 @@
 #
 # Runs go to $OUT, by default runs/PRESET, so that the sweeps of one preset share their common
 # runs and one report. A further flag or --grid axis replaces the script's axis of that name.
+#
+# SUMMARIES=DIR keeps a small file for each finished run there, and skips the runs that have one.
 
 # shellcheck disable=SC2034  # the scripts that source this file use these
 {
@@ -23,12 +25,15 @@ out=${OUT:-runs/$preset}
 command=nc-extension
 command -v "$command" >/dev/null || command=$(dirname "${BASH_SOURCE[0]}")/../.venv/bin/$command
 
+summaries=${SUMMARIES:+--summaries=$SUMMARIES}
+
 runs() {
-  "$command" sweep --out "$out" --preset "$preset" "$@" ${further[@]+"${further[@]}"}
+  "$command" sweep --out "$out" ${summaries:+"$summaries"} --preset "$preset" \
+    "$@" ${further[@]+"${further[@]}"}
 }
 
 report() {
-  [[ " ${further[*]-} " == *" --dry_run "* ]] || "$command" report "$out"
+  [[ " ${further[*]-} " == *" --dry_run "* ]] || "$command" report "$out" ${summaries:+"$summaries"}
 }
 
 sweep() {

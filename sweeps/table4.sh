@@ -19,7 +19,7 @@ fi
 # A stop loses the steps since the last checkpoint, so they come more often than by default.
 status=0
 timeout --foreground --kill-after 10 $((60 * MINUTES - 15)) \
-  "$command" sweep --out "$out" --preset "$preset" --checkpoint_every 15 \
+  "$command" sweep --out "$out" ${summaries:+"$summaries"} --preset "$preset" --checkpoint_every 15 \
   --grid "$SEEDS" "$SCENARIOS" "$@" || status=$?
 # The report needs time too, so a piece that has used half of its own leaves it to the next.
 if ((status == 124 || status == 137 || (status == 0 && SECONDS > 30 * MINUTES))); then

@@ -85,6 +85,25 @@ PRESETS: dict[str, dict[str, Any]] = {
         "n_iters": 2000,
     },
     "custom": _SMALL | {"dataset": "custom", "backbone": "small-cnn", "n_iters": 1000},
+    "cifar100-bottleneck-cpu": {
+        "dataset": "cifar100",
+        "n_tasks": 4,
+        "backbone": "small-resnet",
+        "bottleneck_dim": 10,
+        "augment": False,
+        "n_epochs": 56,
+    },
+    "cifar100-finetune": {
+        "dataset": "cifar100",
+        "n_classes": 20,
+        "n_tasks": 4,
+        "backbone": "timm:resnet18.a1_in1k",
+        "image_size": 64,
+        "augment": False,
+        "n_iters": 300,
+        "batch_size": 32,
+        "lr": 0.03,
+    },
 }
 """What each preset changes from the defaults of `Settings`."""
 

@@ -24,7 +24,7 @@ from nc_extension.errors import InputError
 
 Scenario = Literal["cil", "til", "dil"]
 Part = TypeVar("Part", bound=SettingsPart)
-OUR_BACKBONES = ("resnet18", "small-cnn", "mlp", "none")
+OUR_BACKBONES = ("resnet18", "small-cnn", "mlp", "none", "small-resnet")
 
 DATA, METHOD, MEASURING, HARDWARE = Role.DATA, Role.METHOD, Role.MEASURING, Role.HARDWARE
 
@@ -84,7 +84,9 @@ class Settings:
     ablate: str = option("nothing", "a part of the method to leave out", METHOD)
 
     # Network
-    backbone: str = option("resnet18", "resnet18, small-cnn, mlp, none or timm:NAME", METHOD)
+    backbone: str = option(
+        "resnet18", "resnet18, small-resnet, small-cnn, mlp, none or timm:NAME", METHOD
+    )
     weights: str = option("scratch", "pretrained (the default for timm), scratch or a file", METHOD)
     bottleneck_dim: int | None = option(
         None, "width of a linear layer before the head", METHOD, least=1, most=65_536

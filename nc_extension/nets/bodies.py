@@ -34,12 +34,28 @@ def resnet18(input_shape: tuple[int, int, int]) -> nn.Module:
     )
 
 
+def small_resnet(input_shape: tuple[int, int, int]) -> nn.Module:
+    """Build a ResNet-10 at half of ResNet-18's width, whose stem halves the resolution."""
+    widths = (32, 32, 64, 128, 256)
+    return nn.Sequential(
+        nn.Sequential(*_conv_bn(input_shape[0], 32, 3, 2), nn.ReLU(inplace=True)),
+        *(_Residual(widths[i], widths[i + 1]) for i in range(4)),
+        _AveragePool(),
+    )
+
+
 def none(input_shape: tuple[int, int, int]) -> nn.Module:
     """The inputs are the features, as they are in a features file."""
     return nn.Flatten()
 
 
-BODIES = {"mlp": mlp, "small-cnn": small_cnn, "resnet18": resnet18, "none": none}
+BODIES = {
+    "mlp": mlp,
+    "small-cnn": small_cnn,
+    "small-resnet": small_resnet,
+    "resnet18": resnet18,
+    "none": none,
+}
 
 
 def batch_norms(body: nn.Module) -> list[nn.Module]:

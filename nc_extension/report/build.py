@@ -24,10 +24,13 @@ from nc_extension.report.tables.published import published_table
 INTERVALS = "Means over seeds, ± half the width of Student's 95% interval."
 
 
-def build_report(folder: Path, baseline: Sequence[str] = ()) -> str:
-    """Returns the text to show in the terminal. `baseline` is as `--baseline` takes it."""
+def build_report(folder: Path, baseline: Sequence[str] = (), summaries: Path | None = None) -> str:
+    """Write the report, and return the text to show in the terminal.
+
+    `baseline` and `summaries` are as the flags of those names take them.
+    """
     folder = folder.expanduser()
-    study = Study.load(folder)
+    study = Study.load(folder, summaries and summaries.expanduser())
     pairs, unpaired = against_baseline(study, baseline) if baseline else ([], [])
     left_out = [*study.left_out, *caveats.left_out_in_part(study), *unpaired]
     content = rendering.Content(
@@ -45,6 +48,7 @@ def build_report(folder: Path, baseline: Sequence[str] = ()) -> str:
         findings=judge(study),
         notes=[
             *caveats.in_words(left_out),
+            *caveats.summarised(study),
             *caveats.unconverged(study),
             *caveats.outdated_corrections(study),
         ],
@@ -52,7 +56,7 @@ def build_report(folder: Path, baseline: Sequence[str] = ()) -> str:
     )
     out = folder / "report"
     try:
-        out.mkdir(exist_ok=True)
+        out.mkdir(parents=True, exist_ok=True)
         _remove_old(out)
     except OSError as error:
         raise InputError(f"can't write {out} ({error}); link the runs from a folder") from error

@@ -35,10 +35,15 @@ def read_config(folder: Path) -> dict[str, Any]:
     path = folder / "config.json"
     if not path.exists():
         raise Damaged(path, "is missing", "give the path of a run folder")
+    return read_versioned(path, FORMAT, settings=dict, identity=dict)
+
+
+def read_versioned(path: Path, newest: int, **kinds: type) -> dict[str, Any]:
+    """Read a JSON file of a format up to `newest`, which has a value of each kind at its key."""
     version = _read(path, format=int)["format"]
-    if version > FORMAT:
+    if version > newest:
         raise Damaged(path, f"is of format {version}, from a later release", "upgrade nc-extension")
-    return _read(path, settings=dict, identity=dict)
+    return _read(path, **kinds)
 
 
 def read_summary(folder: Path) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Literal
 
 from nc_extension.config import Settings, resolve
 from nc_extension.config.flags import FLAGS, flag_name, normalise, parse_known
+from nc_extension.config.identity import identity
 from nc_extension.config.models import method_fields
 from nc_extension.errors import InputError
 from nc_extension.files import remembering
@@ -19,6 +20,7 @@ from nc_extension.hosts.mammoth.parsers import rehearses_in
 from nc_extension.hosts.place import beside, data_digest, locate
 from nc_extension.store.integrity import is_complete
 from nc_extension.store.stored import Damaged
+from nc_extension.store.summaries import read_run_summary, summary_path, write_run_summary
 
 ALTERNATIVES = {"buffer_size": "buffer_percent", "n_epochs": "n_iters"}
 ALTERNATIVES |= {b: a for a, b in ALTERNATIVES.items()}
@@ -33,6 +35,8 @@ class Job:
     """Its point of the grid."""
     mammoth_command: list[str] | None
     """None on the built-in host."""
+    summary: Path | None = None
+    """The file that holds its summary, or will, if the sweep keeps summaries."""
 
     @property
     def folder(self) -> Path:
@@ -45,7 +49,7 @@ class Job:
     @property
     def state(self) -> Literal["to run", "complete", "damaged"]:
         try:
-            return "complete" if is_complete(self.folder) else "to run"
+            return "complete" if self._is_finished() else "to run"
         except Damaged:
             return "damaged"
 
@@ -53,10 +57,25 @@ class Job:
     def damage(self) -> str | None:
         """What is wrong with the files of an earlier attempt."""
         try:
-            is_complete(self.folder)
+            self._is_finished()
         except Damaged as error:
             return str(error)
         return None
+
+    def summarise(self) -> None:
+        """Write the summary of this complete run, if the sweep keeps summaries and lacks it."""
+        if self.summary and not self.summary.exists():
+            write_run_summary(self.folder, self.summary)
+
+    def _is_finished(self) -> bool:
+        if self.summary is None or not self.summary.exists():
+            return is_complete(self.folder)
+        config = read_run_summary(self.summary).config
+        digests = {config.get("data_digest"), data_digest(self.settings)} - {None}
+        if config["identity"] != identity(self.settings) or len(digests) > 1:
+            problem = "is of a run with other settings, images or labels"
+            raise Damaged(self.summary, problem, "give another --summaries")
+        return True
 
 
 def parse_grid(words: list[str]) -> dict[str, list[str]]:
@@ -76,7 +95,11 @@ def parse_grid(words: list[str]) -> dict[str, list[str]]:
 
 @remembering()
 def plan(
-    argv: list[str], grid: dict[str, list[str]], out: Path, mammoth: Path | None
+    argv: list[str],
+    grid: dict[str, list[str]],
+    out: Path,
+    mammoth: Path | None,
+    summaries: Path | None = None,
 ) -> tuple[list[Job], list[str]]:
     """The distinct runs, and a note for each kind that is impossible.
 
@@ -86,6 +109,8 @@ def plan(
     fixed = command.group_flags(argv)
     if "run_dir" in fixed.keys() | grid.keys():
         raise InputError("a sweep names its own run folders; give --out in place of --run_dir")
+    if summaries and summaries.exists() and not summaries.is_dir():
+        raise InputError(f"--summaries {summaries} is a file; give a folder")
     beaten = {flag_name(name) for name in fixed} | {ALTERNATIVES.get(name) for name in fixed}
     grid = {key: values for key, values in grid.items() if flag_name(key) not in beaten}
     if (count := math.prod(map(len, grid.values()))) > MAX_RUNS:
@@ -112,7 +137,8 @@ def plan(
         folder = folders.claim(settings)
         launch = [sys.executable, str(mammoth / "main.py"), *words] if mammoth else None
         label = " ".join(f"{key}={value}" for key, value in point.items()) or folder.name
-        job = Job(replace(settings, run_dir=str(folder)), label, launch)
+        summary = summaries and summary_path(folder, summaries.absolute())
+        job = Job(replace(settings, run_dir=str(folder)), label, launch, summary)
         jobs.setdefault(folder.name, job)
     return list(jobs.values()), list(notes)
 

@@ -22,11 +22,15 @@ def run_sweep(jobs: list[Job], execute: Callable[[list[Job]], Iterator[Outcome]]
             failed.append(job.label)
         elif state == "to run":
             pending.append(job)
+        else:
+            job.summarise()
     _fetch(pending)
     for count, (job, failure) in enumerate(execute(pending) if pending else (), 1):
         say(f"[{count}/{len(pending)}] {job.label}: {f'FAILED: {failure}' if failure else 'done'}")
         if failure:
             failed.append(job.label)
+        else:
+            job.summarise()
     if failed:
         raise RunError(f"{len(failed)} of {len(jobs)} runs failed: {'; '.join(failed)}")
 

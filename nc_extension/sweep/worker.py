@@ -37,7 +37,7 @@ def placed(job: Job, device: str | None, threads: int | None) -> Job:
         for name in ("device", "threads")
         if getattr(settings, name) != getattr(job.settings, name)
     ]
-    return Job(settings, job.label, [*job.mammoth_command, *added])
+    return replace(job, settings=settings, mammoth_command=[*job.mammoth_command, *added])
 
 
 def command_of(job: Job) -> list[str]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from nc_extension.report.claims.needs import ours
 from nc_extension.report.claims.paper import CLAIMS
-from nc_extension.report.claims.rule import Claim, Verdict
+from nc_extension.report.claims.rule import MOST_SEEDS, Claim, Verdict
 from nc_extension.report.runs.groups import Group, paired, shared_seeds
 from nc_extension.report.runs.intervals import Estimate
 from nc_extension.report.runs.study import Study
@@ -31,6 +31,18 @@ class Finding:
     @property
     def verdict(self) -> Verdict:
         return self.claim.region.verdict(self.effect)
+
+    @property
+    def seeds_to_settle(self) -> int | None:
+        """The number of seeds that an unclear verdict needs, if that can be estimated."""
+        return self.claim.region.seeds_to_settle(self.effect) if self.verdict == "unclear" else None
+
+    @property
+    def seeds_needed(self) -> str:
+        """The same in words. It is empty for a clear verdict, and for one seed."""
+        if self.verdict != "unclear" or self.effect.n < 2:
+            return ""
+        return f"needs {self.seeds_to_settle or f'over {MOST_SEEDS:,}'} seeds"
 
     @property
     def loss(self) -> float:

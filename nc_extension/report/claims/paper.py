@@ -106,6 +106,16 @@ FORGETTING = (
         "pretraining --backbone timm:resnet18.a1_in1k",
     ),
     Claim(
+        "pretrained-features",
+        "Pretrained features are hardly forgotten, by the feature part",
+        "Figure 2",
+        where(plain, needs.pretrained, needs.replay),
+        final("forgetting_features"),
+        "The feature part",
+        Region(high=POINTS),
+        "pretraining --backbone timm:resnet18.a1_in1k",
+    ),
+    Claim(
         "gap-other-methods",
         "Other methods have the gap too",
         "Figure 11",

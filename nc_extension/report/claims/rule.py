@@ -5,9 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from nc_extension.report.runs.groups import Group
-from nc_extension.report.runs.intervals import Estimate
+from nc_extension.report.runs.intervals import Estimate, margin
 from nc_extension.report.runs.study import Study
+
+MOST_SEEDS = 1000
 
 Verdict = Literal["holds", "fails", "unclear", "untested"]
 
@@ -33,6 +37,20 @@ class Region:
         if effect.high <= self.low or effect.low >= self.high:
             return "fails"
         return "unclear"
+
+    def seeds_to_settle(self, effect: Estimate) -> int | None:
+        """Count the seeds that would give a verdict, if the mean and the spread stayed as they are.
+
+        It is None if even `MOST_SEEDS` would not, or if one seed has left the spread unknown.
+
+        >>> Region(low=0).seeds_to_settle(Estimate.of([1, 2, 3]))
+        4
+        """
+        counts = np.arange(effect.n, MOST_SEEDS + 1)
+        margins = margin(effect.std, counts)
+        to_nearest_limit = min(abs(effect.mean - self.low), abs(effect.mean - self.high))
+        enough = counts[margins < to_nearest_limit]
+        return int(enough[0]) if len(enough) else None
 
     def __str__(self) -> str:
         if self.low == -self.high:

@@ -14,13 +14,21 @@ PUBLISHED = {
 """Shallow and deep forgetting. The paper doesn't say what its ± is."""
 
 _PRESET = asdict(resolve(preset="cifar100-bottleneck"))
-_STATED = ("model", "dataset", "backbone", "n_tasks", "bottleneck_dim")
+_STATED = ("model", "dataset", "n_tasks", "bottleneck_dim")
+_RESNETS = ("resnet18", "small-resnet")
 
 
 def matches(group: Group) -> bool:
-    """On what the table and its section state: CIFAR-100 in 4 tasks, ResNet-18, d = 10 and 5%."""
+    """On what the table and its section state: CIFAR-100 in 4 tasks, a ResNet, d = 10 and 5%."""
     whole = group["n_classes"] in (None, 100) and group.buffer.percent == 5
-    return whole and all(group[key] == _PRESET[key] for key in _STATED)
+    as_stated = all(group[key] == _PRESET[key] for key in _STATED)
+    return whole and as_stated and group["backbone"] in _RESNETS
+
+
+def by_authors_probe(group: Group) -> str:
+    """Give deep forgetting under the probe from which the paper's numbers came."""
+    metric = "deep_forgetting" if group["probe"] == "authors" else "probe_authors_forgetting"
+    return group.final(metric).text(2) if metric in group.metrics else "not measured"
 
 
 def departures(group: Group) -> list[str]:
@@ -29,4 +37,5 @@ def departures(group: Group) -> list[str]:
         phrase(key, value, group.first)
         for key, value in group.facts.items()
         if key not in ("scenario", "n_classes", *BUFFER) and value != _PRESET.get(key)
+        if (key, value) != ("probe", "authors")
     ]

@@ -14,7 +14,9 @@ from nc_extension.report.runs.study import Study
 COLUMNS = (
     *("claim", "statement", "figure", "benchmark", "setting", "verdict"),
     *("effect", "low", "high", "n_seeds", "rule", "terminal_phase", "train_loss", "paper", "sweep"),
+    "seeds_to_settle",
 )
+_COUNTS = ("n_seeds", "seeds_to_settle")
 
 
 def full_table(study: Study, findings: Findings) -> pd.DataFrame:
@@ -25,7 +27,7 @@ def full_table(study: Study, findings: Findings) -> pd.DataFrame:
         about |= {"rule": claim.rule, "sweep": study.command(claim.sweep)}
         tried = [_row(study, finding) for finding in found] or [{"verdict": "untested"}]
         rows += [{**about, **row} for row in tried]
-    return pd.DataFrame(rows, columns=COLUMNS).astype({"n_seeds": "Int64"})
+    return pd.DataFrame(rows, columns=COLUMNS).astype(dict.fromkeys(_COUNTS, "Int64"))
 
 
 def _row(study: Study, finding: Finding) -> dict[str, object]:
@@ -43,6 +45,7 @@ def _row(study: Study, finding: Finding) -> dict[str, object]:
         "terminal_phase": finding.terminal,
         "train_loss": finding.loss,
         "paper": paper,
+        "seeds_to_settle": finding.seeds_to_settle,
     }
 
 
@@ -85,7 +88,8 @@ def _verdicts(study: Study, claim: Claim, findings: list[Finding]) -> str:
             setting += f", {_text(method.name.removeprefix('er_nc, '))}"
         verdict = "**fails**" if finding.verdict == "fails" else finding.verdict
         mark = "" if finding.terminal == "yes" else " †"
-        entries.append(f"{setting}: {verdict}{mark} ({finding.effect.text(claim.digits)})")
+        effect = ", ".join(filter(None, [finding.effect.text(claim.digits), finding.seeds_needed]))
+        entries.append(f"{setting}: {verdict}{mark} ({effect})")
     return "<br>".join(entries)
 
 

@@ -74,6 +74,8 @@ class Kind:
     """A metric without which a group has nothing to show."""
     panel_each: bool = False
     """Methods can't share its plots, so several of them get a figure for each scenario."""
+    final_only: bool = False
+    """It shows only final values, so the summaries of runs are enough to draw it."""
 
     @property
     def wants(self) -> str:
@@ -82,7 +84,8 @@ class Kind:
 
     def drawings(self, study: Study) -> Iterator[Drawing]:
         for benchmark, groups in study.benchmarks.items():
-            chosen = self.choose(study, [group for group in groups if group.has(self.needs)])
+            drawable = [group for group in groups if group.is_whole or self.final_only]
+            chosen = self.choose(study, [group for group in drawable if group.has(self.needs)])
             for words, part in self._parts(study, chosen):
                 if figure := self.draw(study, part):
                     finish(figure, title := f"{self.title}: {_shared(study, part)}")
@@ -112,7 +115,9 @@ def _shared(study: Study, groups: list[Group]) -> str:
     return ", ".join(filter(None, words))
 
 
-OVERVIEW = Kind("overview", "Head and probe", "", accuracy.overview, every, "buffer_size", "")
+OVERVIEW = Kind(
+    "overview", "Head and probe", "", accuracy.overview, every, "buffer_size", "", final_only=True
+)
 
 KINDS = (
     Kind(
@@ -125,6 +130,7 @@ KINDS = (
         "Features and competition add up to deep forgetting, and all three parts to shallow "
         "forgetting. A part left of 0 is a gain. Only the feature part is damage to the features.",
         "forgetting_features",
+        final_only=True,
     ),
     Kind(
         "accuracy-by-classes",
@@ -161,6 +167,7 @@ KINDS = (
         "the head has lost. Each counts from its own first score, so a head that learns a task "
         "poorly has little to forget: read the final accuracies too. The probe's curve includes "
         "competition from later classes, so it is above 0 even for features that never change.",
+        final_only=True,
     ),
     Kind(
         "accuracy",
@@ -171,6 +178,7 @@ KINDS = (
         "buffer_size",
         "Test accuracy after the last task, as a mean over tasks. The probe shows what a linear "
         "head could reach on these features with all the training data.",
+        final_only=True,
     ),
     Kind(
         "accuracy-over-tasks",
@@ -295,6 +303,7 @@ KINDS = (
         "Replay should raise the SNR and move the means into the active subspace. Theorem 3 is "
         "drawn at the measured β, δ and π and holds up to a constant, so compare the shapes.",
         "snr",
+        final_only=True,
     ),
     Kind(
         "gap",
@@ -307,6 +316,7 @@ KINDS = (
         "swaps the true ones for them. Those named for their means have identity covariance.",
         "mean_gap",
         panel_each=True,
+        final_only=True,
     ),
     Kind(
         "gram",

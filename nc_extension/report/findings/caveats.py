@@ -43,6 +43,17 @@ def in_words(left_out: list[LeftOut]) -> list[str]:
     ]
 
 
+def summarised(study: Study) -> list[str]:
+    runs = [run for group in study.groups for run in group.runs]
+    count = sum(not run.IS_WHOLE for run in runs)
+    if not count:
+        return []
+    return [
+        f"{count} of {len(runs)} runs are read from their summaries. Their settings are in every "
+        "table and verdict, but only in the figures that show final values."
+    ]
+
+
 def unconverged(study: Study) -> list[str]:
     trials = [trial for group in study.groups for trial in group.trials]
     stopped = [trial for trial in trials if _has_unconverged_probe(trial)]

@@ -55,6 +55,11 @@ class Group:
         return str(self["scenario"]).upper()
 
     @property
+    def is_whole(self) -> bool:
+        """Whether all of its runs have their folders here, and none only its summary."""
+        return all(run.IS_WHOLE for run in self.runs)
+
+    @property
     def is_frozen(self) -> bool:
         return self.first.trained_here and not trains(self["model"])
 

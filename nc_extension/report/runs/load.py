@@ -24,6 +24,14 @@ class LeftOut:
 
 def survey(folder: str | Path) -> tuple[list[RunRecord], list[LeftOut]]:
     """Every run under `folder`, finished or not, and those whose settings can't be read."""
+    runs, unreadable = open_runs(folder)
+    if not runs and not unreadable:
+        raise InputError(f"{folder} holds no run; give the --out of a sweep, or a run folder")
+    return runs, unreadable
+
+
+def open_runs(folder: str | Path) -> tuple[list[RunRecord], list[LeftOut]]:
+    """Do as `survey` does, but allow the folder to hold no run."""
     root, runs, unreadable = Path(folder).expanduser(), [], []
     for place in _run_folders(root):
         name = place.relative_to(root).as_posix() if place != root else root.resolve().name
@@ -31,8 +39,6 @@ def survey(folder: str | Path) -> tuple[list[RunRecord], list[LeftOut]]:
             runs.append(RunRecord.open(place, name))
         except Damaged as damage:
             unreadable.append(LeftOut(name, damage.brief))
-    if not runs and not unreadable:
-        raise InputError(f"{folder} holds no run; give the --out of a sweep, or a run folder")
     return runs, unreadable
 
 

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -38,6 +38,9 @@ class RunRecord:
     name: str
     """Its path below the folder that was searched."""
     config: dict[str, Any]
+
+    IS_WHOLE: ClassVar[bool] = True
+    """Whether every logged value and picture is at hand."""
 
     @classmethod
     def open(cls, path: Path, name: str) -> Self:
@@ -91,7 +94,7 @@ class RunRecord:
 
     @cached_property
     def metrics(self) -> pd.DataFrame:
-        return _table(read_rows(self.path / "metrics.csv"))
+        return rows_as_table(read_rows(self.path / "metrics.csv"))
 
     @cached_property
     def end_rows(self) -> pd.DataFrame:
@@ -124,7 +127,7 @@ class RunRecord:
             if status == "complete":
                 rows = read_rows(self.path / "metrics.csv")
                 check_final(self.path, self.settings, self.summary, rows)
-                vars(self).setdefault("metrics", _table(rows))  # spares reading them again
+                vars(self).setdefault("metrics", rows_as_table(rows))  # spares reading them again
                 return status, ""
         except Damaged as damage:
             return "damaged", damage.brief
@@ -133,5 +136,5 @@ class RunRecord:
         return status, "it is still running, or was killed"
 
 
-def _table(rows: list[Row]) -> pd.DataFrame:
+def rows_as_table(rows: list[Row]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=list(COLUMNS)).astype(COLUMNS)

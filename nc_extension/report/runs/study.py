@@ -23,6 +23,7 @@ from nc_extension.report.runs.facts import (
 from nc_extension.report.runs.groups import BufferSize, Group, group_by_seed, split
 from nc_extension.report.runs.load import LeftOut, none_usable, survey
 from nc_extension.report.runs.record import TAG
+from nc_extension.report.runs.summarised import survey_with_summaries
 
 SCENARIOS = ("CIL", "TIL", "DIL")
 USUAL_BUFFER = 5
@@ -54,8 +55,8 @@ class Study:
         )
 
     @classmethod
-    def load(cls, folder: Path) -> "Study":
-        found, left_out = survey(folder)
+    def load(cls, folder: Path, summaries: Path | None = None) -> "Study":
+        found, left_out = survey_with_summaries(folder, summaries) if summaries else survey(folder)
         usable = []
         for run in found:
             if run.problem or not run.settings["measure"]:
