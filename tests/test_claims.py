@@ -5,6 +5,7 @@ import re
 import subprocess
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import ROOT
 from made_up import STEPS, write_run
@@ -84,17 +85,21 @@ def story(true, scenario="cil", buffer_percent=5, **variant):
     return values, pick((SCATTERED, SIMPLEX), (SIMPLEX, SCATTERED))
 
 
-@pytest.fixture(scope="module", params=[True, False], ids=["as the paper says", "the opposite"])
-def world(request, tmp_path_factory):
-    out = tmp_path_factory.mktemp("world")
+def write_world(out, true):
     for index, settings in enumerate(SETTINGS):
-        values, (past, current) = story(request.param, **settings)
+        values, (past, current) = story(true, **settings)
         for seed in (1, 2):
             folder = write_run(out / f"{index}-{seed}", values, seed=seed, **settings)
             both = np.concatenate([past, current])
             grams = {"gram_task0": past @ past.T, "gram_task1": current @ current.T}
             arrays = grams if settings.get("scenario") == "dil" else {"gram": both @ both.T}
             np.savez(folder / "pictures-task1.npz", step=2 * STEPS, **arrays)
+
+
+@pytest.fixture(scope="module", params=[True, False], ids=["as the paper says", "the opposite"])
+def world(request, tmp_path_factory):
+    out = tmp_path_factory.mktemp("world")
+    write_world(out, request.param)
     return "holds" if request.param else "fails", judge(Study.load(out))
 
 
@@ -119,6 +124,36 @@ def test_each_claim_follows_the_runs(world, claim):
 )
 def test_a_verdict_takes_the_whole_interval(region, values, verdict):
     assert region.verdict(Estimate.of(values)) == verdict
+
+
+@pytest.mark.parametrize("region", [Region(low=0), Region(high=3), Region(-3, 3)])
+def test_the_seeds_that_a_verdict_needs_are_the_fewest_that_give_one(region):
+    rng = np.random.default_rng(0)
+    for mean, std in zip(rng.uniform(-6, 6, 30), rng.uniform(1, 9, 30), strict=True):
+        needed = region.seeds_to_settle(Estimate(mean, std, 2))
+        if needed is None:
+            assert region.verdict(Estimate(mean, std, 1000)) == "unclear"
+            continue
+        assert region.verdict(Estimate(mean, std, needed)) != "unclear"
+        assert region.verdict(Estimate(mean, std, needed - 1)) == "unclear"
+
+
+@pytest.mark.parametrize(
+    ("gaps", "count", "words"),
+    [
+        ([1, 2, 3], 4, "unclear † (2.0 ± 2.5, needs 4 seeds)"),  # t(3) / √4 is 1.6
+        ([-1, 0, 1], None, "unclear † (0.0 ± 2.5, needs over 1,000 seeds)"),
+        ([2], None, "unclear † (2.0)"),
+        ([5, 6, 7], None, "holds † (6.0 ± 2.5)"),
+    ],
+)
+def test_an_unclear_verdict_says_how_many_seeds_it_needs(tmp_path, gaps, count, words):
+    for seed, gap in enumerate(gaps):
+        write_run(tmp_path / str(seed), {"shallow_forgetting": 9 + gap}, seed=seed)
+    found = table_of(tmp_path).seeds_to_settle["gap"]
+    assert found == count if count else found is pd.NA
+    study = Study.load(tmp_path)
+    assert f"CIL 5%: {words} |" in markdown(study, judge(study))
 
 
 def table_of(folder):
@@ -237,6 +272,31 @@ def test_table_4_stands_beside_runs_with_its_settings(tmp_path):
         "",
     ]
     assert table_4.departures(Study.load(tmp_path).groups[0]) == ["40 steps"]
+
+
+@pytest.mark.parametrize(
+    ("probe", "values", "shown"),
+    [
+        ("paper", {}, "not measured"),
+        ("paper", {"probe_authors_forgetting": 7}, "7.00"),
+        ("authors", {}, "9.00"),
+    ],
+)
+def test_the_reduced_table_4_names_its_departures_and_takes_the_authors_probe(
+    tmp_path, probe, values, shown
+):
+    reduced = {"preset": "cifar100-bottleneck-cpu", "n_classes": None, "n_tasks": 4}
+    write_run(tmp_path / "run", values, probe=probe, **reduced)
+    (group,) = Study.load(tmp_path).groups
+    assert table_4.matches(group)
+    assert table_4.departures(group) == ["augmentation off", "small-resnet", "40 steps"]
+    assert table_4.by_authors_probe(group) == shown
+
+
+def test_competition_does_not_count_against_pretraining_in_the_feature_part(tmp_path):
+    two_seeds(tmp_path, {"deep_forgetting": 12, "forgetting_features": 1}, weights="pretrained")
+    rows = table_of(tmp_path).loc[["pretrained-deep", "pretrained-features"]]
+    assert (rows.verdict.tolist(), rows.effect.tolist()) == (["fails", "holds"], [12, 1])
 
 
 @pytest.mark.parametrize(("full", "count"), [("", 33), ("1", 294)])
