@@ -1,10 +1,10 @@
 """python -m benchmarks.rivals.tables: the tables of docs/rivals.md, from results.csv."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
 import pandas as pd
 
+from benchmarks.markdown import table
 from benchmarks.rivals.contenders import CONTENDERS
 from nc_extension.measure.parts import PARTS
 from nc_extension.report.runs.intervals import Estimate, number
@@ -44,7 +44,7 @@ def _comparison(runs: pd.DataFrame) -> str:
         for name, own in by_seed.items()
         if len(own)
     ]
-    return _markdown(header, rows)
+    return table(header, rows)
 
 
 def _searches(runs: pd.DataFrame) -> str:
@@ -57,12 +57,7 @@ def _searches(runs: pd.DataFrame) -> str:
         chosen = "Yes" if flags == entry.spelled() else ""
         data = f"`{preset}`, {held:g}%"
         rows.append([entry.title, data, shown, str(Estimate.of(own.accuracy)), chosen])
-    return _markdown(["Method", "Held out from", "Flags", "Accuracy", "Chosen"], rows)
-
-
-def _markdown(header: list[str], rows: Iterable[list[str]]) -> str:
-    lines = [f"| {' | '.join(cells)} |" for cells in (header, *rows)]
-    return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:]])
+    return table(["Method", "Held out from", "Flags", "Accuracy", "Chosen"], rows)
 
 
 if __name__ == "__main__":

@@ -60,12 +60,14 @@ def summary_path(run_folder: Path, summaries: Path) -> Path:
 def write_run_summary(run_folder: Path, path: Path) -> None:
     """Summarise a complete run. The file has one line for each of its keys."""
     config, results = read_config(run_folder), read_summary(run_folder)
-    rows = read_rows(run_folder / "metrics.csv")
+    values = _kept_values(read_rows(run_folder / "metrics.csv"))
+    reasons = results.get("undefined", {})
+    results["undefined"] = {label: reasons[label] for label in values["final"] if label in reasons}
     content = {
         "format": FORMAT,
         "config": _kept_config(config),
         "results": {key: results[key] for key in _OF_SUMMARY if key in results},
-        **_kept_values(rows),
+        **values,
         "pictures": _kept_pictures(run_folder, config["settings"]),
     }
     lines = [
@@ -141,9 +143,9 @@ def _is_kept_at_task_ends(row: Row) -> bool:
 
 def _kept_pictures(run_folder: Path, settings: dict[str, Any]) -> dict[int, dict[str, Any]]:
     """Keep the last task confusion, and without replay the second task's Gram matrices."""
-    wanted = [(settings["n_tasks"] - 1, ("confusion_head", "confusion_probe"))]
+    wanted = [(settings["n_tasks"] - 1, ["confusion_head", "confusion_probe"])]
     if not settings["buffer_size"] and not settings["buffer_percent"]:
-        wanted.append((1, ("gram", "gram_task0", "gram_task1")))
+        wanted.append((1, ["gram", "gram_task0", "gram_task1"]))
     kept: dict[int, dict[str, Any]] = {}
     broken = broken_pictures(run_folder)
     for task, names in wanted:
@@ -165,7 +167,7 @@ def _rows(content: dict[str, Any]) -> list[Row]:
             values |= {(step, label): value for step, value in zip(steps, series, strict=True)}
     rows = []
     for (step, label), value in values.items():
-        metric, _, task = label.partition("#")
+        metric, _, task = label.partition("/")
         number = math.nan if value is None else float(value)
         trained_task = bisect_left(task_ends, step)
         rows.append(Row(step, trained_task, metric, int(task) if task else None, number))
@@ -173,8 +175,8 @@ def _rows(content: dict[str, Any]) -> list[Row]:
 
 
 def _label(row: Row) -> str:
-    """Name a metric's overall value as `snr`, and its value on the first task as `snr#0`."""
-    return row.metric if row.task is None else f"{row.metric}#{row.task}"
+    """Name a metric's overall value as `snr`, and its value on the first task as `snr/0`."""
+    return row.metric if row.task is None else f"{row.metric}/{row.task}"
 
 
 def _rounded(value: float) -> float:

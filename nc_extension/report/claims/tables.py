@@ -69,28 +69,35 @@ def markdown(study: Study, findings: Findings) -> str:
     for claim, found in findings.items():
         by_title = split(found, lambda finding: study.title(finding.group))
         cells = [_verdicts(study, claim, by_title.get(title, [])) for title in titles]
-        rule = re.sub(r"\w+_\w+|\bsnr\b", r"`\g<0>`", claim.rule)
-        lines.append(_line(f"{claim.statement} ({claim.figure})", rule, *cells))
+        lines.append(_line(*claim_cells(claim), *cells))
     lines += ["", tally(findings)]
     if any(finding.terminal != "yes" for found in findings.values() for finding in found):
         lines[-1] += " † marks the others."
     return "\n".join(lines) + "\n"
 
 
+def claim_cells(claim: Claim) -> tuple[str, str]:
+    """Give a claim and its rule in Markdown."""
+    rule = re.sub(r"\w+_\w+|\bsnr\b", r"`\g<0>`", claim.rule)
+    return f"{claim.statement} ({claim.figure})", rule
+
+
+def verdict_entry(study: Study, finding: Finding) -> str:
+    """Give a finding's setting, verdict and effect in Markdown."""
+    group, method = finding.group, study.method(finding.group)
+    setting = f"{group.scenario} {group.buffer.label}"
+    if method.name != "er_nc":
+        setting += f", {_text(method.name.removeprefix('er_nc, '))}"
+    verdict = "**fails**" if finding.verdict == "fails" else finding.verdict
+    mark = "" if finding.terminal == "yes" else " †"
+    details = [finding.effect.text(finding.claim.digits), finding.seeds_needed]
+    return f"{setting}: {verdict}{mark} ({', '.join(filter(None, details))})"
+
+
 def _verdicts(study: Study, claim: Claim, findings: list[Finding]) -> str:
     if not findings:
         return f"untested: `{claim.sweep.split()[0]}.sh`"
-    entries = []
-    for finding in findings:
-        group, method = finding.group, study.method(finding.group)
-        setting = f"{group.scenario} {group.buffer.label}"
-        if method.name != "er_nc":
-            setting += f", {_text(method.name.removeprefix('er_nc, '))}"
-        verdict = "**fails**" if finding.verdict == "fails" else finding.verdict
-        mark = "" if finding.terminal == "yes" else " †"
-        effect = ", ".join(filter(None, [finding.effect.text(claim.digits), finding.seeds_needed]))
-        entries.append(f"{setting}: {verdict}{mark} ({effect})")
-    return "<br>".join(entries)
+    return "<br>".join(verdict_entry(study, finding) for finding in findings)
 
 
 def _line(*cells: str) -> str:

@@ -1,0 +1,1 @@
+"""The tables and figures of docs/results.md, from the summaries in results/."""

@@ -1,0 +1,50 @@
+"""The stored runs, sorted into the studies of sweeps/results.sh."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from nc_extension.errors import InputError
+from nc_extension.report.runs.groups import group_by_seed, split
+from nc_extension.report.runs.record import RunRecord
+from nc_extension.report.runs.study import Study
+from nc_extension.report.runs.summarised import read_summaries
+
+_BY_PRESET = {
+    "cifar100-collapse": "collapse",
+    "digits-collapse": "digits",
+    "cifar100-finetune": "pretraining",
+    "cifar100-bottleneck-cpu": "table4",
+}
+
+
+@dataclass(frozen=True)
+class Studies:
+    """A study that has no run yet has no group."""
+
+    collapse: Study
+    digits: Study
+    pretraining: Study
+    table4: Study
+    rates: Study
+    other_methods: Study
+
+    @classmethod
+    def load(cls, summaries: Path) -> Self:
+        runs, left_out = read_summaries(summaries)
+        by_study, studies = split(runs, _study_of), {}
+        for name in (*_BY_PRESET.values(), "rates", "other_methods"):
+            groups, repeats = group_by_seed(by_study.get(name, []))
+            studies[name] = Study(groups, [])
+            left_out += repeats
+        if left_out:
+            raise InputError(f"{left_out[0].run} can't be used: {left_out[0].reason}")
+        return cls(**studies)
+
+
+def _study_of(run: RunRecord) -> str:
+    if run.settings["holdout"]:
+        return "rates"
+    if run.settings["model"] != "er_nc":
+        return "other_methods"
+    return _BY_PRESET[run.settings["preset"]]
