@@ -26,6 +26,8 @@ WRITERS = {"cifar100": write_cifar100, "tiny-imagenet": write_tiny_imagenet, "cu
         ("cifar100-bottleneck", 11_168_832, 32, 10),
         ("cifar100-vit", 85_798_656, 224, 768),
         ("cifar100-cpu", 97_680, 32, 128),
+        ("cifar100-bottleneck-cpu", 1_226_400, 32, 10),
+        ("cifar100-finetune", 11_176_512, 64, 512),
         ("tiny-imagenet", 11_168_832, 64, 512),
         ("cub200", 23_508_032, 224, 2048),
         ("cub200-scratch", 23_508_032, 224, 2048),
