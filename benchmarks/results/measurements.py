@@ -74,4 +74,4 @@ def _accuracy(group: Group) -> float:
 
 
 def _losses(group: Group) -> str:
-    return ", ".join(f"{loss.mean:.3f}" for loss in group.at_ends("train_loss"))
+    return ", ".join(f"{loss.mean:.4f}" for loss in group.at_ends("train_loss"))

@@ -1,0 +1,81 @@
+"""docs/results.md against the summaries in results/, and those against sweeps/results.sh."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from helpers import ROOT
+from made_up import write_run
+
+from benchmarks.results import measurements
+from benchmarks.results.page import PAGE, PLACE, SUMMARIES, with_tables
+from benchmarks.results.studies import Studies
+from nc_extension import InputError
+from nc_extension.report.runs.study import Study
+
+STORED = sorted(SUMMARIES.iterdir())
+
+
+@pytest.fixture(scope="module")
+def studies():
+    return Studies.load(SUMMARIES)
+
+
+def test_the_page_shows_the_stored_runs(studies):
+    """If this fails, run `python -m benchmarks.results`, and read the page's sentences again."""
+    page = PAGE.read_text(encoding="utf-8")
+    assert with_tables(page, studies) == page
+    assert {"collapse", "table4", "tally", "verdicts"} <= set(PLACE.findall(page))
+
+
+def test_the_reduced_table_4_follows_from_the_stored_accuracies(studies):
+    header, _, *lines = measurements.table_4(studies.table4).splitlines()
+    shown = {line.split("|")[1].strip(): line.split("|")[2:-1] for line in lines}
+    rows = {
+        "head": "Shallow forgetting, here",
+        "probe": "Deep forgetting, here, by the `paper` probe",
+        "probe_authors": "Deep forgetting, here, by the `authors` probe",
+    }
+    for column, group in enumerate(studies.table4.groups):
+        assert header.split("|")[2 + column].strip() == group.scenario
+        stored = [json.loads(run.path.read_text())["results"]["accuracy"] for run in group.runs]
+        for readout, row in rows.items():
+            drops = [run[readout][j][j] - run[readout][3][j] for run in stored for j in range(3)]
+            assert shown[row][column].split()[0] == f"{np.mean(drops):.2f}"
+
+
+def test_a_rate_is_chosen_by_its_heads_accuracy(tmp_path):
+    for lr, head, probe in ((0.03, 20, 60), (0.1, 30, 50), (0.3, 25, 55)):
+        values = {"head_accuracy": head, "probe_accuracy": probe}
+        write_run(tmp_path / str(lr), values, model="der", lr=lr, holdout=10)
+    table = measurements.rate_search(Study.load(tmp_path))
+    assert table.endswith("| `der` | 0.03: 20.0; 0.1: 30.0; 0.3: 25.0 | 0.1 |")
+
+
+def test_the_summaries_stay_under_2_mb():
+    assert sum(path.stat().st_size for path in STORED) < 2_000_000
+
+
+def test_no_table_is_made_while_a_summary_is_damaged(tmp_path):
+    shutil.copy(STORED[0], tmp_path)
+    (tmp_path / STORED[1].name).write_text("{")
+    with pytest.raises(InputError, match=re.escape(STORED[1].name)):
+        Studies.load(tmp_path)
+
+
+def test_every_stored_run_is_one_that_the_script_plans(cli, tmp_path):
+    """The script starts the command for each sweep. Here those lines are planned in process."""
+    (tmp_path / "nc-extension").write_text('#!/bin/sh\necho "$@"\n')
+    (tmp_path / "nc-extension").chmod(0o755)
+    chosen = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    chosen["STUDIES"] = "collapse digits pretraining table4"
+    lines = subprocess.check_output(ROOT / "sweeps" / "results.sh", env=chosen, text=True)
+    *sweeps, last = lines.splitlines()
+    assert last == "report runs/results"
+    planned = "".join(cli(*line.split(), "--dry_run").out for line in sweeps)
+    stored = {path.name.split(".")[0] for path in STORED if path.name.startswith("er_nc")}
+    assert stored <= set(re.findall(r"er_nc-\S+", planned))
