@@ -35,7 +35,7 @@ stock() {
 }
 
 all="collapse digits pretraining table4"
-[[ ! -e $(dirname "$0")/../mammoth/datasets/nc_register.py ]] || all+=" rates other_methods"
+[[ ! -e $(dirname "$0")/../mammoth/datasets/nc_register.py ]] || all+=" rates"
 
 for study in ${STUDIES:-$all}; do
   preset=cifar100-collapse
