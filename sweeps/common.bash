@@ -32,6 +32,13 @@ runs() {
     "$@" ${further[@]+"${further[@]}"}
 }
 
+# A failed run is named by its sweep, and stops neither later sweeps nor the report.
+status=0
+runs_despite_failures() {
+  runs "$@" || status=$?
+  ((status <= 1)) || exit "$status"
+}
+
 report() {
   [[ " ${further[*]-} " == *" --dry_run "* ]] || "$command" report "$out" ${summaries:+"$summaries"}
 }

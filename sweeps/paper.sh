@@ -21,11 +21,8 @@ all="no_replay buffer_size weight_decay head_init bottleneck"
 [[ ! -e $(dirname "$0")/../mammoth/datasets/nc_register.py ]] || all+=" other_methods"
 
 # Every run gets the probe on all classes, so that the experiments share their common runs.
-# A failed run is named by its sweep, and stops neither the other experiments nor the report.
-status=0
 grid() {
-  runs --readouts probe_all --grid "$SEEDS" "$@" || status=$?
-  ((status <= 1)) || exit "$status"
+  runs_despite_failures --readouts probe_all --grid "$SEEDS" "$@"
 }
 
 for name in ${EXPERIMENTS:-$all}; do

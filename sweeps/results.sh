@@ -11,12 +11,9 @@ source "$(dirname "$0")/common.bash" cifar100-collapse "$@"
 FIVE_SEEDS=$SEEDS,4000,5000
 TEN_SEEDS=$FIVE_SEEDS,6000,7000,8000,9000,10000
 
-# A failed run is named by its sweep, and stops neither the other studies nor the report.
-status=0
 grid() {
   # The number of threads sets the order of float sums.
-  runs --threads 1 "$@" || status=$?
-  ((status <= 1)) || exit "$status"
+  runs_despite_failures --threads 1 "$@"
 }
 
 # Usage: replay SEEDS BOTTLENECK [flags]
