@@ -53,6 +53,15 @@ def read_json(path: Path) -> Any:
         raise InputError(f"{path} is damaged ({error}); restore or delete it") from error
 
 
+def file_lock(path: Path, timeout: float) -> BaseFileLock:
+    """Make a lock that the system releases when its process dies.
+
+    Where there is no such lock, filelock would use a marker file. That outlives a killed run, and
+    would keep another node from resuming it.
+    """
+    return FileLock(path, timeout=timeout, thread_local=False, fallback_to_soft=False)
+
+
 def acquire(lock: BaseFileLock) -> None:
     """Take the lock, or go on without it where the file system has none, as on some clusters."""
     try:
@@ -66,7 +75,7 @@ def acquire(lock: BaseFileLock) -> None:
 @contextmanager
 def locked(path: Path, waiting: str | None = None) -> Iterator[bool]:
     """Wait for the lock file `path`, saying `waiting` if it is taken. Yields whether it is held."""
-    lock = FileLock(path, timeout=0 if waiting else -1)
+    lock = file_lock(path, timeout=0 if waiting else -1)
     try:
         acquire(lock)
     except Timeout:

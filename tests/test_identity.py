@@ -131,10 +131,13 @@ def test_a_command_looks_at_a_folder_once(monkeypatch):
     assert len(listed) == 2
 
 
-def test_a_file_system_without_locks_warns_once_and_goes_on(cli, monkeypatch):
+@pytest.mark.parametrize("code", ["ENOLCK", "ENOSYS", "EOPNOTSUPP"])
+def test_a_file_system_without_locks_warns_once_and_goes_on(cli, monkeypatch, code):
     def no_locks(*_):
-        raise OSError(errno.ENOLCK, "No locks available")
+        raise OSError(getattr(errno, code), "No locks available")
 
+    Path("run").mkdir()
+    Path("run/.lock").write_text("4321\nanother-node\n")  # as a soft lock's killed holder leaves it
     write_bmps("set", 0)
     monkeypatch.setattr(fcntl, "flock", no_locks)
     result = cli("train", "--data_path=set", "--n_tasks=1", "--n_iters=1", "--run_dir=run")

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
 from time import sleep
 
@@ -285,3 +286,62 @@ def test_a_percent_sign_in_out_stays_text(submit):
     logs = Path(line.partition("=")[2]).parent
     assert ("%" in str(logs), logs.resolve()) == (False, Path("5%j/logs/slurm").resolve())
     assert len(list(logs.glob("7_*_submitted.pkl"))) == 2
+
+
+def test_cpus_per_gpu_replaces_the_default_cpus_per_task(submit):
+    lines = submit(["--preset=cifar100"], "gpus_per_task=1", "cpus-per-gpu=6")
+    assert [line for line in lines if "--cpus" in line] == ["#SBATCH --cpus-per-gpu=6"]
+
+
+def test_a_sweep_from_inside_a_job_passes_on_only_the_users_variables(submit, monkeypatch):
+    Path("bin/sbatch").write_text('#!/bin/sh\ncp "$1" script; env > inherited; echo job 7\n')
+    of_the_job = {"SLURM_JOB_ID": "3", "SLURM_MEM_PER_CPU": "100", "SRUN_CPUS_PER_TASK": "9"}
+    of_the_user = {"SBATCH_ACCOUNT": "lab", "SLURM_CONF": "/etc/slurm.conf"}
+    for name, value in (of_the_job | of_the_user).items():
+        monkeypatch.setenv(name, value)
+    submit(flags())
+    inherited = {line.partition("=")[0] for line in Path("inherited").read_text().splitlines()}
+    assert inherited & {*of_the_job, *of_the_user} == set(of_the_user)
+    assert os.environ["SLURM_JOB_ID"] == "3"
+
+
+def scheduled(first_time):
+    """A job whose command does this the first time, and succeeds the second."""
+    script = f"echo >> starts; test $(wc -l < starts) = 2 || {{ {first_time}; }}"
+    return replace(jobs_for()[0][0], mammoth_command=["sh", "-c", script])
+
+
+@pytest.mark.parametrize("notice", ["exit 143", "kill -TERM $$", "kill -USR2 $$"])
+def test_a_command_that_the_schedulers_notice_stops_is_started_again(notice):
+    slurm.Task()(scheduled(notice))
+    assert Path("starts").read_text() == "\n\n"
+
+
+def test_a_command_that_fails_by_itself_fails_its_job():
+    with pytest.raises(subprocess.CalledProcessError):
+        slurm.Task()(scheduled("exit 1"))
+    assert Path("starts").read_text() == "\n"
+
+
+@pytest.mark.mammoth
+def test_a_preempted_mammoth_job_resumes(launch, tmp_path):
+    """SLURM sends SIGTERM to every process of the job, and submitit passes over its own."""
+    options = {"n_iters": 1500, "n_classes": 4, "n_tasks": 2, "measure": False}
+    Path("job.py").write_text(
+        "import os, signal, sys\n"
+        "from pathlib import Path\n"
+        "from nc_extension.sweep import plan, slurm\n"
+        "os.setsid()\n"
+        "signal.signal(signal.SIGTERM, lambda *_: None)\n"
+        "(job,), _ = plan.plan(sys.argv[2:], {}, Path('out').resolve(), Path(sys.argv[1]))\n"
+        "slurm.Task()(job)\n"
+    )
+
+    def preempt(pid):
+        wait_until(lambda: any(tmp_path.glob("out/*/checkpoint.safetensors")))
+        os.killpg(pid, signal.SIGTERM)
+
+    result = launch("job.py", Path(MAIN).parent, *flags(**options), meanwhile=preempt)
+    assert (result.status, "Resuming" in result.out) == (0, True), result.out
+    (folder,) = tmp_path.glob("out/er_nc*")
+    assert same_run(folder, run(tmp_path / "unbroken", **options))

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from torch import Tensor
 
 from nc_extension.classifiers.corrected_head import CorrectedHead
 from nc_extension.config.identity import RunIdentity
 from nc_extension.errors import InputError, warn
-from nc_extension.files import acquire, atomic, write_json
+from nc_extension.files import acquire, atomic, file_lock, write_json
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.values import Metrics, flat
 from nc_extension.readouts.base import Rule
@@ -36,7 +36,7 @@ class RunFolder:
     def __init__(self, identity: RunIdentity) -> None:
         self.identity, self.path = identity, identity.path
         self.checkpoint = self.path / "checkpoint.safetensors"
-        self._lock = FileLock(self.path / ".lock", timeout=0, thread_local=False)
+        self._lock = file_lock(self.path / ".lock", timeout=0)
         self.listeners: list[Listener] = []
         """Each is called with every step's defined values."""
         self._wandb: WandbRun | None = None

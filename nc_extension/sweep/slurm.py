@@ -2,11 +2,13 @@
 
 import hashlib
 import math
+import os
 import re
 import shutil
 import subprocess
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,8 @@ MEMORY_OPTIONS = {"mem", "mem_per_cpu", "mem_per_gpu"}
 SMALL_DATASETS = ("digits", "fashion-mnist")
 BEYOND_SUBMITIT = ("gpus", "reservation", "begin", "nice", "tmp")
 """Options of sbatch that submitit has no name for."""
+USERS_VARIABLES = ("SBATCH_", "SLURM_CONF", "SLURM_CLUSTERS", "SUBMITIT_PREEMPT_SIGNAL")
+"""The starts of the names of variables that a user or a site sets, and that no job does."""
 
 
 class Task(submitit.helpers.Checkpointable):
@@ -43,6 +47,7 @@ class Task(submitit.helpers.Checkpointable):
 def parse_options(words: list[str]) -> dict[str, Any]:
     """KEY=VALUE words, named as sbatch's options are."""
     options: dict[str, Any] = dict(DEFAULTS)
+    named = set()
     for word in words:
         typed, _, value = word.partition("=")
         key = flag_name(typed)
@@ -58,6 +63,9 @@ def parse_options(words: list[str]) -> dict[str, Any]:
             options[key] = value.lower() == "true"
         else:
             options[key] = int(value) if value.isdecimal() else value
+        named.add(key)
+    if "cpus_per_gpu" in named and "cpus_per_task" not in named:  # sbatch takes only one of them
+        del options["cpus_per_task"]
     return options
 
 
@@ -122,7 +130,8 @@ def run_on_slurm(
     chosen = {"array_parallelism": at_once or len(jobs)} | parameters(jobs, options)
     try:
         executor.update_parameters(**chosen)
-        submitted = executor.map_array(Task(), jobs)
+        with _outside_any_job():
+            submitted = executor.map_array(Task(), jobs)
     except (ValueError, FailedJobError, FailedSubmissionError) as error:
         raise InputError(
             f"the array was refused ({one_line(error)[:200]}); check --slurm_options"
@@ -132,6 +141,15 @@ def run_on_slurm(
     say(f"Each run asks for {', '.join(asked)} and {chosen['time']} minutes.")
     say(f"Submitted SLURM job {array}. It carries on if you stop waiting; scancel {array} ends it.")
     yield from _outcomes(array, list(zip(submitted, jobs, strict=True)))
+
+
+@contextmanager
+def _outside_any_job() -> Iterator[None]:
+    """Hide the variables of a job that this sweep runs in, which the new jobs would inherit."""
+    kept = {name: value for name, value in os.environ.items() if name.startswith(USERS_VARIABLES)}
+    with submitit.helpers.clean_env():
+        os.environ.update(kept)
+        yield
 
 
 def _outcomes(array: str, waiting: list[tuple[Any, Job]]) -> Iterator[Outcome]:

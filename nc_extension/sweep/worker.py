@@ -8,12 +8,13 @@ import sys
 import threading
 from dataclasses import replace
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from nc_extension.config.parts import KernelSettings
 from nc_extension.errors import RunError, report_errors
-from nc_extension.files import acquire
+from nc_extension.files import acquire, file_lock
 from nc_extension.hosts.builtin import train
+from nc_extension.monitor.console import say
 from nc_extension.nets.device import asked_threads
 from nc_extension.sweep.plan import Job
 
@@ -48,7 +49,7 @@ def command_of(job: Job) -> list[str]:
 def is_being_written(job: Job, *, wait: bool = False) -> bool:
     """By another sweep, or by a run that has outlived its own."""
     if (job.folder / ".lock").exists():
-        lock = FileLock(job.folder / ".lock", timeout=-1 if wait else 0)
+        lock = file_lock(job.folder / ".lock", timeout=-1 if wait else 0)
         try:
             acquire(lock)
         except Timeout:
@@ -95,5 +96,25 @@ def work_in_place(job: Job) -> None:
     """For a scheduler that owns the process, its signals and its output. Raises on failure."""
     if job.mammoth_command is None:
         train(job.settings)
-    else:
-        subprocess.run(command_of(job), check=True)
+        return
+    while _is_stopped_by_the_scheduler(command_of(job)):
+        say("The scheduler's notice has stopped Mammoth, so it is started again.")
+
+
+def _is_stopped_by_the_scheduler(command: list[str]) -> bool:
+    """Run a command, and raise if it fails by itself.
+
+    SLURM announces a preemption to every process of a job. A job that ends on that notice is
+    not requeued, so this process must outlive the command.
+    """
+    notices: list[int] = []
+    before = signal.signal(signal.SIGTERM, lambda number, _: notices.append(number))
+    try:
+        done = subprocess.run(command)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    by_signal = (128 + signal.SIGTERM, -signal.SIGTERM, -signal.SIGUSR1, -signal.SIGUSR2)
+    if done.returncode and (notices or done.returncode in by_signal):
+        return True
+    done.check_returncode()
+    return False
