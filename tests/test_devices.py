@@ -155,3 +155,20 @@ def test_table_4_stops_when_its_time_is_up_and_reports_when_it_is_done(tmp_path)
     assert "--preset cifar100-bottleneck" in sweep and "scenario=cil,til,dil" in sweep
     assert piece(0) == (0, [seconds, sweep, "report runs/cifar100-bottleneck"])
     assert piece(1) == (1, [seconds, sweep])
+
+
+class OwnKernels(nn.Linear):
+    def forward(self, inputs):
+        self.seen = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+        with torch.backends.cudnn.flags(enabled=False):
+            return super().forward(inputs)
+
+
+def test_a_forward_pass_may_read_and_set_torchs_older_switches(tf32, tmp_path):
+    model = nn.Sequential(OwnKernels(10, 8), nn.Linear(8, 2))
+    data = torch.randn(40, 10), torch.arange(40) % 2, torch.zeros(40, dtype=torch.long)
+    with nc.attach(model, "1", data, data, tmp_path / "run") as monitor:
+        assert monitor.end_task()["nc1_ratio", None] > 0
+    assert model[0].seen == ("highest", False)
+    assert precisions() == tf32
+    assert (torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32) == ("high", True)

@@ -15,7 +15,7 @@ from nc_extension import InputError
 from nc_extension.config import resolve
 from nc_extension.config.identity import run_name
 from nc_extension.hosts import builtin
-from nc_extension.nets.device import choose_device
+from nc_extension.nets.device import choose_device, usable_gpus
 from nc_extension.nets.memory import activation_bytes, save_memory
 from nc_extension.nets.pretrained import timm_body
 
@@ -102,3 +102,44 @@ def test_setup_pins_a_torch_that_is_already_installed(tmp_path):
     environment = os.environ | {"PYTHON": sys.executable}
     out = subprocess.check_output(["./run.sh", "setup"], env=environment, text=True)
     assert out.startswith("torch==2.12.0+cu126\ntorchvision==0.27.0+cu126\nReady")
+
+
+def with_gpus(monkeypatch, *capabilities, builds=("sm_75", "sm_80", "sm_90a", "compute_90")):
+    answers = {
+        "device_count": lambda: len(capabilities),
+        "is_available": lambda: True,
+        "get_arch_list": lambda: list(builds),
+        "get_device_capability": capabilities.__getitem__,
+        "get_device_name": lambda _: "Tesla P100",
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, answer)
+
+
+def test_a_gpu_that_is_too_old_for_torch_is_named(cli, monkeypatch, capsys):
+    with_gpus(monkeypatch, (6, 0))
+    asked = cli("train", *flags(device="cuda"))
+    assert (asked.status, asked.err.count("\n")) == (2, 1)
+    assert "Tesla P100, whose compute capability is 6.0; install a torch" in asked.err
+    assert choose_device(None).type == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("capability", "builds", "usable"),
+    [
+        ((8, 6), ["sm_80"], True),
+        ((8, 0), ["sm_86"], False),
+        ((12, 0), ["sm_80", "sm_90"], False),
+        ((12, 0), ["sm_90", "compute_90"], True),
+        ((10, 3), ["sm_100"], True),
+        ((9, 4), ["gfx942"], True),
+    ],
+)
+def test_which_kernels_serve_a_gpu(monkeypatch, capability, builds, usable):
+    with_gpus(monkeypatch, capability, builds=builds)
+    assert usable_gpus() == usable
+
+
+def test_an_old_second_gpu_gets_no_run(monkeypatch):
+    with_gpus(monkeypatch, (8, 6), (5, 2))
+    assert (usable_gpus(), choose_device(None)) == (1, torch.device("cuda:0"))

@@ -5,7 +5,7 @@ what has a row for each class are on the CPU, so choosing rows or taking a branc
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -48,14 +48,35 @@ def full_precision() -> Iterator[None]:
     backends: Any = torch.backends
     switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
     switches += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
-    lowered = [(s, s.fp32_precision) for s in switches if s.fp32_precision in ("tf32", "bf16")]
-    try:
-        for switch, _ in lowered:
+    lowered = [switch for switch in switches if switch.fp32_precision in ("tf32", "bf16")]
+    with ExitStack() as stack:
+        for switch in switches:
+            stack.callback(_restore, switch, switch.fp32_precision)
+        _raise_older_switches(stack)
+        for switch in lowered:
             switch.fp32_precision = "ieee"
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             yield
-    finally:
-        for switch, precision in lowered:
-            switch.fp32_precision = "none"  # to follow torch's overall switch again, if it did
-            if switch.fp32_precision != precision:
-                switch.fp32_precision = precision
+
+
+def _raise_older_switches(stack: ExitStack) -> None:
+    """Keep torch's older switches in step with its newer ones.
+
+    While the two disagree, reading an older one is an error, and `cudnn.flags` in a user's
+    forward pass reads it. Where the user's own settings disagree, there is nothing to keep.
+    """
+    with suppress(RuntimeError):
+        if torch.backends.cudnn.allow_tf32:
+            torch.backends.cudnn.allow_tf32 = False
+            stack.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
+    with suppress(RuntimeError):
+        if (precision := torch.get_float32_matmul_precision()) != "highest":
+            torch.set_float32_matmul_precision("highest")
+            stack.callback(torch.set_float32_matmul_precision, precision)
+
+
+def _restore(switch: Any, precision: str) -> None:
+    if switch.fp32_precision != precision:
+        switch.fp32_precision = "none"  # to follow torch's overall switch again, if it did
+    if switch.fp32_precision != precision:
+        switch.fp32_precision = precision

@@ -1,6 +1,7 @@
 """Where a run computes, and with which kernels."""
 
 import os
+import re
 import warnings
 
 import torch
@@ -28,16 +29,18 @@ def choose_device(name: str | None) -> torch.device:
         raise InputError(
             f"--device {name} is not there: torch sees {count} GPU(s); try --device cpu"
         )
-    if trouble := _cuda_trouble():
+    if trouble := _cuda_trouble() or _lacking_kernels(int(index)):
         raise InputError(f"--device {name} can't be used: {trouble}")
     return torch.device("cuda", int(index))
 
 
 def usable_gpus() -> int:
+    """Count the GPUs up to the first that torch can't run on. CUDA lists the fastest first."""
     count = torch.cuda.device_count()
-    if count and (trouble := _cuda_trouble()):
-        warn(f"Running on the CPU: {trouble}.")
-        return 0
+    for index in range(count):
+        if trouble := _cuda_trouble() or _lacking_kernels(index):
+            warn(f"Running on {f'the first {index} GPU(s)' if index else 'the CPU'}: {trouble}.")
+            return index
     return count
 
 
@@ -50,6 +53,29 @@ def _cuda_trouble() -> str | None:
         f"torch {torch.__version__} sees a GPU but can't start CUDA {torch.version.cuda}, most "
         "often because the driver is older; update it, or install a torch and torchvision for "
         "the CUDA version that nvidia-smi shows (https://pytorch.org/get-started/locally)"
+    )
+
+
+def _lacking_kernels(index: int) -> str | None:
+    """Say so if torch was built without kernels for this GPU, which is too old or too new."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # torch's own, which is many lines long
+            major, minor = torch.cuda.get_device_capability(index)
+    except (RuntimeError, AssertionError):  # CUDA won't start, and its first use will say why
+        return None
+    builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    for kind, built_major, built_minor in builds:
+        is_no_newer = (int(built_major), int(built_minor)) <= (major, minor)
+        # A binary serves its own generation. The driver compiles "compute" code for any later one.
+        if is_no_newer and (kind == "compute" or int(built_major) == major):
+            return None
+    if not builds:  # AMD's have other names
+        return None
+    return (
+        f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(index)}, "
+        f"whose compute capability is {major}.{minor}; install a torch and torchvision that "
+        "support it, which for an older GPU is a build for an older CUDA version "
+        "(https://pytorch.org/get-started/locally)"
     )
 
 
