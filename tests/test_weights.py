@@ -1,6 +1,7 @@
 """--weights loads every tensor of the backbone, or is refused with what is missing."""
 
 import argparse
+import json
 from functools import cache
 
 import numpy as np
@@ -100,3 +101,41 @@ def test_a_refusal_is_one_line_and_leaves_no_run(cli, tmp_path, caplog):
     result = cli("train", *flags(backbone="timm:test_resnet", weights="w.pt"))
     assert (result.status, result.err.count("\n"), caplog.text) == (2, 1, "")
     assert not (tmp_path / "runs").exists()
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """The hub serves one model, whose input is 24 pixels, from a folder."""
+    record = {"input_size": [3, 24, 24], "mean": [0.1, 0.2, 0.3], "std": [0.5, 0.5, 0.5]}
+    record |= {"first_conv": "conv1.0", "classifier": "fc"}
+    about = {"architecture": "test_resnet", "num_classes": 0, "pretrained_cfg": record}
+    (tmp_path / "config.json").write_text(json.dumps(about))
+    save_file(saved("timm:test_resnet", 1), tmp_path / "model.safetensors")
+    monkeypatch.setattr("timm.models._hub.hf_hub_download", lambda repo_id, filename, **_: filename)
+    return "timm:hf-hub:lab/net"
+
+
+def test_a_hubs_model_brings_its_own_input_and_weights(hub):
+    settings = quick(backbone=hub)
+    recipe = fit_recipe(Recipe((0.0,), (1.0,), (8, 8)), settings)
+    assert (recipe.mean, recipe.input_shape) == ((0.1, 0.2, 0.3), (3, 24, 24))
+    body = build_network(settings, recipe, 10).body
+    assert same_tensors(body.state_dict(), saved("timm:test_resnet", 1))
+
+
+def test_a_file_of_weights_wins_over_the_hubs(hub):
+    assert same_tensors(loaded(hub, saved("timm:test_resnet")), saved("timm:test_resnet"))
+
+
+@pytest.mark.filterwarnings("ignore:Mapping deprecated")
+def test_an_old_alias_gives_the_network_that_it_stands_for():
+    def built(name):
+        settings = quick(backbone=f"timm:{name}", weights="scratch")
+        recipe = fit_recipe(Recipe((0.0,), (1.0,), (8, 8)), settings)
+        return recipe, build_network(settings, recipe, 10).state_dict()
+
+    old, new = (
+        built("mobilenetv3_large_100_miil"),
+        built("mobilenetv3_large_100.miil_in21k_ft_in1k"),
+    )
+    assert old[0] == new[0] and same_tensors(old[1], new[1])

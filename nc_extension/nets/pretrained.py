@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from nc_extension.errors import InputError, one_line
+from nc_extension.files import remembered
 from nc_extension.nets.weights import check_loaded, misfit, read_backbone
 
 
@@ -22,9 +23,28 @@ def timm_config(name: str) -> Any:
         config = timm.models.get_pretrained_cfg(name) if timm.is_model(name) else None
     except RuntimeError as error:  # a known model with an unknown tag
         raise InputError(f"--backbone timm:{name}: {error} See timm.list_pretrained()") from error
-    if config is None:
-        raise InputError(f"--backbone timm:{name} is unknown; choose from timm.list_models()")
-    return config
+    return config or _config_by_building(name)
+
+
+@remembered
+def _config_by_building(name: str) -> Any:
+    """Ask the model itself, since timm's registry has no record of an alias or a hub's model."""
+    import timm
+
+    if ":" not in name and not timm.is_model(name):
+        raise InputError(
+            f"--backbone timm:{name} is unknown; choose from timm.list_models(), or give "
+            "timm:hf-hub:OWNER/NAME"
+        )
+    try:
+        with torch.random.fork_rng(devices=[]):
+            record = vars(timm.create_model(name))["pretrained_cfg"]
+    except Exception as error:  # the hub's clients and timm's loaders share no error type
+        raise InputError(
+            f"timm can't build --backbone timm:{name} ({one_line(error)[:200]}); check its name"
+        ) from error
+    sequences: dict[str, Any] = {key: tuple(record[key]) for key in ("input_size", "mean", "std")}
+    return timm.models.PretrainedCfg(fixed_input_size=record["fixed_input_size"], **sequences)
 
 
 def timm_body(name: str, weights: str, size: tuple[int, int]) -> nn.Module:
@@ -62,7 +82,8 @@ def _from_file(name: str, path: Path, options: dict[str, Any]) -> nn.Module:
 
     with torch.random.fork_rng(devices=[]):
         keys = set(_create(name, "scratch", options).state_dict())
-    overlay = {"state_dict": read_backbone(path, keys), "custom_load": False}
+    # With a source, timm would load the hub's weights and pass over these.
+    overlay = {"state_dict": read_backbone(path, keys), "custom_load": False, "source": ""}
     try:
         with _unmatched_keys() as (missing, unused):
             body = timm.create_model(name, True, pretrained_cfg_overlay=overlay, **options)
