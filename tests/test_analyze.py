@@ -9,6 +9,7 @@ import torch
 from helpers import ROOT, blobs, metrics, run
 from pytest import approx
 from safetensors.torch import save_file
+from scipy.io import savemat
 
 from nc_extension import InputError, analyze
 from nc_extension.inputs.from_arrays import to_snapshot
@@ -298,3 +299,20 @@ def test_50_000_dimensions_need_no_square_matrix():
     arrays["test_labels"] = labels[:4]
     assert analyze(**arrays)["lda_buffer", None] == 100
     assert pictures.pictures_of(to_snapshot(arrays))["plane_points"].shape == (12, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("x.npy", np.save),
+        ("x.mat", lambda name, rows: savemat(name, {"train_features": rows})),
+        ("x.csv", np.savetxt),
+    ],
+)
+@pytest.mark.parametrize("command", [["analyze"], ["train", "--data_path"]])
+def test_a_format_that_is_not_read_is_named_with_those_that_are(cli, command, name, save):
+    save(name, np.eye(3))
+    result = cli(*command, name)
+    _, cause = result.err.split(f"{name} is ")
+    assert result.status == 2
+    assert all(suffix in cause for suffix in (name[1:], ".npz", ".pt", ".safetensors"))

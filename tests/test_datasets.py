@@ -214,15 +214,22 @@ def test_fashion_mnist_is_the_same_as_class_folders(tmp_path, monkeypatch, names
     assert torch.equal(ours.train.images(samples), theirs.train.images(samples))
 
 
-def test_a_cached_tiny_imagenet_looks_at_one_image_a_folder(tmp_path, monkeypatch):
-    folder = tmp_path / "data" / "tiny-imagenet"
-    write_tiny_imagenet(folder)
-    first, looked_at, stat = load("tiny-imagenet"), set(), os.stat
-    monkeypatch.setattr(os, "stat", lambda path, **k: looked_at.add(str(path)) or stat(path, **k))
-    assert load("tiny-imagenet").digest == first.digest
-    assert sum(path.endswith(".JPEG") for path in looked_at) == 20 + 1
-    (folder / "train" / "n00000003" / "images" / "n00000003_1.JPEG").unlink()
-    assert len(load("tiny-imagenet").train_labels) == 39
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("tiny-imagenet", "train/n00000003/images/n00000003_1.JPEG"),
+        ("tiny-imagenet", "val/images/val_7.JPEG"),
+        ("cub200", "images/004.Bird_3/2.jpg"),
+    ],
+)
+def test_the_cache_notices_any_image_that_is_overwritten_in_place(tmp_path, name, file):
+    WRITERS[name](tmp_path / "data" / name)
+    first = load(name)
+    assert max(first.train_images.max(), first.test_images.max()) < 250
+    save_image(tmp_path / "data" / name / file, np.full((64, 64, 3), 255, np.uint8))
+    second = load(name)
+    assert max(second.train_images.max(), second.test_images.max()) == 255
+    assert second.digest != first.digest
 
 
 @pytest.mark.parametrize("name", ["tiny-imagenet", "cub200"])

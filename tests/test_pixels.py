@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import noise, save_image
+from PIL import ExifTags, Image
 
 from nc_extension import InputError
 from nc_extension.config import resolve
@@ -142,3 +143,33 @@ def test_16_bit_colour_in_separate_planes_is_refused():
 
     with pytest.raises(InputError, match=r"0\.tif has 16-bit colour in separate planes"):
         as_folder("set", pictures(0, 3), "tif", save_planar)
+
+
+STORED_AS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_90,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_270,
+}
+"""For each value of the Orientation tag, what a writer does to the upright picture."""
+
+
+@pytest.mark.parametrize("compression", ["raw", "tiff_lzw"])
+@pytest.mark.parametrize("kind", ["grey", "colour", "with opacity", "16-bit"])
+def test_a_turned_tiff_gives_the_pixels_of_its_upright_png(kind, compression):
+    channels = {"colour": [3], "with opacity": [4]}.get(kind, [])
+    for orientation, turn in STORED_AS.items():
+        pixels = noise(6, 10, *channels, seed=orientation)
+        image = Image.fromarray(pixels * np.uint16(257) if kind == "16-bit" else pixels)
+        tags = Image.Exif()
+        tags[ExifTags.Base.Orientation] = orientation
+        for split in ("train", "test"):
+            name = f"{split}/{orientation % 2}/{orientation}"
+            save_image(Path(f"png/{name}.png"), image)
+            turned = image.transpose(turn)
+            save_image(Path(f"tif/{name}.tif"), turned, exif=tags, compression=compression)
+    assert load("tif").train_images.shape == (7, 6, 10, 3)
+    assert np.array_equal(load("tif").train_images, load("png").train_images)

@@ -15,7 +15,7 @@ from nc_extension.data.images import Images, content_digest
 from nc_extension.errors import InputError, warn
 from nc_extension.files import atomic, locked, read_json, write_json
 
-VERSION = 2
+VERSION = 3
 """Raise this when a reader starts to decode differently."""
 
 _ARRAYS = ("train_images", "train_labels", "test_images", "test_labels")

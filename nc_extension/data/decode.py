@@ -154,11 +154,16 @@ def _common_size(paths: list[str]) -> Size:
     sizes: Counter[Size] = Counter()
     for path in paths:
         with _opened(path) as image:
-            on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            sizes[(image.height, image.width) if on_its_side else image.size] += 1
+            sizes[_upright_size(image)] += 1
     width, height = sizes.most_common(1)[0][0]
     scale = min(1, MAX_DEFAULT_SIDE / max(width, height))
     return max(1, round(width * scale)), max(1, round(height * scale))
+
+
+def _upright_size(image: Image.Image) -> Size:
+    """Pillow gives a TIFF's size as it is shown, and any other image's as it is stored."""
+    on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return (image.height, image.width) if on_its_side and image.format != "TIFF" else image.size
 
 
 @contextmanager
@@ -167,7 +172,8 @@ def _opened(path: str) -> Iterator[ImageFile.ImageFile]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            with Image.open(path) as image:
+            # Given a path, Pillow maps the file into memory, and scrambles a TIFF on its side.
+            with Path(path).open("rb") as file, Image.open(file) as image:
                 if image.width * image.height > MAX_PIXELS:
                     raise too_large
                 yield image

@@ -131,24 +131,14 @@ def tiny_imagenet(folder: Path, cache_root: Path) -> Images | None:
         return None
     names = sorted(set(_text(folder / "wnids.txt").split()))
     rows = sorted(line.split()[:2] for line in _text(annotations).splitlines() if line.strip())
-    places = [folder / "train" / name for name in names]
-
-    def read() -> Images:
-        train = [
-            (str(path), label)
-            for label, place in enumerate(places)
-            for path in sorted(place.rglob("[!.]*.JPEG"))
-        ]
-        test = [(str(folder / "val" / "images" / file), names.index(name)) for file, name in rows]
-        return Listing(train, test, names).decode(64)
-
-    # A folder changes when a file is added, removed or replaced. Its first image stands for edits
-    # in place, since looking at all 110,000 takes minutes on a cluster's file system.
-    firsts = [place / "images" / f"{place.name}_0.JPEG" for place in places]
-    firsts += [folder / "val" / "images" / file for file, _ in rows[:1]]
-    watched = [p for first in firsts for p in (first.parent.parent, first.parent, first)]
-    sources = [folder / "wnids.txt", annotations, *filter(Path.exists, watched)]
-    return cached(cache_root, sources, None, read)
+    labels = {name: label for label, name in enumerate(names)}
+    train = [
+        (str(path), labels[name])
+        for name in names
+        for path in sorted((folder / "train" / name).rglob("[!.]*.JPEG"))
+    ]
+    test = [(str(folder / "val" / "images" / file), labels[name]) for file, name in rows]
+    return Listing(train, test, names).load(cache_root, 64)
 
 
 def _text(path: Path) -> str:

@@ -13,6 +13,15 @@ from numpy.lib import format as npy
 from nc_extension.errors import InputError
 from nc_extension.inputs.limits import check_size
 
+OTHER_FORMATS = {
+    ".npy": "a .npy file with one unnamed array",
+    ".mat": "a MATLAB .mat file",
+    **{suffix: f"an HDF5 {suffix} file" for suffix in (".h5", ".hdf5")},
+    **{suffix: f"a {suffix} pickle" for suffix in (".pkl", ".pickle")},
+    **{suffix: f"a {suffix} table" for suffix in (".csv", ".tsv", ".parquet")},
+}
+"""What people save arrays in, by its suffix."""
+
 
 def read_npz(path: Path, keys: Iterable[str]) -> dict[str, np.ndarray]:
     """Those of `keys` that the file has. Every size is checked before anything is unpacked."""
@@ -32,6 +41,12 @@ def keys_of(path: Path) -> list[str]:
 def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
     if not path.is_file():
         raise InputError(f"{path} is not a file; check the path")
+    if path.suffix.lower() != ".npz" and not zipfile.is_zipfile(path):
+        kind = OTHER_FORMATS.get(path.suffix.lower(), "a file of another format")
+        raise InputError(
+            f"{path} is {kind}, which is not read; save named arrays as .npz, or features also "
+            "as .pt or .safetensors"
+        )
     try:
         with zipfile.ZipFile(path) as archive:
             yield archive
