@@ -1,5 +1,6 @@
 """Finding a model's modules by name, and reading the output of inner ones."""
 
+from collections import Counter
 from difflib import get_close_matches
 from typing import Any
 
@@ -9,6 +10,7 @@ from nc_extension.errors import InputError, some
 
 BULK = 0.8
 """A module that holds this share of its parent's weights is opened, and its own blocks count."""
+POOLINGS = (nn.MaxPool2d, nn.AvgPool2d)
 
 
 def find_module(net: nn.Module, name: str, what: str) -> nn.Module:
@@ -34,15 +36,43 @@ def main_blocks(module: nn.Module, heads: list[nn.Module], prefix: str = "") -> 
         return {name: size for name, size in each.items() if size}
 
     names, own = [], sizes(module)
+    kinds = Counter(type(module.get_submodule(name)) for name in own)
     for name, size in own.items():
         child = module.get_submodule(name)
         is_bulk = size >= BULK * sum(own.values()) and (len(own) == 1 or len(sizes(child)) > 2)
         is_container = isinstance(child, nn.ModuleList) or prefix + name == "body"
-        if sizes(child) and (is_bulk or is_container):
+        is_encoder = kinds[type(child)] == 1 and _wraps_a_stack(child)
+        if poolings := _ends_of_stages(child):
+            names += [f"{prefix}{name}.{pooling}" for pooling in poolings]
+        elif sizes(child) and (is_bulk or is_container or is_encoder):
             names += main_blocks(child, heads, f"{prefix}{name}.")
         else:
             names.append(prefix + name)
     return names
+
+
+def _ends_of_stages(module: nn.Module) -> list[str]:
+    """Name the poolings of a flat sequence of layers, as in a VGG, if it has several."""
+    layers = dict(module.named_children())
+    is_flat = isinstance(module, nn.Sequential) and not any(map(_has_children, layers.values()))
+    poolings = [name for name, layer in layers.items() if isinstance(layer, POOLINGS)]
+    has_only_stages = not any(isinstance(layer, nn.Linear) for layer in layers.values())
+    return poolings if is_flat and has_only_stages and len(poolings) > 1 else []
+
+
+def _wraps_a_stack(module: nn.Module) -> bool:
+    """Whether it holds a list of like blocks at any depth, as a transformer's encoder does."""
+    for inner in module.modules():
+        blocks = [*inner.children()]
+        is_list = isinstance(inner, nn.ModuleList | nn.Sequential) and len(blocks) > 1
+        are_alike = len({type(block) for block in blocks}) == 1
+        if inner is not module and is_list and are_alike and _has_children(blocks[0]):
+            return True
+    return False
+
+
+def _has_children(module: nn.Module) -> bool:
+    return any(True for _ in module.children())
 
 
 def pooled(module: nn.Module, output: Any, n: int) -> Tensor | None:
