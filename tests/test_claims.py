@@ -311,3 +311,17 @@ def test_one_script_plans_every_experiment_and_reports_once(cli, tmp_path, full,
     assert last == "report runs/cifar100"
     planned = "".join(cli(*line.split(), "--dry_run").out for line in sweeps)
     assert len(set(re.findall(r"er_nc-\S+", planned))) == count
+
+
+@pytest.mark.parametrize(
+    ("run", "count"),
+    [
+        *(({"model": name}, 1) for name in ("der", "fdr", "icarl")),
+        *(({"model": name}, 0) for name in ("er_keep", "derpp")),
+        *(({"own": {"model": name, "buffer_percent": 5}}, 0) for name in ("der", "er_nc")),
+    ],
+)
+def test_only_the_papers_methods_test_its_claims(tmp_path, run, count):
+    write_run(tmp_path / "run", story(True)[0], **run)
+    tested = [claim.name for claim, found in judge(Study.load(tmp_path)).items() if found]
+    assert tested == ["gap-other-methods"] * count

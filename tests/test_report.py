@@ -21,7 +21,7 @@ from nc_extension.report.findings import sentences
 from nc_extension.report.runs.baseline import against_baseline
 from nc_extension.report.runs.study import Study
 from nc_extension.report.tables import latex
-from nc_extension.report.tables.final_values import headline_table
+from nc_extension.report.tables.final_values import difference_table, headline_table
 
 KIND = {kind.name: kind for kind in (OVERVIEW, *KINDS)}
 ODD = r"<b>$x_$ & 50% \ {é} [α] 雪"
@@ -340,3 +340,14 @@ def test_the_latex_table_compiles_alone_and_within_a_paper(tmp_path):
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "-draftmode"]
     assert "Overfull" not in subprocess.check_output([*command, "summary"], text=True)
     assert "And more" in subprocess.check_output([*command, "paper"], text=True)
+
+
+def test_a_baseline_at_one_buffer_is_paired_with_no_other_size(tmp_path):
+    write_run(tmp_path / "base", buffer_percent=5)
+    for percent in (0, 1, 5):
+        write_run(tmp_path / f"at{percent}", model="er_keep", buffer_percent=percent)
+    study = Study.load(tmp_path)
+    pairs, (left_out,) = against_baseline(study, ["er_nc"])
+    assert (left_out.run, "name one in --baseline" in left_out.reason) == ("at1", True)
+    table = difference_table(study, pairs)
+    assert table["", "Baseline"].tolist() == ["er_nc, buffer 5%", "er_nc"]

@@ -127,5 +127,9 @@ PUBLISHED = {
 """The replay methods of the paper's Table 2."""
 
 
+PAPER_ROLES = {"er_nc": "replay", **dict.fromkeys(("der", "fdr", "icarl"), "other method")}
+"""The paper's own replay, and the other methods of its Figure 11."""
+
+
 def published(model: str) -> Published:
     return PUBLISHED.get(model, Published())

@@ -26,11 +26,11 @@ def plain(group: Group) -> bool:
 
 
 def ours(group: Group) -> bool:
-    return group["model"] == "er_nc"
+    return group.first.paper_role == "replay"
 
 
 def other_method(group: Group) -> bool:
-    return not ours(group)
+    return group.first.paper_role == "other method"
 
 
 def no_replay(group: Group) -> bool:

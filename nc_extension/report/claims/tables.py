@@ -86,8 +86,10 @@ def verdict_entry(study: Study, finding: Finding) -> str:
     """Give a finding's setting, verdict and effect in Markdown."""
     group, method = finding.group, study.method(finding.group)
     setting = f"{group.scenario} {group.buffer.label}"
-    if method.name != "er_nc":
-        setting += f", {_text(method.name.removeprefix('er_nc, '))}"
+    words = method.name.split(", ")
+    if group.first.paper_role == "replay":  # the paper's own method needs no naming
+        del words[0]
+    setting = ", ".join([setting, *map(_text, words)])
     verdict = "**fails**" if finding.verdict == "fails" else finding.verdict
     mark = "" if finding.terminal == "yes" else " †"
     details = [finding.effect.text(finding.claim.digits), finding.seeds_needed]

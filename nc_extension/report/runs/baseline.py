@@ -30,6 +30,7 @@ def against_baseline(study: Study, words: Sequence[str]) -> tuple[list[Pair], li
 
     A group is paired with the baseline of its own benchmark, scenario and buffer, unless the words
     name a buffer. Of several, it takes the one that differs from it in the fewest settings.
+    A baseline that ran at one size is also compared where one of the two has no buffer.
     """
     wanted = dict(_split(word) for word in words)
     named = [group for group in study.groups if _matches(group, wanted)]
@@ -60,13 +61,20 @@ def _baseline_of(study: Study, group: Group, named: list[Group], any_buffer: boo
     rivals = [
         g for g in named if (study.title(g), g.scenario) == (study.title(group), group.scenario)
     ]
-    if not any_buffer and len({rival.buffer for rival in rivals}) > 1:
-        rivals = [rival for rival in rivals if rival.buffer == group.buffer]
     if not rivals:
         return "no baseline has its data, scenario and buffer"
+    has_several_buffers = len({rival.buffer for rival in rivals}) > 1
+    if not any_buffer and (has_several_buffers or _all_replay(group, *rivals)):
+        rivals = [rival for rival in rivals if rival.buffer == group.buffer]
+    if not rivals:
+        return "no baseline has its buffer; to compare across sizes, name one in --baseline"
     distance = {rival: len(differing([rival.facts, group.facts])) for rival in rivals}
     nearest = [rival for rival in rivals if distance[rival] == min(distance.values())]
     return nearest[0] if len(nearest) == 1 else "several baselines fit it; name more settings"
+
+
+def _all_replay(*groups: Group) -> bool:
+    return all(group.buffer.known and group.buffer.percent > 0 for group in groups)
 
 
 def _split(word: str) -> tuple[str, str]:

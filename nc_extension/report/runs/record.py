@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from nc_extension.config import Settings
+from nc_extension.config.models import PAPER_ROLES
 from nc_extension.store.integrity import broken_pictures, check_final
 from nc_extension.store.metrics_file import Row, read_rows
 from nc_extension.store.stored import Damaged, read_config, read_summary
@@ -63,6 +64,11 @@ class RunRecord:
     def trained_here(self) -> bool:
         """Then every setting is known, and the default of one that was added later held for it."""
         return self.config.get("host") in ("builtin", "mammoth")
+
+    @property
+    def paper_role(self) -> str | None:
+        """Which of the paper's methods this is, if any. A name that a user gave proves nothing."""
+        return PAPER_ROLES.get(self.settings["model"]) if self.trained_here else None
 
     @property
     def method_settings(self) -> dict[str, Any]:

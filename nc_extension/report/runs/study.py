@@ -174,7 +174,8 @@ def _variants(groups: list[Group]) -> Iterator[tuple[Any, str, list[Group]]]:
         first = variant[0].first
         values = first.method_settings | dict(recipe)
         words = [phrase(key, values.get(key), first) for key in shown]
-        place = model != "er_nc", model, len(shown), [sort_key(recipe.get(key)) for key in keys]
+        is_later = first.paper_role != "replay"
+        place = is_later, model, len(shown), [sort_key(recipe.get(key)) for key in keys]
         yield place, ", ".join([model, *words]), variant
 
 
