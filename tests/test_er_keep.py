@@ -16,7 +16,8 @@ from helpers import (
 from pretend import Pretend
 from pytest import approx
 
-from nc_extension import InputError, load_corrected_head, load_model
+from nc_extension import InputError, RecoveryLoss, load_corrected_head, load_model
+from nc_extension.data.official import digits
 from nc_extension.hosts.setup import Setup
 from nc_extension.methods.er_keep import replay_slots
 
@@ -231,3 +232,41 @@ def test_mammoth_prints_the_corrected_accuracy(launch, tmp_path, scenario, recip
     assert result.status == 0, result.out
     assert same_run(folder, run(tmp_path / "builtin", **options))
     assert summary(folder)["accuracy"]["head"] == printed(result.out, scenario)
+
+
+@pytest.mark.parametrize("method", [{}, {"model": "er_nc", "classifier": "corrected"}])
+def test_the_corrected_readout_leaves_the_methods_own_head_in_its_file(tmp_path, method):
+    alone, beside = (
+        run(tmp_path / str(on), **KEEP | method, corrected_head=on) for on in (False, True)
+    )
+    assert torch.equal(load_corrected_head(alone).weight, load_corrected_head(beside).weight)
+    model, images = load_model(beside), digits().test_images
+    assert torch.equal(model.predict_corrected(images), model.predict(images))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({}, None),
+        ({"n_tasks": 4}, "only one class"),
+        ({"data_path": "rare.npz", "dataset": "custom"}, "only one training sample"),
+        ({"lr": 1, "n_tasks": 5, "n_classes": 10, "n_iters": 200, "seed": 2}, "too high an --lr"),
+    ],
+)
+def test_it_warns_where_it_may_do_worse_than_er_nc(cli, options, cause):
+    data = digits()
+    kept = data.train_labels != 3
+    kept[kept.argmin()] = True
+    arrays = {"x_train": data.train_images[kept], "y_train": data.train_labels[kept]}
+    np.savez("rare.npz", **arrays, x_test=data.test_images, y_test=data.test_labels)
+    usual = {"model": "er_keep", "n_classes": 4, "n_tasks": 2, "class_order": "natural"}
+    said = cli("train", *flags(**usual | options, measure=False)).err
+    assert cause in said if cause else "er_nc" not in said
+
+
+def test_a_batch_of_one_repeated_sample_gives_the_recovery_loss_no_gradient():
+    rows = torch.rand(2, 1, 16, generator=torch.Generator().manual_seed(0)).repeat(1, 61, 1)
+    features, previous = rows[0].requires_grad_(), rows[1]
+    assert (previous != previous.mean(0)).any()  # rounding leaves the rows a trace of variance
+    RecoveryLoss(16)(features, previous).backward()
+    assert not features.grad.any()

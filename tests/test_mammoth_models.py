@@ -149,6 +149,23 @@ class Unasked(sgd.Sgd):
         self.opt.step()
         return loss.item()
 """
+TEMPERED = """
+from models import sgd
+
+class Tempered(sgd.Sgd):
+    # Its predictions depend on an optional flag.
+    NAME = "tempered"
+
+    @staticmethod
+    def get_parser(parser):
+        parser.add_argument("--temperature", type=float, default=1.0)
+        parser.add_argument("--mode", default="a")
+        parser.add_argument("--untouched", default="a")
+        return parser
+
+    def forward(self, x):
+        return self.net(x) / self.args.temperature
+"""
 
 
 @pytest.fixture(scope="module")
@@ -163,6 +180,7 @@ def own(tmp_path_factory):
     icarl = (copy / "models" / "icarl.py").read_text()
     (copy / "models" / "my_icarl.py").write_text(icarl.replace("'icarl'", "'my_icarl'"))
     sources = {"lists": LISTS, "holder": HOLDER, "more": MORE, "unasked": UNASKED}
+    sources["tempered"] = TEMPERED
     for name, text in sources.items():
         (copy / "models" / f"{name}.py").write_text(text)
     shutil.copy(ROOT / "examples" / "er_weighted.py", copy / "models")
@@ -396,3 +414,20 @@ def test_the_example_method_beside_the_baselines(cli, own, tmp_path):
     }
     assert runs.mean_gap["er_weighted"] > 0
     assert "er_weighted" in cli("report", "out").out
+
+
+def test_checkpoints_bring_the_optional_flags_that_they_were_trained_with(start, own, tmp_path):
+    saving = {"model": "tempered", "main": own / "main.py", "checkpoint_path": tmp_path / "saved"}
+    start("live", **saving, savecheck="task", temperature=-1, mode="b")
+    start("after", **saving, from_checkpoints="saved")
+    assert summary(tmp_path / "after")["accuracy"] == summary(tmp_path / "live")["accuracy"]
+    recorded = config(tmp_path / "after")["settings"]["mammoth_flags"]
+    assert recorded[:-1] == ["--mode=b", "--temperature=-1.0"]
+
+
+@pytest.mark.parametrize(("model", "count"), [("agem", 1), ("er", 0), ("icarl", 0)])
+def test_a_buffer_that_stays_far_from_full_is_named(cli, start, no_pictures, model, count):
+    output = start("out/run", model=model, buffer_size=150, buffer_percent=None)
+    assert output.count("far from full: it holds 16 samples of past tasks") == count
+    assert output.count("far from full") == count
+    assert cli("report", "out").out.count("far from full: it holds 32 samples") == count

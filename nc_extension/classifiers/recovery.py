@@ -8,6 +8,8 @@ from nc_extension.classifiers.task_samples import require_tensor
 from nc_extension.errors import InputError
 
 WEIGHT = 3.0
+ROUNDING = 1e-12
+"""Old features whose variance is below this share of their mean square do not vary at all."""
 
 
 class RecoveryLoss(nn.Module):
@@ -61,7 +63,8 @@ def unrecovered(features: Tensor, old: Tensor, projection: Tensor) -> Tensor:
 
     Both are centred on the batch, since their large means would make SGD on the map unstable.
     """
+    rounding = ROUNDING * old.square().sum()  # all that centring leaves of identical rows
     features, old = features - features.mean(0), old - old.mean(0)
     variance = old.square().sum()
     error = F.mse_loss(features @ projection, old, reduction="sum")
-    return error / torch.where(variance > 0, variance, torch.inf)
+    return error / torch.where(variance > rounding, variance, torch.inf)

@@ -21,6 +21,7 @@ from nc_extension.config.options import option
 from nc_extension.config.parts import TrainingSettings
 from nc_extension.errors import InputError
 from nc_extension.measure.samples import Cells
+from nc_extension.methods import keep_warnings
 from nc_extension.methods.er_nc import ErNc
 from nc_extension.nets.network import Network
 
@@ -89,6 +90,8 @@ class ErKeep(ErNc):
         self.recovery.reset_parameters()
         self._drifts = task > 0 and self.trains_features(task)
         self._recovers = self._drifts and self.settings.ablate != "recovery"
+        train = self.stream.train
+        keep_warnings.check_task(train.labels[train.of_task(task)])
         super().begin_task(task)
 
     def parameters(self) -> list[nn.Parameter]:
@@ -136,8 +139,11 @@ class ErKeep(ErNc):
         classifier.drift_error = self.memory.get("drift_error", classifier.drift_error).cpu()
         if "missed" in self.memory:
             classifier.missed = self.memory["missed"].cpu().double()
+        features = self.read_features(self.extractor, samples)
+        if self.trains_features(task):
+            keep_warnings.check_features(features, settings.lr)
         classifier.update(
-            self.read_features(self.extractor, samples),
+            features,
             train.labels[samples],
             self.read_features(self.previous, samples) if self._drifts else None,
             tasks=train.tasks[samples],

@@ -107,6 +107,7 @@ class Trainer:
             head = self._prediction.end_task(self.task)
         if head:
             save_corrected_head(head, recorder.folder.path)
+            recorder.saves_corrected_head = False
         if self._backbone and self.task == 0:
             self._backbone.save(recorder.folder.path)
         recorder.end_task(stored, parts={METHOD_MEMORY: method.memory})

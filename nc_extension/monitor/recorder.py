@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from nc_extension.config.parts import MeasuringSettings, ProgressSettings
-from nc_extension.errors import RunError, one_line
+from nc_extension.errors import RunError, one_line, warn
 from nc_extension.inputs.buffers import Stored
 from nc_extension.inputs.stream import Stream
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.table import measure
 from nc_extension.measure.values import Metrics
+from nc_extension.monitor.buffer_fill import short_buffer
 from nc_extension.monitor.console import Progress, say
 from nc_extension.monitor.monitor import Monitor
 from nc_extension.monitor.provenance import Origin, about
@@ -69,6 +70,8 @@ class Recorder:
         """Since the loss was last logged."""
         self.classifiers: dict[str, nn.Module] = {}
         """By readout. A classifier that is put here is brought up to date at each task's end."""
+        self.saves_corrected_head = True
+        """A method with a corrected head of its own saves that one, and switches this off."""
         self._state: dict[str, Weights] = {}
         self._held: Metrics = {}
         self._ended_at = 0
@@ -211,6 +214,7 @@ class Recorder:
             observed = self.monitor.observed(task, seen)
             snapshot = self._task_snapshot(observed)
             if isinstance(observed, Tensor):
+                self._note_short_buffer(observed)
                 inputs = self.monitor.inputs(task, observed)
                 if trained_head := self.monitor.subject.trained_head:
                     inputs = replace(inputs, head=trained_head())
@@ -231,10 +235,18 @@ class Recorder:
         is_last = task == self.stream.n_tasks - 1
         if is_last:
             metrics = self.results.add_parts(metrics, refit_probes(snapshot, context, metrics))
-        self.folder.save_rules(scored.rules)
+        if self.saves_corrected_head:
+            self.folder.save_rules(scored.rules)
         self.folder.save_pictures(self.steps, task, pictures_of(snapshot, scored.predictions))
         self.folder.save_features(snapshot, is_last=is_last)
         return metrics
+
+    def _note_short_buffer(self, observed: Tensor) -> None:
+        settings, tasks = self.folder.identity.recorded, self.stream.train.tasks
+        note = short_buffer(observed, tasks < self.task, settings)
+        if note and not self.results.buffer_note:
+            warn(f"The model's buffer is far from full: {note}.")
+        self.results.buffer_note = note
 
     def _task_snapshot(self, observed: Stored) -> Snapshot:
         assert self.monitor is not None

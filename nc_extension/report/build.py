@@ -50,6 +50,7 @@ def build_report(folder: Path, baseline: Sequence[str] = (), summaries: Path | N
             *caveats.in_words(left_out),
             *caveats.summarised(study),
             *caveats.unconverged(study),
+            *caveats.short_buffers(study),
             *caveats.outdated_corrections(study),
         ],
         published=published_table(study),

@@ -35,6 +35,8 @@ class Results:
     """The three parts of forgetting by their metrics' names, once the last task has ended."""
     refits_converged: list[bool] = field(default_factory=list)
     """Whether each of the further probes behind those parts converged."""
+    buffer_note: str = ""
+    """How far the buffer fell short of its size in the latest task, if it did."""
 
     def add_task(self, metrics: Metrics) -> Metrics:
         """Add a row to each matrix. Returns the metrics with what follows from the matrices."""
@@ -95,7 +97,7 @@ class Results:
         drops = {FORGETTING[name]: self.forgetting(name) for name in self.accuracy}
         content: dict[str, Any] = {"accuracy": self.accuracy} | drops | self.parts
         content |= {"probe_converged": self.probe_converged, "undefined": self.undefined}
-        optional = ("pooled", "refits_converged", "layers", "untrained")
+        optional = ("pooled", "refits_converged", "layers", "untrained", "buffer_note")
         return content | {key: value for key in optional if (value := getattr(self, key))}
 
     @classmethod
@@ -115,6 +117,7 @@ class Results:
             {name: [*map(_number, values)] for name, values in content.get("pooled", {}).items()},
             {name: _number(content[name]) for name in PARTS.values() if name in content},
             content.get("refits_converged", []),
+            content.get("buffer_note", ""),
         )
 
 

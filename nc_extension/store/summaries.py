@@ -38,7 +38,7 @@ AT_TASK_ENDS = (
 )
 
 _OF_CONFIG = ("host", "identity", "n_train", "data_digest", "class_order", "classes_per_task")
-_OF_SUMMARY = ("status", "accuracy", "refits_converged", "undefined")
+_OF_SUMMARY = ("status", "accuracy", "refits_converged", "undefined", "buffer_note")
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from torch import Tensor
 from nc_extension.config import Settings
 from nc_extension.config.parts import BufferSettings
 from nc_extension.errors import InputError, one_line, some, warn
-from nc_extension.hosts.mammoth.command import Request
+from nc_extension.hosts.mammoth.command import SHARED, Request
+from nc_extension.hosts.mammoth.parsers import own_flags
 from nc_extension.hosts.mammoth.quirks import quirks
 from nc_extension.hosts.mammoth.watcher import AGREEMENT, Watcher
 from nc_extension.inputs.buffers import Stored
@@ -77,6 +78,21 @@ class CheckpointSeries:
                 f"can't read {self.path(task)} ({one_line(error)[:120]}); each task needs its "
                 "file, saved in Mammoth's default mode"
             ) from error
+
+    def flags_left_out(self, request: Request) -> dict[str, Any]:
+        """Return the saved values of the model's own flags that this command does not give."""
+        if request.settings.is_ours:
+            return {}
+        saved, model = self.load(0)["args"], request.settings.model
+        settled = {*request.flags, *SHARED, quirks(model).decay_flag}
+        defaults = own_flags(model)
+        if "minibatch_size" in defaults:  # Mammoth fills it in before it saves
+            defaults["minibatch_size"] = defaults["minibatch_size"] or saved.get("batch_size")
+        return {
+            name: saved[name]
+            for name, default in defaults.items()
+            if name in saved and name not in settled and saved[name] != default
+        }
 
     def _is_of(self, request: Request) -> bool:
         saved, settings = self.load(0)["args"], request.settings

@@ -1,4 +1,4 @@
-"""Which of Mammoth's models take a buffer. As a script, in Mammoth's folder, it prints them."""
+"""The flags of Mammoth's models. As a script, in its folder, it prints those with a buffer."""
 
 import json
 import subprocess
@@ -6,6 +6,7 @@ import sys
 from argparse import ArgumentParser
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from nc_extension.config.models import PUBLISHED
 from nc_extension.errors import InputError
@@ -13,14 +14,19 @@ from nc_extension.errors import InputError
 
 def rehearses(name: str) -> bool:
     """Within Mammoth. A model that can't be loaded is refused later, with the reason."""
+    return "buffer_size" in own_flags(name)
+
+
+def own_flags(name: str) -> dict[str, Any]:
+    """Within Mammoth, give the flags that a model declares, each with its default."""
     import models
 
     model = models.get_model_names().get(name.replace("_", "-"))
     if not isinstance(model, type):
-        return False
+        return {}
     given = ArgumentParser(add_help=False)
     parsers = (given, model.get_parser(given) or given)  # type: ignore[attr-defined]
-    return any(action.dest == "buffer_size" for parser in parsers for action in parser._actions)
+    return {action.dest: action.default for parser in parsers for action in parser._actions}
 
 
 def rehearses_in(mammoth: Path, name: str) -> bool:

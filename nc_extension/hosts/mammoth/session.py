@@ -48,10 +48,12 @@ class Session:
         self.run: Recorder | None = None
         self._layout = torch.contiguous_format
         self._series: CheckpointSeries | None = None
+        self._saved_flags: dict[str, Any] = {}
         if request.checkpoints:
             self._series = CheckpointSeries.find(
                 home / Path(request.checkpoints).expanduser(), request
             )
+            self._saved_flags = self._series.flags_left_out(request)
 
     def install(self) -> None:
         request, settings = self.request, self.request.settings
@@ -83,7 +85,8 @@ class Session:
     def _placed(self, settings: Settings) -> Settings:
         """With its run folder. Exits if that run is complete."""
         if self._series:
-            flags = (*settings.mammoth_flags, f"(from {self._series.stem.name})")
+            saved = (f"--{name}={value}" for name, value in self._saved_flags.items())
+            flags = (*sorted([*settings.mammoth_flags, *saved]), f"(from {self._series.stem.name})")
             settings = replace(settings, mammoth_flags=flags)
         settings = replace(settings, run_dir=str(locate(settings, self.home / "runs")))
         folder = LocatedFolder(settings)
@@ -135,6 +138,7 @@ class Session:
     ) -> ContinualModel:
         log_from(logging.WARNING)
         request, setup = self.request, self.setup
+        vars(args).update(self._saved_flags)
         if setup is None:
             settings = self._placed(native.settings_of(request, args, dataset))
             setup = self._take(native.setup_of(settings, args, dataset))

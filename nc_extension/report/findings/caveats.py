@@ -65,6 +65,16 @@ def unconverged(study: Study) -> list[str]:
     return [f"{note}."]
 
 
+def short_buffers(study: Study) -> list[str]:
+    """Name the settings whose model kept far fewer samples than its buffer's size suggests."""
+    notes = []
+    for group in study.groups:
+        recorded = (run.summary.get("buffer_note") for run in group.runs)
+        if note := next(filter(None, recorded), None):
+            notes.append(f"The buffer of {study.describe(group)} is far from full: {note}.")
+    return notes
+
+
 def outdated_corrections(study: Study) -> list[str]:
     """Name the runs whose corrected head an earlier release fitted to narrow features."""
     names = [
