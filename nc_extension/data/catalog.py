@@ -116,6 +116,14 @@ def find_dataset(settings: DatasetSettings) -> tuple[Images, Recipe] | None:
     return None
 
 
+def find_digest(settings: DatasetSettings) -> str | None:
+    """Return the digest of `find_dataset`'s images. If they are cached, it reads no pixel."""
+    if settings.data_path is not None:
+        return _own(Path(settings.data_path), data_root(settings), settings.image_size).digest
+    found = find_dataset(settings)
+    return found[0].digest if found else None
+
+
 def data_root(settings: DatasetSettings) -> Path:
     return Path(settings.data_root or os.environ.get("NC_DATA_ROOT") or "data").expanduser()
 
@@ -174,16 +182,21 @@ def _holds_only(folder: Path, archives: tuple[Archive, ...]) -> bool:
 
 
 @remembered
-def _custom(path: Path, root: Path, side: int | None) -> tuple[Images, Recipe]:
+def _own(path: Path, root: Path, side: int | None) -> Images:
     if holds_features(path):
-        features = read_embeddings(path)
-        return features, Recipe.of_features(features.train_images.shape[2])
+        return read_embeddings(path)
     if path.is_dir():
-        images = list_folder(path).load(root, side)
-    elif path.is_file():
-        images = cached(root, [], file_digest(path), lambda: read_arrays(path))
-    else:
-        raise InputError(f"--data_path {path} does not exist; check the path")
+        return list_folder(path).load(root, side)
+    if path.is_file():
+        return cached(root, [], file_digest(path), lambda: read_arrays(path))
+    raise InputError(f"--data_path {path} does not exist; check the path")
+
+
+@remembered
+def _custom(path: Path, root: Path, side: int | None) -> tuple[Images, Recipe]:
+    images = _own(path, root, side)
+    if holds_features(path):
+        return images, Recipe.of_features(images.train_images.shape[2])
     n, height, width, channels = images.train_images.shape
     stride = max(1, n * height * width // 2**22)  # four million pixels are plenty
     pixels = images.train_images[::stride].reshape(-1, channels) / 255

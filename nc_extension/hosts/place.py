@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nc_extension.config import Settings
+from nc_extension.config.data_kind import holds_features
 from nc_extension.config.identity import identity, run_name, run_path
 from nc_extension.config.parts import DatasetSettings
 from nc_extension.errors import InputError, warn
@@ -29,7 +30,7 @@ def locate(settings: Settings, parent: Path = Path("runs")) -> Path:
             )
         return folder
     folder = parent / run_name(settings)
-    if any(parent.glob(f"{folder.name}*")):
+    if any(parent.glob(f"{folder.name}*")) and not _is_features_file(settings):
         digest = data_digest(settings)
         second = beside(folder, digest) if digest else folder
         if (digest and second.exists()) or _on_other_data(folder, settings):
@@ -43,12 +44,18 @@ def beside(folder: Path, digest: str) -> Path:
 
 def data_digest(settings: Settings) -> str | None:
     """None for data that isn't read from files, or isn't on this machine."""
-    found = _find(settings)
-    return found[0].digest if found else None
+    from nc_extension.data.catalog import find_digest  # slow, and a new sweep's plan needs none
+
+    return find_digest(settings.part(DatasetSettings))
+
+
+def _is_features_file(settings: Settings) -> bool:
+    """Such a file is used as it is, and its bytes are in the identity, so it needs no reading."""
+    return settings.data_path is not None and holds_features(Path(settings.data_path))
 
 
 def _find(settings: Settings) -> "tuple[Images, Recipe] | None":
-    from nc_extension.data.catalog import find_dataset  # slow, and a new sweep's plan needs none
+    from nc_extension.data.catalog import find_dataset
 
     return find_dataset(settings.part(DatasetSettings))
 
@@ -58,7 +65,7 @@ def _on_other_data(folder: Path, settings: Settings) -> bool:
         config = read_config(folder)
     except InputError:  # no run yet, or a damaged one, which opening it will name
         return False
-    if config["identity"] != identity(settings):
+    if config["identity"] != identity(settings) or _is_features_file(settings):
         return False
     from_file = settings.weights not in ("scratch", "pretrained")
     if from_file and settings.backbone.startswith("timm:") and "data_digest" not in config:

@@ -58,7 +58,7 @@ def residuals(features: Tensor, classes: Tensor, means: Tensor) -> Iterator[tupl
     """Chunks of (x − μ of its class, that class)."""
     classes, means = send(classes, features.device), send(means, features.device)
     for chunk, owners in zip(features.split(CHUNK), classes.split(CHUNK), strict=True):
-        yield means[owners].neg_().add_(chunk), owners
+        yield chunk.to(means.dtype, copy=True).sub_(means.index_select(0, owners)), owners
 
 
 def centre(means: Tensor, origin: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ class Snapshot:
     def cells(self) -> Cells:
         return Cells.of(self.train.labels, self.train.tasks)
 
-    @property
+    @cached_property
     def is_blurry(self) -> bool:
         """Whether this is CIL with classes that recur in several tasks."""
         return self.scenario == "cil" and self.cells.share_labels

@@ -248,4 +248,6 @@ def _log_of_shares(scores: Tensor) -> Tensor:
     """Logits, also where the model ends in a softmax."""
     live = scores.nan_to_num(neginf=0)
     are_shares = (live >= 0).all() & ((live.sum(1) - 1).abs() < 1e-2).all()  # bf16's rounding
+    if scores.is_cpu and not are_shares:  # elsewhere, asking would wait for the device
+        return scores
     return torch.where(are_shares, live.log(), scores)

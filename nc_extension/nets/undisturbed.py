@@ -48,5 +48,6 @@ def reading_batch_size(n_values: int, device: torch.device) -> int:
 
 
 def check_finite(features: Tensor) -> None:
-    if not features.isfinite().all():
+    # Any NaN or infinity shows in the extremes, which are far quicker to find than a mask.
+    if features.numel() and not torch.stack(features.aminmax()).isfinite().all():
         raise RunError("the features are NaN or infinite; try a lower --lr")

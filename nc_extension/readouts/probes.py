@@ -2,10 +2,9 @@
 
 import warnings
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
@@ -21,7 +20,6 @@ C = 100.0
 AUTHORS_C, AUTHORS_ITERATIONS = 10.0, 5000
 SMALL_PROBLEM = 2**20
 """Up to this many feature values the converged probe works in float64, and beyond in float32."""
-_THREAD_POOLS = ThreadpoolController()
 
 
 @dataclass(frozen=True)
@@ -46,19 +44,30 @@ def fit_authors(context: Context, train: Samples) -> Probe | Undefined:
 
 def paper_probe(features: Tensor, labels: Tensor) -> Probe:
     """Fit the probe of the paper's text: scikit-learn's defaults, but for C = 100."""
-    return _fitted(LogisticRegression(C=C), features, labels)
+    return _fitted(features, labels, C=C)
 
 
 def authors_probe(features: Tensor, labels: Tensor) -> Probe:
     """Fit the probe of the authors' code: C = 10, and up to 5,000 iterations."""
-    return _fitted(LogisticRegression(C=AUTHORS_C, max_iter=AUTHORS_ITERATIONS), features, labels)
+    return _fitted(features, labels, C=AUTHORS_C, max_iter=AUTHORS_ITERATIONS)
 
 
-def _fitted(model: LogisticRegression, features: Tensor, labels: Tensor) -> Probe:
+@cache
+def _thread_pools() -> ThreadpoolController:
+    """It knows only the libraries that are loaded by now, so import scikit-learn first."""
+    return ThreadpoolController()
+
+
+def _fitted(features: Tensor, labels: Tensor, **options: float) -> Probe:
+    # scikit-learn takes nearly as long to import as torch, so it waits for the first fit.
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression
+
+    model = LogisticRegression(**options)
     # A fit that stops short of the minimum amplifies rounding. One thread keeps it repeatable.
     with (
         warnings.catch_warnings(record=True) as caught,
-        _THREAD_POOLS.limit(limits=1, user_api="blas"),
+        _thread_pools().limit(limits=1, user_api="blas"),
     ):
         warnings.simplefilter("always")
         model.fit(features.cpu().numpy(), labels.numpy())

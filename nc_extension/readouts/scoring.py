@@ -11,7 +11,7 @@ from nc_extension.measure.matrices import pooled_accuracy
 from nc_extension.measure.samples import Samples, among
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.table import METRICS, measure
-from nc_extension.measure.values import Metrics, Undefined, mean
+from nc_extension.measure.values import Metrics, Undefined, ratio
 from nc_extension.readouts.base import Context, Inputs, Readout, Rule, Source
 
 
@@ -67,6 +67,7 @@ def score(
     assert test is not None
     accuracy: dict[int, float] = {}
     predicted = torch.full_like(test.labels, -1)
+    sizes = test.tasks.bincount(minlength=snapshot.current_task + 1).tolist()
     rules: list[Rule] = []
     rule: Rule | Undefined | None = None
     for tasks in [snapshot.seen_tasks] if "inputs" in readout.sees else snapshot.heads:
@@ -81,17 +82,16 @@ def score(
             continue
         rows = among(test.tasks, tasks)
         predicted[rows] = _predictions(rule, snapshot, rows)
-        percent = 100.0 * (predicted == test.labels).double()
+        hits = test.tasks[predicted == test.labels].bincount(minlength=len(sizes)).tolist()
         for task in tasks:
-            accuracy[task] = mean(percent[test.tasks == task], "the task has no test data")
+            accuracy[task] = ratio(100.0 * hits[task], sizes[task], "the task has no test data")
         if rule is not None:
             rules.append(rule)
     if readout.fit is None and snapshot.head_accuracy is not None:
         accuracy = snapshot.head_accuracy
     metrics, predictions = with_overall(readout.accuracy, accuracy), {}
     if readout.forgetting:
-        sizes = [int((test.tasks == task).sum()) for task in accuracy]
-        pooled = pooled_accuracy([*accuracy.values()], sizes)
+        pooled = pooled_accuracy([*accuracy.values()], [sizes[task] for task in accuracy])
         metrics[readout.pooled_accuracy, None] = pooled
         if not isinstance(pooled, Undefined) and not isinstance(rule, Undefined):
             predictions[readout.name] = predicted

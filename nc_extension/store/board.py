@@ -7,15 +7,13 @@ are written once more, each to a sub-folder of its own, under one tag.
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.figure import Figure
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2, summary_v2
@@ -26,7 +24,9 @@ from nc_extension.config import Settings
 from nc_extension.measure.parts import PARTS
 from nc_extension.measure.values import Metrics
 from nc_extension.readouts.table import READOUTS, describe
-from nc_extension.store.figures import draw_boundary, draw_confusion, draw_gram
+
+if TYPE_CHECKING:
+    from nc_extension.store.board_pictures import Painter
 
 HEADLINES = ("head_accuracy", "probe_accuracy", "shallow_forgetting", "deep_forgetting")
 CURVES = ("nc1_ratio", "nc2_cos_mean", "nc2_cos_std", "nc3_distance", "nc4_agreement")
@@ -84,14 +84,15 @@ class Board:
             self._write(line, Event(step=step, summary=Summary(value=values)))
 
     def pictures(self, step: int, arrays: Mapping[str, np.ndarray]) -> None:
-        images = {k: _image(draw_gram, v) for k, v in arrays.items() if k.startswith("gram")}
-        for name in (name for name in arrays if name.startswith("confusion_")):
-            images[name] = _image(draw_confusion, arrays[name])
-        if "plane_points" in arrays:
-            images["boundary"] = _image(draw_boundary, arrays)
-        for name, image in images.items():
+        for name, image in self._painter.images(arrays).items():
             content = summary.image(f"pictures/{name}", image, dataformats="HWC")
             self._write("", Event(step=step, summary=content))
+
+    @cached_property
+    def _painter(self) -> "Painter":
+        from nc_extension.store.board_pictures import Painter  # matplotlib is slow to import
+
+        return Painter()
 
     def _write(self, line: str, *events: Event) -> None:
         path = self._folder / line / self._name
@@ -154,14 +155,3 @@ def _layout() -> Summary:
             for section, names in charts.items()
         }
     )
-
-
-def _image(draw: Callable[[Axes, Any], object], content: Any) -> np.ndarray:
-    """Without ticks and text, which would take most of a short run's time to lay out."""
-    figure = Figure(figsize=(3.2, 3.2), dpi=100)
-    axes = figure.add_axes((0, 0, 1, 1))
-    axes.set_axis_off()
-    draw(axes, content)
-    canvas = FigureCanvasAgg(figure)
-    canvas.draw()
-    return np.asarray(canvas.buffer_rgba())[..., :3]

@@ -18,7 +18,10 @@ from nc_extension.monitor.console import say
 from nc_extension.nets.device import asked_threads
 from nc_extension.sweep.plan import Job
 
-PRELOAD = [__name__, "sklearn.datasets", "sklearn.model_selection", "torch._dynamo"]
+PRELOAD = [
+    *(__name__, "nc_extension.store.board_pictures", "torch._dynamo"),
+    *("sklearn.datasets", "sklearn.linear_model", "sklearn.model_selection"),
+]
 """What the fork server imports once, so that no run has to. Optimisers import torch._dynamo."""
 ANY_GPU = (None, "cuda")
 """Values of --device that leave the choice of a GPU to the sweep."""

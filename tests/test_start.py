@@ -1,0 +1,28 @@
+"""What starting up leaves undone. The benchmarks time it."""
+
+import subprocess
+import sys
+
+import numpy as np
+
+from nc_extension.config import resolve
+from nc_extension.data import catalog
+from nc_extension.hosts.builtin import train
+
+
+def test_attach_loads_no_library_that_only_a_tasks_end_needs():
+    code = "import sys; from nc_extension import attach; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"sklearn", "matplotlib", "pandas"} & set(loaded)
+
+
+def test_a_finished_run_is_recognised_without_reading_its_features(tmp_path, monkeypatch):
+    features, labels = np.random.default_rng(0).normal(size=(40, 5)), np.arange(40) % 4
+    path = tmp_path / "features.npz"
+    splits = {"train_features": features, "test_features": features + 0.1}
+    np.savez(path, train_labels=labels, test_labels=labels, **splits)
+    settings = resolve(model="frozen", data_path=str(path), n_tasks=2, device="cpu")
+    first = train(settings)
+    monkeypatch.delattr(catalog, "read_embeddings")
+    again = train(settings)
+    assert again.complete and again.path == first.path
