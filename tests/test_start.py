@@ -16,6 +16,23 @@ def test_attach_loads_no_library_that_only_a_tasks_end_needs():
     assert not {"sklearn", "matplotlib", "pandas"} & set(loaded)
 
 
+FIRST_TASK_END = """
+import random, torch
+from nc_extension import attach
+data = (torch.randn(8, 3), [0, 1] * 4, [0] * 8)
+model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 2))
+with attach(model, "1", data, data, "run", scenario="cil") as monitor:
+    before = random.getstate()
+    monitor.end_task()
+    print(random.getstate() == before)
+"""
+
+
+def test_what_the_first_tasks_end_imports_leaves_pythons_random_stream_alone():
+    said = subprocess.check_output([sys.executable, "-c", FIRST_TASK_END], text=True)
+    assert said.split()[-1] == "True"
+
+
 def test_a_finished_run_is_recognised_without_reading_its_features(tmp_path, monkeypatch):
     features, labels = np.random.default_rng(0).normal(size=(40, 5)), np.arange(40) % 4
     path = tmp_path / "features.npz"

@@ -18,6 +18,7 @@ from nc_extension.data.images import Images
 from nc_extension.errors import InputError
 from nc_extension.inputs import npz
 from nc_extension.inputs.labels import column, encode
+from nc_extension.seeds import random_streams_kept
 
 CUB_SIDE = 256
 """CUB-200 is stored at this size, and cropped to 224."""
@@ -29,8 +30,9 @@ FASHION_NAMES = (
 
 def digits() -> Images:
     """scikit-learn's 1,797 digits, with one stratified 70/30 split for every seed."""
-    from sklearn.datasets import load_digits
-    from sklearn.model_selection import train_test_split
+    with random_streams_kept():  # importing scikit-learn draws a random number
+        from sklearn.datasets import load_digits
+        from sklearn.model_selection import train_test_split
 
     bunch = load_digits()
     images = np.rint(bunch.images * 255 / 16).astype(np.uint8)[..., None]
