@@ -26,13 +26,13 @@ replay() {
   done
 }
 
-# Mammoth's epochs end on a batch of 4 images, which upsets BatchNorm. 1,990 steps end before one.
+# Mammoth's epochs end on a batch of 4 images, which upsets BatchNorm. 990 steps end before one.
 stock() {
-  grid --host mammoth --n_iters 1990 --nc_every 0 "$@"
+  grid --host mammoth --n_iters 990 --nc_every 0 "$@"
 }
 
 all="collapse digits pretraining table4"
-[[ ! -e $(dirname "$0")/../mammoth/datasets/nc_register.py ]] || all+=" rates"
+[[ ! -e $(dirname "$0")/../mammoth/datasets/nc_register.py ]] || all+=" rates other_methods"
 
 for study in ${STUDIES:-$all}; do
   preset=cifar100-collapse
@@ -43,12 +43,20 @@ for study in ${STUDIES:-$all}; do
       replay "$TEN_SEEDS" 3
       ;;
     rates)
-      stock --holdout 10 --grid seed=1 model=der,fdr lr=0.03,0.1,0.3
+      stock --holdout 10 --grid seed=1 model=der lr=0.03,0.1,0.3,1,3
+      stock --holdout 10 --grid seed=1 model=fdr lr=0.01,0.03,0.1,0.3
       stock --holdout 10 --grid seed=1 model=icarl lr=0.1,0.5,2
+      ;;
+    other_methods)
+      stock --grid "$SEEDS" model=der lr=1
+      stock --grid "$SEEDS" model=fdr lr=0.03
+      stock --grid "$SEEDS" model=icarl lr=0.5
       ;;
     pretraining)
       preset=cifar100-finetune
-      grid --nc_every 50 --nc_samples 50 --grid "$SEEDS" weights=pretrained,scratch
+      one_task=(--n_classes 5 --n_tasks 1 --nc_every 0)
+      grid --n_iters 150 "${one_task[@]}" --holdout 10 --grid seed=1 lr=0.03,0.1,0.3,1
+      grid --n_iters 150 --nc_every 50 --nc_samples 50 --grid "$SEEDS" weights=pretrained,scratch
       ;;
     table4)
       preset=cifar100-bottleneck-cpu
