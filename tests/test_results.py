@@ -11,10 +11,11 @@ import pytest
 from helpers import ROOT
 from made_up import write_run
 
-from benchmarks.results import measurements
-from benchmarks.results.page import PAGE, PLACE, SUMMARIES, with_tables
+from benchmarks.results import measurements, verdicts
+from benchmarks.results.page import PAGE, PLACE, SUMMARIES, tables, with_tables
 from benchmarks.results.studies import Studies
 from nc_extension import InputError
+from nc_extension.report.claims.paper import CLAIMS
 from nc_extension.report.runs.study import Study
 
 STORED = sorted(SUMMARIES.iterdir())
@@ -29,12 +30,24 @@ def test_the_page_shows_the_stored_runs(studies):
     """If this fails, run `python -m benchmarks.results`, and read the page's sentences again."""
     page = PAGE.read_text(encoding="utf-8")
     assert with_tables(page, studies) == page
-    assert {"collapse", "table4", "tally", "verdicts"} <= set(PLACE.findall(page))
+    assert set(PLACE.findall(page)) == set(tables(studies))
+
+
+def test_every_claim_has_a_verdict_on_cifar_100(studies):
+    found = verdicts.judge_studies(studies)["CIFAR-100"]
+    assert {finding.claim for _, finding in found} == set(CLAIMS)
+
+
+def test_each_method_ran_at_the_rate_that_held_out_data_chose(studies):
+    groups = [*studies.other_methods.groups, *studies.pretraining.groups]
+    used = {(group["model"], group["lr"]) for group in groups}
+    assert used == set(measurements.chosen_rates(studies.rates).items())
 
 
 def test_the_reduced_table_4_follows_from_the_stored_accuracies(studies):
     header, _, *lines = measurements.table_4(studies.table4).splitlines()
     shown = {line.split("|")[1].strip(): line.split("|")[2:-1] for line in lines}
+    assert [group.scenario for group in studies.table4.groups] == ["CIL", "TIL", "DIL"]
     rows = {
         "head": "Shallow forgetting, here",
         "probe": "Deep forgetting, here, by the `paper` probe",
@@ -67,15 +80,21 @@ def test_no_table_is_made_while_a_summary_is_damaged(tmp_path):
         Studies.load(tmp_path)
 
 
-def test_every_stored_run_is_one_that_the_script_plans(cli, tmp_path):
+@pytest.mark.parametrize(
+    ("names", "models"),
+    [
+        ("collapse digits pretraining table4", ("er_nc",)),
+        pytest.param("rates other_methods", ("der", "fdr", "icarl"), marks=pytest.mark.mammoth),
+    ],
+)
+def test_the_stored_runs_are_those_that_the_script_plans(cli, tmp_path, names, models):
     """The script starts the command for each sweep. Here those lines are planned in process."""
     (tmp_path / "nc-extension").write_text('#!/bin/sh\necho "$@"\n')
     (tmp_path / "nc-extension").chmod(0o755)
-    chosen = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    chosen["STUDIES"] = "collapse digits pretraining table4"
+    chosen = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "STUDIES": names}
     lines = subprocess.check_output(ROOT / "sweeps" / "results.sh", env=chosen, text=True)
     *sweeps, last = lines.splitlines()
     assert last == "report runs/results"
     planned = "".join(cli(*line.split(), "--dry_run").out for line in sweeps)
-    stored = {path.name.split(".")[0] for path in STORED if path.name.startswith("er_nc")}
-    assert stored <= set(re.findall(r"er_nc-\S+", planned))
+    stored = {path.name.split(".")[0] for path in STORED if path.name.startswith(models)}
+    assert stored == set(re.findall(r"\w+-\S+-seed\d+-\w+", planned))
