@@ -33,6 +33,20 @@ def test_what_the_first_tasks_end_imports_leaves_pythons_random_stream_alone():
     assert said.split()[-1] == "True"
 
 
+FIRST_FIT = """
+import random, torch
+from nc_extension.readouts.probes import paper_probe
+before = random.getstate()
+paper_probe(torch.eye(4), torch.tensor([0, 0, 1, 1]))
+print(random.getstate() == before)
+"""
+
+
+def test_a_probe_that_is_fitted_directly_leaves_it_alone_too():
+    said = subprocess.check_output([sys.executable, "-c", FIRST_FIT], text=True)
+    assert said.split()[-1] == "True"
+
+
 def test_a_finished_run_is_recognised_without_reading_its_features(tmp_path, monkeypatch):
     features, labels = np.random.default_rng(0).normal(size=(40, 5)), np.arange(40) % 4
     path = tmp_path / "features.npz"

@@ -25,7 +25,6 @@ from nc_extension.readouts.pictures import pictures_of
 from nc_extension.readouts.refits import refit_probes
 from nc_extension.readouts.scoring import measure_all
 from nc_extension.readouts.table import chosen
-from nc_extension.seeds import random_streams_kept
 from nc_extension.store.checkpoint import (
     FOR_CLASSIFIER,
     METHOD_MEMORY,
@@ -139,8 +138,7 @@ class Recorder:
         metrics, self._held = self._mean_loss(), {}
         self.losses.clear()
         if self.settings.measure:
-            with random_streams_kept():  # even importing scikit-learn draws a random number
-                metrics |= self._at_task_end(seen)
+            metrics |= self._at_task_end(seen)
         self.folder.log(self.steps, self.task, metrics)
         self._progress.end_task(self.task, self.results)
         self.task += 1

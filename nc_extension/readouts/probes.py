@@ -15,6 +15,7 @@ from nc_extension.measure.moments import CHUNK, class_moments
 from nc_extension.measure.samples import Samples
 from nc_extension.measure.values import Undefined
 from nc_extension.readouts.base import Context
+from nc_extension.seeds import random_streams_kept
 
 C = 100.0
 AUTHORS_C, AUTHORS_ITERATIONS = 10.0, 5000
@@ -60,8 +61,9 @@ def _thread_pools() -> ThreadpoolController:
 
 def _fitted(features: Tensor, labels: Tensor, **options: float) -> Probe:
     # scikit-learn takes nearly as long to import as torch, so it waits for the first fit.
-    from sklearn.exceptions import ConvergenceWarning
-    from sklearn.linear_model import LogisticRegression
+    with random_streams_kept():  # importing it draws a random number
+        from sklearn.exceptions import ConvergenceWarning
+        from sklearn.linear_model import LogisticRegression
 
     model = LogisticRegression(**options)
     # A fit that stops short of the minimum amplifies rounding. One thread keeps it repeatable.
