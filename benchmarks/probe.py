@@ -1,8 +1,12 @@
 """The converged probe against scikit-learn run to convergence, on the same objective."""
 
 import statistics
+from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from sklearn.linear_model import LogisticRegression
@@ -41,19 +45,46 @@ def compare(path: Path | None, clock: Clock, rounds: int) -> Iterator[Row]:
     raw = f"{statistics.median(theirs):.1f} s / {statistics.median(ours):.1f} s"
     yield f"{name}: scikit-learn / converged", ratio(theirs, ours), raw
 
-    exact = _minimum(on_device, labels)
     weight, bias = (torch.tensor(v).double() for v in (model.coef_, model.intercept_))
-    rules = {"converged": probe, "scikit-learn": Linear(weight, bias, exact.labels), "exact": exact}
+    their_rule = Linear(weight, bias, probe.labels)
+    iterations = _iterations_to(_objective(their_rule, scaled, labels)[0], on_device, labels)
+    stopped: list[float] = []
+    for _ in range(rounds):
+        with clock.timing(stopped), _stopping_after(iterations):
+            converged_probe(on_device, labels)
+    raw = f"{statistics.median(theirs):.1f} s / {statistics.median(stopped):.1f} s"
+    what = f"{name}: scikit-learn / ours, stopped at the same objective"
+    yield what, ratio(theirs, stopped), f"{raw}, after {iterations} iterations"
+
+    exact = _minimum(on_device, labels)
+    rules = {"converged": probe, "scikit-learn": their_rule, "exact": exact}
     for who, rule in rules.items():
         share = 100 * (rule.predict(test) == exact.predict(test)).double().mean()
         what = f"{name}: {who}, test predictions equal to the exact minimum's"
-        yield what, f"{share:.2f}%", _objective(rule, scaled, labels)
+        value, steepest = _objective(rule, scaled, labels)
+        yield what, f"{share:.2f}%", f"objective {value:.6f}, largest gradient {steepest:.0e}"
 
     paper: list[float] = []
     with clock.timing(paper):
         state = "converged" if paper_probe(features, labels).converged else "unconverged"
     times = f"{paper[0] / statistics.median(ours):.2f}×"
     yield f"{name}: paper / converged", times, f"{paper[0]:.1f} s, {state}"
+
+
+def _stopping_after(iterations: int) -> AbstractContextManager[object]:
+    return patch.object(logistic, "solve", partial(logistic.solve, max_iter=iterations))
+
+
+def _iterations_to(target: float, scaled: Tensor, labels: Tensor) -> int:
+    """Find the fewest iterations that bring our probe's objective down to `target`."""
+
+    def is_enough(iterations: int) -> bool:
+        with _stopping_after(iterations):
+            probe = converged_probe(scaled, labels)
+        return _objective(probe, scaled.cpu(), labels)[0] <= target
+
+    most = next(2**power for power in range(12) if is_enough(2**power))
+    return bisect_left(range(most), True, lo=most // 2, key=is_enough)
 
 
 def _minimum(scaled: Tensor, labels: Tensor) -> Linear:
@@ -65,9 +96,10 @@ def _minimum(scaled: Tensor, labels: Tensor) -> Linear:
     return Linear(parameters[:, :-1], parameters[:, -1], ids)
 
 
-def _objective(rule: Linear, scaled: Tensor, labels: Tensor) -> str:
+def _objective(rule: Linear, scaled: Tensor, labels: Tensor) -> tuple[float, float]:
+    """Return the objective, and the largest entry of its gradient."""
     weight, bias = (v.clone().requires_grad_() for v in (rule.weight, rule.bias))
     loss = cross_entropy(scaled.double() @ weight.T + bias, labels)
     value = loss + weight.square().sum() / (2 * C * len(labels))
     steepest = max(float(g.abs().max()) for g in torch.autograd.grad(value, (weight, bias)))
-    return f"objective {value.item():.6f}, largest gradient {steepest:.0e}"
+    return value.item(), steepest

@@ -1,5 +1,6 @@
 """A preset's whole run: how long it takes, and how much of that is measuring."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +10,8 @@ from unittest.mock import patch
 from benchmarks import Clock, Row
 from nc_extension.config import resolve
 from nc_extension.hosts.setup import Setup
-from nc_extension.monitor import recorder
+from nc_extension.monitor import overlap, task_end
+from nc_extension.readouts.refits import refit_probes
 
 STEPS = 201
 """Of each task of a shortened run. It takes the statistics twice."""
@@ -23,7 +25,7 @@ def compare(preset: str, root: Path, clock: Clock, *, shortened: bool) -> Iterat
     steps = min(STEPS, full) if shortened else full
     _timed(setup, clock, n_iters=3, nc_every=2, warm_up=True)
     refits: list[float] = []
-    with patch.object(recorder, "refit_probes", clock.timing(refits)(recorder.refit_probes)):
+    with patch.object(task_end, "refit_probes", clock.timing(refits)(refit_probes)):
         training, statistics, ends = _timed(setup, clock, steps, setup.settings.nc_every)
     training, statistics = (seconds * full / steps for seconds in (training, statistics))
     total = training + statistics + ends
@@ -36,6 +38,7 @@ def compare(preset: str, root: Path, clock: Clock, *, shortened: bool) -> Iterat
     yield f"{name}: the three parts' probe fits / the rest", f"{fits / rest:.1%}", raw
 
 
+@patch.dict(os.environ, {overlap.SWITCH: "0"})  # a share is of work that takes turns
 def _timed(
     setup: Setup, clock: Clock, n_iters: int, nc_every: int, *, warm_up: bool = False
 ) -> tuple[float, float, float]:

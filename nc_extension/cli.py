@@ -1,6 +1,8 @@
 """The `nc-extension` command. Each subcommand imports what it needs, so that errors come fast."""
 
 import argparse
+import atexit
+import gc
 import json
 import os
 import sys
@@ -9,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from nc_extension.config import resolve
+from nc_extension.config import Settings, resolve
 from nc_extension.config.flags import (
     Parser,
     add_settings,
@@ -30,6 +32,8 @@ _ABOUT_TRAINING = dict.fromkeys(("model", "dataset", "backbone"), str) | {
 
 
 def main(argv: list[str] | None = None) -> None:
+    if argv is None:  # the process is ours, and collecting torch's objects would delay its exit
+        atexit.register(gc.freeze)
     with report_errors(), remembering():
         _dispatch(sys.argv[1:] if argv is None else argv)
 
@@ -215,9 +219,13 @@ def _sweep(options: argparse.Namespace, flags: list[str]) -> None:
 
 
 def _report(options: argparse.Namespace) -> None:
-    from nc_extension.report.build import build_report
+    from nc_extension.config.parts import KernelSettings
+    from nc_extension.nets.device import choose_threads
+    from nc_extension.report.build import begin_report
 
-    print(build_report(options.out, options.baseline, options.summaries))
+    report = begin_report(options.out, options.baseline, options.summaries)
+    print(report.text, flush=True)
+    report.add_figures(n_workers=choose_threads(Settings().part(KernelSettings)))
 
 
 def _demo(options: argparse.Namespace) -> None:

@@ -23,7 +23,7 @@ NAN = float("nan")
 def no_drawing(monkeypatch):
     """Pictures take most of the time, and the page's text needs none."""
     monkeypatch.setattr("nc_extension.store.board.Board.pictures", lambda *_: None)
-    monkeypatch.setattr("nc_extension.report.build._draw", lambda *_: [])
+    monkeypatch.setattr("nc_extension.report.build.plan_figures", lambda *_: [])
 
 
 def only_group(folder):

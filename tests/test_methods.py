@@ -111,7 +111,7 @@ def test_a_methods_own_setting_counts_only_off_its_default():
 
 
 def test_a_methods_own_setting_is_swept_and_names_its_variants(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("nc_extension.report.build._draw", lambda *_: [])
+    monkeypatch.setattr("nc_extension.report.build.plan_figures", lambda *_: [])
     words = flags(model="er-keep", **SHORT | {"n_iters": 2, "n_tasks": 2})
     grid = parse_grid(["recovery-weight=1,3,3.0", "shape_rank=2,4"])
     jobs, _ = plan([*words, "--Shape-Rank", "1e1"], grid, tmp_path / "runs", None)

@@ -17,7 +17,7 @@ from nc_extension.report.tables.paper_table import paper_tables
 
 @pytest.fixture(autouse=True)
 def no_drawing(monkeypatch):
-    monkeypatch.setattr("nc_extension.report.build._draw", lambda *_: [])
+    monkeypatch.setattr("nc_extension.report.build.plan_figures", lambda *_: [])
 
 
 def write_method(folder, model, percent, last, average, forgetting, more=None, seeds=(-1, 0, 1)):

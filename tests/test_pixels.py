@@ -6,12 +6,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from helpers import noise, save_image
 from PIL import ExifTags, Image
 
 from nc_extension import InputError
 from nc_extension.config import resolve
 from nc_extension.data.catalog import load_dataset
+from nc_extension.data.preprocess import Preprocess, Recipe
 
 
 def load(path):
@@ -173,3 +175,12 @@ def test_a_turned_tiff_gives_the_pixels_of_its_upright_png(kind, compression):
             save_image(Path(f"tif/{name}.tif"), turned, exif=tags, compression=compression)
     assert load("tif").train_images.shape == (7, 6, 10, 3)
     assert np.array_equal(load("tif").train_images, load("png").train_images)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_large_batch_is_normalised_to_the_same_bits_as_each_image(channels):
+    recipe = Recipe((0.49, 0.48, 0.44), (0.25, 0.24, 0.26), (7, 9))
+    pixels = np.random.default_rng(0).integers(256, size=(40, 7, 9, channels), dtype=np.uint8)
+    images, preprocess = torch.from_numpy(pixels), Preprocess(recipe)
+    each = torch.cat([preprocess(image) for image in images.split(1)])
+    assert torch.equal(preprocess(images), each)

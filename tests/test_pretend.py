@@ -93,13 +93,13 @@ def test_it_finds_a_fault_planted_in_a_run(tmp_path, monkeypatch):
 @pytest.fixture
 def homes(monkeypatch):
     """For each task's end, whether its features were on the device."""
-    found, measure_all = [], recorder.measure_all
+    found, task_end = [], recorder.TaskEnd
 
-    def noting(snapshot, *rest):
+    def noting(snapshot, *rest, **options):
         found.append(is_on_device(snapshot.train.features))
-        return measure_all(snapshot, *rest)
+        return task_end(snapshot, *rest, **options)
 
-    monkeypatch.setattr(recorder, "measure_all", noting)
+    monkeypatch.setattr(recorder, "TaskEnd", noting)
     return found
 
 

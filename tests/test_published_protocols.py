@@ -104,7 +104,7 @@ def test_an_input_cannot_be_cropped_from_a_smaller_image():
 
 
 def test_only_runs_of_a_protocol_stand_beside_its_published_values(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("nc_extension.report.build._draw", lambda *_: [])
+    monkeypatch.setattr("nc_extension.report.build.plan_figures", lambda *_: [])
 
     def write(name, preset, sizes, values, **more):
         more |= {"preset": preset, "n_tasks": len(sizes), "n_classes": sum(sizes)}

@@ -309,7 +309,7 @@ def test_the_page_stands_alone_and_keeps_text_as_text(cli, tmp_path):
     assert {path.name for path in (out / "report").iterdir()} == {
         *("index.html", "summary.csv", "summary.tex", "claims.csv", "claims.md", "differences.csv"),
         *(f"{name}.{suffix}" for name in figures for suffix in ("png", "pdf")),
-        *("paper-table.csv", "paper-table.tex", "overview-mine.png"),
+        *("paper-table.csv", "paper-table.tex", "overview-mine.png", ".lock"),
     }
     page = (out / "report" / "index.html").read_text()
     assert "<b>$" not in page and "&lt;b&gt;$x_$" in page

@@ -50,7 +50,7 @@ def test_summaries_give_the_tables_and_verdicts_of_their_runs(swept, tmp_path):
 
 
 def test_summaries_give_the_diagnosis_and_advice_of_their_runs(swept, tmp_path, monkeypatch):
-    monkeypatch.setattr(build, "_draw", lambda *_: [])
+    monkeypatch.setattr(build, "plan_figures", lambda *_: [])
     whole = build.build_report(swept / "out").splitlines()
     summarised = build.build_report(tmp_path / "new", summaries=swept / "kept").splitlines()
     added = [line for line in summarised[:-1] if line not in whole]

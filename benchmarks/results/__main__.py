@@ -6,8 +6,7 @@ from benchmarks.results.page import PAGE, SUMMARIES, with_tables
 from benchmarks.results.studies import Studies
 from nc_extension.report.claims.needs import plain
 from nc_extension.report.figures.catalog import KINDS
-from nc_extension.report.figures.drawing import STYLE
-from nc_extension.report.page.rendering import DPI
+from nc_extension.report.figures.drawing import DPI, STYLE
 from nc_extension.report.runs.study import Study
 
 

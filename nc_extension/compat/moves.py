@@ -83,7 +83,10 @@ MOVED_NAMES: dict[str, dict[str, str]] = {
     "readouts.logistic": {"Method": "classifiers.logistic:Preconditioning"},
     "readouts.memory": {"Memory": "compat.statistics", "RESIDUAL_SHARE": "classifiers.drift"},
     "report.groups": {"Buffer": "report.runs.groups:BufferSize"},
-    "report.page": {"Saved": "report.page.rendering:SavedFigure"},
+    "report.page": {
+        "Saved": "report.page.rendering:SavedFigure",
+        "DPI": "report.figures.drawing:DPI",
+    },
     "report.study": {"Method": "report.runs.study:Variant"},
     "store.folder": {"RunFolder": "hosts.folder:LocatedFolder"},
     "store.integrity": {"Key": "store.integrity:Entry"},

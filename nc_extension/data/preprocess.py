@@ -66,12 +66,18 @@ class Preprocess(nn.Module):
         target = recipe.enlarged or size
         if recipe.interpolation == "bicubic":
             images = _bicubic(images, target)
-        inputs = torch.addcmul(self.shift, images.float(), self.scale).permute(0, 3, 1, 2)
+        inputs = self._normalised(images).permute(0, 3, 1, 2)
         if (current := tuple(inputs.shape[2:])) != target:
             inputs = F.interpolate(inputs, target, mode="bilinear", antialias=target < current)
         if recipe.enlarged is not None:
             inputs = _centre(inputs.permute(0, 2, 3, 1), size).permute(0, 3, 1, 2)
         return inputs.contiguous(memory_format=self.layout)
+
+    def _normalised(self, images: Tensor) -> Tensor:
+        shift, scale = self.shift, self.scale
+        if images.is_cpu and len(images) > 16:  # its kernel is vectorised only along whole rows
+            shift, scale = (each.repeat(*images.shape[1:3], 1) for each in (shift, scale))
+        return torch.addcmul(shift, images.float(), scale)
 
     def _random(self, images: Tensor, views: Tensor) -> Tensor:
         """Crop and flip as one gather."""

@@ -31,7 +31,7 @@ def train(settings: Settings) -> LocatedFolder:
             run.begin_task()
             while run.steps_left:
                 run.take_step()
-            run.end_task()
+            run.end_task(wait=False)
     return cast(LocatedFolder, run.recorder.folder)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nc_extension.measure import gaps, separability
-from nc_extension.measure.moments import Moments, centre_within, group_means, pairs_within
+from nc_extension.measure.moments import Moments, centre, centre_within, group_means, pairs_within
 from nc_extension.measure.samples import among
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.subspace import Subspace
@@ -35,6 +35,8 @@ class Population:
 
     @property
     def about_own_mean(self) -> Tensor:
+        if self.snapshot.scenario != "til":  # one head
+            return centre(self.moments.means, self.moments.means.mean(0))
         geometry = self.snapshot.population_geometry
         return centre_within(self.moments.means, geometry.heads(geometry.cells)[self.keep])
 
@@ -104,15 +106,20 @@ def seen_means(snapshot: Snapshot) -> Parts[Tensor]:
 
 def past_tasks(snapshot: Snapshot) -> Parts[Past]:
     cells = snapshot.cells
-    rows_of = cells.of_row.argsort(stable=True).split(cells.of_row.bincount().tolist())
+    in_order = cells.of_row.argsort(stable=True)
     # One copy for all classes. A GPU would be waited for at each of these small decompositions.
     features = cache(snapshot.train.features.cpu)
 
+    @cache
+    def rows_of(source: str) -> tuple[Tensor, ...]:
+        """Return each cell's rows of the population, or of the buffer."""
+        rows = in_order[snapshot.observed_rows[in_order]] if source == "buffer" else in_order
+        return rows.split(cells.of_row[rows].bincount(minlength=len(cells)).tolist())
+
     @cache  # a class counts in its task's value and in the overall one
     def of_cell(function: OfClass, sources: tuple[str, ...], cell: int) -> float:
-        rows = rows_of[cell]
-        chosen = (rows[snapshot.observed_rows[rows]] if s == "buffer" else rows for s in sources)
-        return function(*(features()[own] for own in chosen))
+        rows = (rows_of(source)[cell] for source in sources)
+        return function(*(features().index_select(0, own) for own in rows))
 
     past = among(cells.tasks, snapshot.past_tasks)
     parts: Parts[Past] = {None: Past(snapshot, past, of_cell) if past.any() else Undefined(NO_PAST)}
@@ -123,7 +130,7 @@ def mixture_weight(part: Past) -> float:
     """Over the classes that have a stored sample."""
     snapshot = part.snapshot
     cells, buffer = snapshot.population_geometry.cells, snapshot.observed_geometry.cells
-    buffered = cells.of_row[snapshot.observed_rows].unique()  # the cell of each observed mean
+    buffered = snapshot.observed_cells
     own = part.keep[buffered]
     if not own.any():
         return Undefined(gaps.EMPTY_BUFFER)

@@ -122,6 +122,11 @@ class Snapshot:
         return Geometry(self.train[self.observed_rows], self.scenario)
 
     @cached_property
+    def observed_cells(self) -> Tensor:
+        """The population's cell of each observed mean."""
+        return self.population_geometry.cells.of_row[self.observed_rows].unique()
+
+    @cached_property
     def population_geometry(self) -> Geometry:
         """Centred on the observed global mean, where that is known."""
         origin = self.observed_geometry.origin if isinstance(self.observed, Tensor) else None

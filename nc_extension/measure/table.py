@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Literal, get_args
 
+import torch
+
 from nc_extension.measure import collapse, entropy, gaps, observed, population, separability
 from nc_extension.measure.device import Pending, fetch, full_precision
 from nc_extension.measure.snapshot import Snapshot
@@ -110,6 +112,7 @@ METRICS = (
 
 
 @full_precision()
+@torch.inference_mode()  # most of the tensors are tiny, so their bookkeeping counts
 def measure(
     snapshot: Snapshot, when: tuple[When, ...] = get_args(When), names: tuple[str, ...] = ()
 ) -> Metrics:

@@ -8,8 +8,8 @@ import torch
 from nc_extension.methods.base import Method
 from nc_extension.methods.prediction import Prediction
 from nc_extension.methods.progress import PROGRESS_KEYS, TaskProgress
+from nc_extension.monitor.overlap import OverlappingRecorder
 from nc_extension.monitor.provenance import Origin
-from nc_extension.monitor.recorder import Recorder
 from nc_extension.monitor.subject import Subject
 from nc_extension.nets.cached_body import CachedBody
 from nc_extension.store.backbone_file import SavedBackbone
@@ -48,7 +48,7 @@ class Trainer:
         if method.predictor:
             self._prediction = Prediction(method, method.predictor)
             subject.trained_head = method.predictor.trained_head
-        self.recorder = Recorder(subject, method.stream, folder, origin, resumable=True)
+        self.recorder = OverlappingRecorder(subject, method.stream, folder, origin)
         self.progress = TaskProgress(method)
         self._saved_at = time.monotonic()
 
@@ -98,7 +98,8 @@ class Trainer:
             self.recorder.save_checkpoint(parts)
             self._saved_at = time.monotonic()
 
-    def end_task(self) -> None:
+    def end_task(self, *, wait: bool = True) -> None:
+        """Without `wait`, the task's results may be recorded only during the next one."""
         method, recorder = self.method, self.recorder
         recorder.check_losses()  # name the step that diverged, before its features fail
         stored = method.buffer.during(self.task)
@@ -110,7 +111,9 @@ class Trainer:
             recorder.saves_corrected_head = False
         if self._backbone and self.task == 0:
             self._backbone.save(recorder.folder.path)
-        recorder.end_task(stored, parts={METHOD_MEMORY: method.memory})
+        recorder.begin_task_end(stored, {METHOD_MEMORY: method.memory})
+        if wait:
+            recorder.catch_up()
         self._saved_at = time.monotonic()
 
     def _load_weights_and_memory(self, checkpoint: Checkpoint) -> None:

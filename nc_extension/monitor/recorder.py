@@ -19,11 +19,8 @@ from nc_extension.monitor.console import Progress, say
 from nc_extension.monitor.monitor import Monitor
 from nc_extension.monitor.provenance import Origin, about
 from nc_extension.monitor.subject import Subject
+from nc_extension.monitor.task_end import TaskEnd
 from nc_extension.readouts.base import Context, Weights
-from nc_extension.readouts.depth import measure_depth
-from nc_extension.readouts.pictures import pictures_of
-from nc_extension.readouts.refits import refit_probes
-from nc_extension.readouts.scoring import measure_all
 from nc_extension.readouts.table import chosen
 from nc_extension.store.checkpoint import (
     FOR_CLASSIFIER,
@@ -130,16 +127,12 @@ class Recorder:
         `seen` is what was stored while it was learned, since models change that as it ends.
         `parts` are further tensors for the checkpoint.
         """
-        if self.steps == self._ended_at:  # a task with no steps counts as one, to keep them apart
-            self.steps += 1
-        self._ended_at = self.steps
         if untrained:
             self.results.untrained.append(self.task)
-        metrics, self._held = self._mean_loss(), {}
-        self.losses.clear()
+        metrics = self._close_steps()
         if self.settings.measure:
             metrics |= self._at_task_end(seen)
-        self.folder.log(self.steps, self.task, metrics)
+        self._log(metrics)
         self._progress.end_task(self.task, self.results)
         self.task += 1
         self._save_task_end(parts or {})
@@ -149,9 +142,7 @@ class Recorder:
     def save_checkpoint(self, parts: dict[str, Weights]) -> None:
         self.check_losses()  # never replace a good checkpoint with a diverged one
         self._log_held()
-        assert self.subject is not None
-        parts = self._state | parts | {NET: self.subject.backbone.state_dict()}
-        Checkpoint(parts, self._notes()).save(self.folder.checkpoint)
+        Checkpoint(self._checkpoint_parts(parts), self._notes()).save(self.folder.checkpoint)
 
     def check_losses(self) -> Tensor:
         losses = torch.stack([*map(torch.as_tensor, self.losses)]) if self.losses else torch.ones(0)
@@ -172,6 +163,19 @@ class Recorder:
             say(f"{model} can't be resumed: restarting its unfinished run.")
         self.folder.start_over()
 
+    def _close_steps(self) -> Metrics:
+        """End the task's steps, and return their loss since it was last logged."""
+        if self.steps == self._ended_at:  # a task with no steps counts as one, to keep them apart
+            self.steps += 1
+        self._ended_at = self.steps
+        loss, self._held = self._mean_loss(), {}
+        self.losses.clear()
+        return loss
+
+    def _checkpoint_parts(self, parts: dict[str, Weights]) -> dict[str, Weights]:
+        assert self.subject is not None
+        return self._state | parts | {NET: self.subject.backbone.state_dict()}
+
     def _save_task_end(self, parts: dict[str, Weights]) -> None:
         if self._origin.steps_per_task is not None:
             self.save_checkpoint(parts)
@@ -188,10 +192,13 @@ class Recorder:
     def _mean_loss(self) -> Metrics:
         return {("train_loss", None): float(self.check_losses().mean())} if self.losses else {}
 
+    def _log(self, metrics: Metrics) -> None:
+        self.folder.log(self.steps, self.task, metrics)
+
     def _log_held(self) -> None:
         """A step's values wait until it is known not to be its task's last, which has its own."""
         if self._held:
-            self.folder.log(self.steps, self.task, self._held)
+            self._log(self._held)
             if ("train_loss", None) in self._held:
                 self.losses.clear()
             self._held = {}
@@ -206,6 +213,11 @@ class Recorder:
         return measure(snapshot, ("often", "tracked") if tracks else ("often",))
 
     def _at_task_end(self, seen: Stored | Snapshot) -> Metrics:
+        end = self._begin_measuring(seen)
+        end.take_statistics()
+        return end.finish(self.results, self.folder, self.steps)
+
+    def _begin_measuring(self, seen: Stored | Snapshot) -> TaskEnd:
         settings, task, inputs = self.settings, self.task, None
         if isinstance(seen, Snapshot):
             snapshot = seen
@@ -230,16 +242,12 @@ class Recorder:
             self._state,
             self.classifiers,
         )
-        scored = measure_all(snapshot, self._readouts, context, inputs)
-        metrics = self.results.add_task(scored.metrics | measure_depth(snapshot, context))
         is_last = task == self.stream.n_tasks - 1
-        if is_last:
-            metrics = self.results.add_parts(metrics, refit_probes(snapshot, context, metrics))
+        end = TaskEnd(snapshot, context, self._readouts, inputs, is_last=is_last)
         if self.saves_corrected_head:
-            self.folder.save_rules(scored.rules)
-        self.folder.save_pictures(self.steps, task, pictures_of(snapshot, scored.predictions))
+            self.folder.save_rules(end.rules)
         self.folder.save_features(snapshot, is_last=is_last)
-        return metrics
+        return end
 
     def _note_short_buffer(self, observed: Tensor) -> None:
         settings, tasks = self.folder.identity.recorded, self.stream.train.tasks

@@ -1,11 +1,10 @@
 """The three linear probes, which are all logistic regression."""
 
-import warnings
 from dataclasses import dataclass, replace
-from functools import cache
+from typing import Self
 
+import numpy as np
 import torch
-from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from nc_extension.classifiers import logistic
@@ -19,6 +18,8 @@ from nc_extension.seeds import random_streams_kept
 
 C = 100.0
 AUTHORS_C, AUTHORS_ITERATIONS = 10.0, 5000
+OPTIONS = {"paper": {"C": C}, "authors": {"C": AUTHORS_C, "max_iter": AUTHORS_ITERATIONS}}
+"""Of the probes that scikit-learn fits."""
 SMALL_PROBLEM = 2**20
 """Up to this many feature values the converged probe works in float64, and beyond in float32."""
 
@@ -26,6 +27,15 @@ SMALL_PROBLEM = 2**20
 @dataclass(frozen=True)
 class Probe(Linear):
     converged: bool
+
+    @classmethod
+    def of_scikit_learn(
+        cls, coefficients: np.ndarray, intercepts: np.ndarray, labels: np.ndarray, converged: bool
+    ) -> Self:
+        weight, bias = torch.tensor(coefficients).double(), torch.tensor(intercepts).double()
+        if len(weight) == 1:  # two classes: one row holds the difference
+            weight, bias = torch.cat([-weight, weight]) / 2, torch.cat([-bias, bias]) / 2
+        return cls(weight, bias, torch.tensor(labels), converged)
 
 
 def fit(context: Context, train: Samples) -> Probe | Undefined:
@@ -45,39 +55,21 @@ def fit_authors(context: Context, train: Samples) -> Probe | Undefined:
 
 def paper_probe(features: Tensor, labels: Tensor) -> Probe:
     """Fit the probe of the paper's text: scikit-learn's defaults, but for C = 100."""
-    return _fitted(features, labels, C=C)
+    return _fitted(features, labels, "paper")
 
 
 def authors_probe(features: Tensor, labels: Tensor) -> Probe:
     """Fit the probe of the authors' code: C = 10, and up to 5,000 iterations."""
-    return _fitted(features, labels, C=AUTHORS_C, max_iter=AUTHORS_ITERATIONS)
+    return _fitted(features, labels, "authors")
 
 
-@cache
-def _thread_pools() -> ThreadpoolController:
-    """It knows only the libraries that are loaded by now, so import scikit-learn first."""
-    return ThreadpoolController()
-
-
-def _fitted(features: Tensor, labels: Tensor, **options: float) -> Probe:
+def _fitted(features: Tensor, labels: Tensor, probe: str) -> Probe:
     # scikit-learn takes nearly as long to import as torch, so it waits for the first fit.
     with random_streams_kept():  # importing it draws a random number
-        from sklearn.exceptions import ConvergenceWarning
-        from sklearn.linear_model import LogisticRegression
+        from nc_extension.readouts import scikit_fit
 
-    model = LogisticRegression(**options)
-    # A fit that stops short of the minimum amplifies rounding. One thread keeps it repeatable.
-    with (
-        warnings.catch_warnings(record=True) as caught,
-        _thread_pools().limit(limits=1, user_api="blas"),
-    ):
-        warnings.simplefilter("always")
-        model.fit(features.cpu().numpy(), labels.numpy())
-    weight, bias = torch.tensor(model.coef_).double(), torch.tensor(model.intercept_).double()
-    if len(weight) == 1:  # two classes: one row holds the difference
-        weight, bias = torch.cat([-weight, weight]) / 2, torch.cat([-bias, bias]) / 2
-    converged = not any(issubclass(w.category, ConvergenceWarning) for w in caught)
-    return Probe(weight, bias, torch.tensor(model.classes_), converged)
+    fitted = scikit_fit.fit(features.cpu().numpy(), labels.numpy(), OPTIONS[probe])
+    return Probe.of_scikit_learn(*fitted)
 
 
 def converged_probe(features: Tensor, labels: Tensor) -> Probe:

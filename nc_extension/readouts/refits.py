@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.values import Metrics, Undefined
-from nc_extension.readouts.base import Context
+from nc_extension.readouts.base import Context, Readout
 from nc_extension.readouts.scoring import score
 from nc_extension.readouts.table import PROBE
 
@@ -19,7 +19,9 @@ class Refits:
     """One entry for each probe that had to be fitted."""
 
 
-def refit_probes(snapshot: Snapshot, context: Context, measured: Metrics) -> Refits:
+def refit_probes(
+    snapshot: Snapshot, context: Context, measured: Metrics, probe: Readout = PROBE
+) -> Refits:
     """Score each past task j with a probe that is fitted on tasks 0 to j, with today's features.
 
     `measured` holds the ordinary probe's accuracies on this snapshot.
@@ -34,7 +36,7 @@ def refit_probes(snapshot: Snapshot, context: Context, measured: Metrics) -> Ref
     for task in past:
         # This is the very call that scored the task at its end, so features that have not
         # changed give that accuracy again, even where the fit does not converge.
-        scored = score(PROBE, replace(snapshot, current_task=task), context)
+        scored = score(probe, replace(snapshot, current_task=task), context)
         accuracy[task] = scored.metrics[PROBE.accuracy, task]
         if scored.rules:
             converged.append(scored.metrics["probe_converged", None] == 1)

@@ -30,7 +30,11 @@ def measure_all(
     statistics = measure(snapshot)
     if snapshot.test is None:
         return Scored(statistics, {})
-    each = [score(readout, snapshot, context, inputs) for readout in readouts]
+    return joined(statistics, [score(readout, snapshot, context, inputs) for readout in readouts])
+
+
+def joined(statistics: Metrics, each: list[Scored]) -> Scored:
+    """Put the statistics together with the readouts, which come in the table's order."""
     metrics: Metrics = {}
     # The head and the probe lead, in metrics.csv and in analyze's table.
     for values in (*(s.metrics for s in each[:2]), statistics, *(s.metrics for s in each[2:])):

@@ -2,16 +2,19 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
-from matplotlib import rc_context
 
 from nc_extension.errors import InputError
+from nc_extension.files import atomic, locked
 from nc_extension.report.claims import tables as claims
 from nc_extension.report.claims.judge import judge
 from nc_extension.report.figures.catalog import KINDS, OVERVIEW, Kind
-from nc_extension.report.figures.drawing import STYLE
+from nc_extension.report.figures.saving import FigureFiles, plan_figures
+from nc_extension.report.figures.workers import draw_all
 from nc_extension.report.findings import caveats, sentences
 from nc_extension.report.findings.advice import advise
 from nc_extension.report.page import rendering
@@ -24,11 +27,54 @@ from nc_extension.report.tables.published import published_table
 INTERVALS = "Means over seeds, ± half the width of Student's 95% interval."
 
 
+@dataclass(frozen=True)
+class Report:
+    """A report whose tables and diagnosis are written, and whose figures may still be missing."""
+
+    content: rendering.Content
+    out: Path
+    figures: list[FigureFiles]
+
+    @property
+    def text(self) -> str:
+        """What to show in the terminal."""
+        return _terminal(self.content, self.out)
+
+    def add_figures(self, n_workers: int = 1) -> None:
+        """Draw the figures that an earlier report has not left as they should be."""
+        with _alone_in(self.out):
+            missing = [each for each in self.figures if not (each.is_drawn and each.pdf.exists())]
+            if missing:
+                draw_all(self.content.study, missing, n_workers, self._write_final_page)
+
+    def _write_final_page(self) -> None:
+        self.write_page([figure for figure in self.figures if figure.is_drawn])
+
+    def write_page(self, figures: list[FigureFiles]) -> None:
+        """Write the page, with a note in the place of each figure that is not drawn yet."""
+        shown: dict[Kind, list[rendering.SavedFigure]] = {kind: [] for kind in (OVERVIEW, *KINDS)}
+        for figure in figures:
+            plan, is_drawn = figure.plan, figure.is_drawn
+            inches = figure.inches if is_drawn else 0
+            saved = rendering.SavedFigure(plan.title, plan.groups, figure.png, inches, is_drawn)
+            shown[plan.kind].append(saved)
+        _write(self.out / "index.html", rendering.render(self.content, shown))
+
+
 def build_report(folder: Path, baseline: Sequence[str] = (), summaries: Path | None = None) -> str:
     """Write the report, and return the text to show in the terminal.
 
     `baseline` and `summaries` are as the flags of those names take them.
     """
+    report = begin_report(folder, baseline, summaries)
+    report.add_figures()
+    return report.text
+
+
+def begin_report(
+    folder: Path, baseline: Sequence[str] = (), summaries: Path | None = None
+) -> Report:
+    """Write the tables, and a page that has all but the figures, which take far longer."""
     folder = folder.expanduser()
     study = Study.load(folder, summaries and summaries.expanduser())
     pairs, unpaired = against_baseline(study, baseline) if baseline else ([], [])
@@ -56,46 +102,39 @@ def build_report(folder: Path, baseline: Sequence[str] = (), summaries: Path | N
         published=published_table(study),
     )
     out = folder / "report"
+    figures = plan_figures(study, out)
+    report = Report(content, out, figures)
     try:
         out.mkdir(parents=True, exist_ok=True)
-        _remove_old(out)
+        with _alone_in(out):
+            _remove_old(out, kept={figure.png for figure in figures if figure.is_drawn})
+            for name, text in _tables(content, pairs).items():
+                _write(out / name, text)
+            report.write_page(figures)
     except OSError as error:
         raise InputError(f"can't write {out} ({error}); link the runs from a folder") from error
-    drawn = {kind: _draw(kind, study, out) for kind in (OVERVIEW, *KINDS)}
-    for name, text in (
-        _tables(content, pairs) | {"index.html": rendering.render(content, drawn)}
-    ).items():
-        (out / name).write_text(text, encoding="utf-8", errors="replace")
-    return _terminal(content, out)
+    return report
 
 
-def _remove_old(out: Path) -> None:
-    """The figures that the last page names, and no file of the user's."""
+def _alone_in(out: Path) -> AbstractContextManager[bool]:
+    return locked(out / ".lock", f"Waiting for another report, which is writing {out}.")
+
+
+def _remove_old(out: Path, kept: set[Path]) -> None:
+    """Remove the figures that the last page names and that are outdated, and no user's file."""
     for name in ("differences.csv", "published.csv"):
         (out / name).unlink(missing_ok=True)
     if (out / "index.html").exists():
         old = (out / "index.html").read_text(encoding="utf-8", errors="replace")
-        for name in re.findall(r"<figcaption>([\w-]+)\.png", old):
-            for suffix in ("png", "pdf"):
-                (out / f"{name}.{suffix}").unlink(missing_ok=True)
+        named = {out / name for name in re.findall(r"<figcaption>([\w-]+\.png)", old)}
+        for png in named - kept:
+            png.unlink(missing_ok=True)
+            png.with_suffix(".pdf").unlink(missing_ok=True)
 
 
-def _draw(kind: Kind, study: Study, out: Path) -> list[rendering.SavedFigure]:
-    saved: list[rendering.SavedFigure] = []
-    with rc_context(STYLE):
-        for drawing in kind.drawings(study):
-            png = out / f"{drawing.name}.png"
-            if any(png == other.png for other in saved):  # titles with no Latin letter to differ in
-                png = png.with_stem(f"{drawing.name}-{len(saved) + 1}")
-            drawing.figure.savefig(png, dpi=rendering.DPI)
-            drawing.figure.set_layout_engine("none")  # laying out again would double the time
-            drawing.figure.savefig(png.with_suffix(".pdf"))
-            saved.append(
-                rendering.SavedFigure(
-                    drawing.title, drawing.groups, png, drawing.figure.get_figwidth()
-                )
-            )
-    return saved
+def _write(path: Path, text: str) -> None:
+    with atomic(path) as file:
+        file.write(text.encode(errors="replace"))
 
 
 def _tables(content: rendering.Content, pairs: list[Pair]) -> dict[str, str]:

@@ -4,14 +4,15 @@ TensorBoard colours and names a line by its folder. So the lines that are meant 
 are written once more, each to a sub-folder of its own, under one tag.
 """
 
+import io
 import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
-from functools import cached_property
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -24,9 +25,7 @@ from nc_extension.config import Settings
 from nc_extension.measure.parts import PARTS
 from nc_extension.measure.values import Metrics
 from nc_extension.readouts.table import READOUTS, describe
-
-if TYPE_CHECKING:
-    from nc_extension.store.board_pictures import Painter
+from nc_extension.store.board_pictures import images_of
 
 HEADLINES = ("head_accuracy", "probe_accuracy", "shallow_forgetting", "deep_forgetting")
 CURVES = ("nc1_ratio", "nc2_cos_mean", "nc2_cos_std", "nc3_distance", "nc4_agreement")
@@ -39,6 +38,7 @@ _SHOWN = ("model", "scenario", "buffer_percent", "buffer_size", "seed")
 _NUMBERS = {f.name for f in fields(Settings) if f.type in (int, float, int | None, float | None)}
 
 
+@cache
 def tag(name: str, task: int | None) -> str:
     group = describe(name).group
     return f"{group}/{name}" if task is None else f"{group}_by_task/{name}/{task}"
@@ -84,15 +84,12 @@ class Board:
             self._write(line, Event(step=step, summary=Summary(value=values)))
 
     def pictures(self, step: int, arrays: Mapping[str, np.ndarray]) -> None:
-        for name, image in self._painter.images(arrays).items():
-            content = summary.image(f"pictures/{name}", image, dataformats="HWC")
+        for name, image in images_of(arrays).items():
+            image.save(png := io.BytesIO(), "png")
+            shape = {"width": image.width, "height": image.height, "colorspace": 3}
+            encoded = Summary.Image(encoded_image_string=png.getvalue(), **shape)
+            content = Summary(value=[Summary.Value(tag=f"pictures/{name}", image=encoded)])
             self._write("", Event(step=step, summary=content))
-
-    @cached_property
-    def _painter(self) -> "Painter":
-        from nc_extension.store.board_pictures import Painter  # matplotlib is slow to import
-
-        return Painter()
 
     def _write(self, line: str, *events: Event) -> None:
         path = self._folder / line / self._name

@@ -1,56 +1,88 @@
-"""A task's pictures as pixels, for TensorBoard. Ticks and text would be slow to lay out."""
+"""A task's pictures for TensorBoard. They are plain pixels, since matplotlib would slow a run."""
 
 from collections.abc import Mapping
-from functools import cached_property
 
 import numpy as np
-from matplotlib import colormaps
-from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.figure import Figure
+from PIL import Image, ImageColor, ImageDraw
 
-from nc_extension.store.figures import CONFUSION_COLOURS, GRAM_COLOURS, draw_boundary
+from nc_extension.store.colours import BLUE, GREEN, ORANGE
 
 SIDE = 320
 """In pixels. A matrix fills as much of it as whole cells do."""
+_SIGNED = ("#053061", "#4393C3", "#F7F7F7", "#D6604D", "#67001F")
+_SHARE = ("#F7FBFF", "#6BAED6", "#08306B")
+"""The colours of evenly spaced values, from ColorBrewer's RdBu and Blues as in the report."""
+_FINER = 2
+"""The plane is drawn this many times as large and then reduced, to smooth its edges."""
+_CANVAS, _MARGIN, _DASH = _FINER * SIDE, 0.05, 8 * _FINER
 
 
-class Painter:
-    def images(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Return each picture as (H, W, 3) bytes."""
-        images = {}
-        for name, matrix in arrays.items():
-            if name.startswith("gram"):
-                limit = np.abs(matrix).max() or 1
-                images[name] = _cells((1 + matrix / limit) / 2, GRAM_COLOURS)
-            elif name.startswith("confusion_"):
-                images[name] = _cells(matrix, CONFUSION_COLOURS)
-        if "plane_points" in arrays:
-            images["boundary"] = self._boundary(arrays)
-        return images
-
-    @cached_property
-    def _axes(self) -> Axes:
-        """Making axes takes longer than drawing on them, so all tasks share these."""
-        axes = Figure(figsize=(SIDE / 100, SIDE / 100), dpi=100).add_axes((0, 0, 1, 1))
-        axes.set_axis_off()
-        return axes
-
-    def _boundary(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
-        axes = self._axes
-        for artist in (*axes.lines, *axes.collections):
-            artist.remove()
-        axes.relim()
-        axes.set_autoscale_on(True)
-        draw_boundary(axes, arrays)
-        canvas = FigureCanvasAgg(axes.figure)  # type: ignore[arg-type]
-        canvas.draw()
-        return np.asarray(canvas.buffer_rgba())[..., :3]
+def images_of(arrays: Mapping[str, np.ndarray]) -> dict[str, Image.Image]:
+    images = {}
+    for name, matrix in arrays.items():
+        if name.startswith("gram"):
+            limit = np.abs(matrix).max() or 1
+            images[name] = _cells((1 + matrix / limit) / 2, _SIGNED)
+        elif name.startswith("confusion_"):
+            images[name] = _cells(matrix, _SHARE)
+    if "plane_points" in arrays:
+        images["boundary"] = _plane(arrays)
+    return images
 
 
-def _cells(shares: np.ndarray, colours: str) -> np.ndarray:
+def _cells(shares: np.ndarray, colours: tuple[str, ...]) -> Image.Image:
     """Colour a matrix of values from 0 to 1, with a square for each. NaN is white."""
-    pixels = colormaps[colours](shares, bytes=True)[..., :3]
-    pixels[np.isnan(shares)] = 255
+    channels = np.array([ImageColor.getrgb(colour) for colour in colours]).T
+    places = np.linspace(0, 1, len(colours))
+    pixels = np.stack([np.interp(shares, places, channel) for channel in channels], axis=-1)
+    image = Image.fromarray(np.nan_to_num(pixels, nan=255).round().astype(np.uint8))
     size = max(SIDE // len(shares), 1)
-    return pixels.repeat(size, axis=0).repeat(size, axis=1)
+    return image.resize((size * image.width, size * image.height), Image.Resampling.NEAREST)
+
+
+def _plane(arrays: Mapping[str, np.ndarray]) -> Image.Image:
+    """Draw two classes and their boundaries. Once they are past, stored samples are ringed."""
+    points, observed = arrays["plane_points"].astype(float), arrays["plane_observed"]
+    spans = np.ptp(points, axis=0)
+    middle = points.min(axis=0) + spans / 2
+    # A pixel is at (point − middle) × scale from the centre, and pixel rows count downwards.
+    scale = np.array([1, -1]) * (1 - 2 * _MARGIN) * _CANVAS / np.where(spans > 0, spans, 1)
+    pixels = (points - middle) * scale + _CANVAS / 2
+
+    image = Image.new("RGB", (_CANVAS, _CANVAS), "white")
+    pen = ImageDraw.Draw(image, "RGBA")
+    classes = arrays["plane_classes"]
+    for (x, y), index in zip(pixels.tolist(), classes.tolist(), strict=True):
+        _mark(pen, x, y, index, is_stored=False)
+    if not observed.all():
+        for (x, y), index in zip(pixels[observed].tolist(), classes[observed], strict=True):
+            _mark(pen, x, y, index, is_stored=True)
+    for data, colour, dashed in (("population", GREEN, False), ("observed", "black", True)):
+        *normal, offset = arrays[f"boundary_{data}"].astype(float)
+        _line(pen, normal / scale, offset + middle @ normal, colour, dashed=dashed)
+    return image.reduce(_FINER)
+
+
+def _mark(pen: ImageDraw.ImageDraw, x: float, y: float, index: int, *, is_stored: bool) -> None:
+    """The first class has blue discs, and the second orange triangles."""
+    radius, outline = (3 * _FINER, "black") if is_stored else (2 * _FINER, None)
+    fill = (BLUE, ORANGE)[index] + ("FF" if is_stored else "66")
+    if index == 0:
+        pen.ellipse((x - radius, y - radius, x + radius, y + radius), fill, outline, _FINER)
+    else:
+        corners = [(x, y - radius), (x + radius, y + radius), (x - radius, y + radius)]
+        pen.polygon(corners, fill, outline)
+
+
+def _line(
+    pen: ImageDraw.ImageDraw, normal: np.ndarray, offset: float, colour: str, *, dashed: bool
+) -> None:
+    """Draw the pixels p, counted from the centre, for which normal · p + offset = 0."""
+    length = np.hypot(*normal)
+    if not abs(offset) < _CANVAS * length:  # it is undefined, or passes outside
+        return
+    nearest = _CANVAS / 2 - offset * normal / length**2
+    along = np.array([-normal[1], normal[0]]) / length
+    for start in range(-_CANVAS, _CANVAS, 2 * _DASH) if dashed else [-_CANVAS]:
+        end = start + _DASH if dashed else _CANVAS
+        pen.line([*(nearest + start * along), *(nearest + end * along)], colour, 2 * _FINER)

@@ -1,4 +1,4 @@
-"""Drawing a task's stored pictures, for TensorBoard and for the report."""
+"""Drawing a task's stored pictures on the axes of a figure."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,20 +6,18 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.image import AxesImage
 
-# From Okabe and Ito's colour-blind-safe palette.
-ORANGE, BLUE, GREEN = "#D55E00", "#0072B2", "#009E73"
-GRAM_COLOURS, CONFUSION_COLOURS = "RdBu_r", "Blues"
+from nc_extension.store.colours import BLUE, GREEN, ORANGE
 
 
 def draw_gram(axes: Axes, matrix: np.ndarray) -> AxesImage:
     """Red for positive, blue for negative and white for 0."""
     limit = np.abs(matrix).max() or 1
-    return axes.imshow(matrix, cmap=GRAM_COLOURS, vmin=-limit, vmax=limit)
+    return axes.imshow(matrix, cmap="RdBu_r", vmin=-limit, vmax=limit)
 
 
 def draw_confusion(axes: Axes, shares: np.ndarray) -> AxesImage:
     """White for none of a task's test samples, and dark blue for all of them."""
-    return axes.imshow(100 * shares, cmap=CONFUSION_COLOURS, vmin=0, vmax=100)
+    return axes.imshow(100 * shares, cmap="Blues", vmin=0, vmax=100)
 
 
 def draw_boundary(

@@ -14,13 +14,14 @@ from nc_extension.config.parts import KernelSettings
 from nc_extension.errors import RunError, report_errors
 from nc_extension.files import acquire, file_lock
 from nc_extension.hosts.builtin import train
+from nc_extension.monitor import overlap
 from nc_extension.monitor.console import say
 from nc_extension.nets.device import asked_threads
 from nc_extension.sweep.plan import Job
 
 PRELOAD = [
-    *(__name__, "nc_extension.store.board_pictures", "torch._dynamo"),
-    *("sklearn.datasets", "sklearn.linear_model", "sklearn.model_selection"),
+    *(__name__, "nc_extension.readouts.scikit_fit", "torch._dynamo"),
+    *("sklearn.datasets", "sklearn.model_selection"),
 ]
 """What the fork server imports once, so that no run has to. Optimisers import torch._dynamo."""
 ANY_GPU = (None, "cuda")
@@ -61,8 +62,10 @@ def is_being_written(job: Job, *, wait: bool = False) -> bool:
     return False
 
 
-def work(job: Job) -> None:
+def work(job: Job, cores_are_taken: bool = False) -> None:
     """A local worker: its output goes to the job's log, and it exits with the run's status."""
+    if cores_are_taken:  # by the sweep's other runs
+        os.environ[overlap.SWITCH] = "0"
     with job.log.open("ab") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())

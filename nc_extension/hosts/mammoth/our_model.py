@@ -53,7 +53,7 @@ class OurModel(ContinualModel):
 
     def end_task(self, dataset: Any) -> None:
         if self.current_task == self.run.task:
-            self.run.end_task()
+            self.run.end_task(wait=False)
 
 
 class CheckpointedModel(ContinualModel):

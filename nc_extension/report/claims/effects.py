@@ -1,7 +1,9 @@
 """The quantities that the claims are about, each from one seed's trials."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable
+from itertools import groupby
 
 import numpy as np
 
@@ -41,9 +43,11 @@ def within_tasks(metric: str) -> OfOne:
     """
 
     def effect(trial: Trial) -> float:
-        curve = trial.curve(metric).dropna().drop(trial.task_ends, errors="ignore")
-        tasks = curve.groupby(np.searchsorted(trial.task_ends, curve.index))
-        return float((tasks.last() - tasks.first())[tasks.size() > 1].mean())
+        values, ends = trial.by_step(metric), trial.task_ends
+        steps = [step for step in sorted(values) if step not in ends and not np.isnan(values[step])]
+        courses = [list(own) for _, own in groupby(steps, lambda step: bisect_left(ends, step))]
+        changes = [values[own[-1]] - values[own[0]] for own in courses if len(own) > 1]
+        return float(np.mean(changes)) if changes else np.nan
 
     return effect
 

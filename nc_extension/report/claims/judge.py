@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -32,7 +33,7 @@ class Finding:
     def verdict(self) -> Verdict:
         return self.claim.region.verdict(self.effect)
 
-    @property
+    @cached_property
     def seeds_to_settle(self) -> int | None:
         """The number of seeds that an unclear verdict needs, if that can be estimated."""
         return self.claim.region.seeds_to_settle(self.effect) if self.verdict == "unclear" else None
@@ -44,7 +45,7 @@ class Finding:
             return ""
         return f"needs {self.seeds_to_settle or f'over {MOST_SEEDS:,}'} seeds"
 
-    @property
+    @cached_property
     def loss(self) -> float:
         """The highest training loss with which a task of any of its runs ended."""
         trials = [trial for seed in shared_seeds(*self.groups) for trial in seed]

@@ -61,6 +61,22 @@ class Drawing:
 
 
 @dataclass(frozen=True)
+class Plan:
+    """A figure that is still to be drawn."""
+
+    kind: "Kind"
+    name: str
+    title: str
+    groups: list[Group]
+
+    def draw(self, study: Study) -> Figure | None:
+        """Return None if the groups turn out to have nothing to show."""
+        if figure := self.kind.draw(study, self.groups):
+            finish(figure, self.title)
+        return figure
+
+
+@dataclass(frozen=True)
 class Kind:
     name: str
     title: str
@@ -83,14 +99,18 @@ class Kind:
         return _WANTS.get(self.choose, "these measurements")
 
     def drawings(self, study: Study) -> Iterator[Drawing]:
+        for plan in self.plans(study):
+            if figure := plan.draw(study):
+                yield Drawing(plan.name, plan.title, plan.groups, figure)
+
+    def plans(self, study: Study) -> Iterator[Plan]:
         for benchmark, groups in study.benchmarks.items():
             drawable = [group for group in groups if group.is_whole or self.final_only]
             chosen = self.choose(study, [group for group in drawable if group.has(self.needs)])
             for words, part in self._parts(study, chosen):
-                if figure := self.draw(study, part):
-                    finish(figure, title := f"{self.title}: {_shared(study, part)}")
-                    which = [benchmark, words] if len(study.benchmarks) > 1 else [words]
-                    yield Drawing(slug(" ".join([self.name, *which])), title, part, figure)
+                which = [benchmark, words] if len(study.benchmarks) > 1 else [words]
+                title = f"{self.title}: {_shared(study, part)}"
+                yield Plan(self, slug(" ".join([self.name, *which])), title, part)
 
     def _parts(self, study: Study, groups: list[Group]) -> Iterator[tuple[str, list[Group]]]:
         """The groups of each figure, with the words that tell it from the others."""

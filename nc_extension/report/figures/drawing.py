@@ -14,7 +14,7 @@ from nc_extension.readouts.table import describe
 from nc_extension.report.runs.groups import Group
 from nc_extension.report.runs.intervals import Estimate
 from nc_extension.report.runs.study import Variant
-from nc_extension.store.figures import BLUE, GREEN, ORANGE
+from nc_extension.store.colours import BLUE, GREEN, ORANGE
 
 Style = dict[str, Any]
 
@@ -25,10 +25,13 @@ THEORY: Style = {"color": "black", "linestyle": ":", "linewidth": 1.6, "zorder":
 KEY_GREY = "0.3"
 """Of a legend's entries that explain a line's style, whatever its colour."""
 
+DPI = 130
 STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
     "axes.spines.top": False,
     "axes.titlesize": 10,
+    "figure.autolayout": False,
+    "figure.constrained_layout.use": False,  # each figure asks for it, and drops it once laid out
     "font.size": 9,
     "legend.frameon": False,
     "legend.handlelength": 2.8,
@@ -162,19 +165,20 @@ def within_percent(axes: Axes) -> None:
 def over_time(
     axes: Axes, group: Group, metric: str, task: int | None = None, band: bool = True, **style: Any
 ) -> None:
-    curve = group.curve(metric, task).round(12)  # or an axis zooms in on 1e-16
-    if not len(curve):
+    steps, means, margins = group.over_steps(metric, task)
+    if not len(steps):
         return
-    sparse = curve.index.isin(group.trials[0].task_ends).all()
+    means, margins = means.round(12), margins.round(12)  # or an axis zooms in on 1e-16
+    sparse = np.isin(steps, group.trials[0].task_ends).all()
     style["marker"] = style.get("marker", "o") if sparse else ""
     style.setdefault("linewidth", 1.3)
-    (line,) = axes.plot(curve.index, curve["mean"], **style)
+    (line,) = axes.plot(steps, means, **style)
     if not band:
         return
     # A band from two or three seeds can be many times the curve, so it doesn't set the scale.
     limits = axes.dataLim.frozen()
-    low, high = curve["mean"] - curve["margin"], curve["mean"] + curve["margin"]
-    axes.fill_between(curve.index, low, high, color=line.get_color(), alpha=0.12, linewidth=0)
+    low, high = means - margins, means + margins
+    axes.fill_between(steps, low, high, color=line.get_color(), alpha=0.12, linewidth=0)
     axes.dataLim.set(limits)
 
 

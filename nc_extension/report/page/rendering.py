@@ -20,8 +20,6 @@ from nc_extension.report.runs.intervals import number
 from nc_extension.report.runs.study import Study
 from nc_extension.report.tables.paper_table import HEADINGS, paper_tables
 
-DPI = 130
-
 
 @dataclass(frozen=True)
 class Content:
@@ -44,6 +42,7 @@ class SavedFigure:
     groups: list[Group]
     png: Path
     inches: float
+    is_drawn: bool = True
 
     @property
     def source(self) -> str:

@@ -102,19 +102,38 @@ class Group:
 
     def curve(self, metric: str, task: int | None = None) -> pd.DataFrame:
         """Columns `mean` and `margin`, at the steps that every seed with the metric has logged."""
-        ends, curves = self.trials[0].task_ends, []
-        for trial in self.trials:
-            # A task's length may follow its classes, and so the seed.
-            moved = dict(zip(trial.task_ends, ends, strict=True))
-            curve = trial.curve(metric, task)
-            curve = curve[curve.index.isin(moved) | ~curve.index.isin(ends)].rename(moved)
-            if curve.notna().any():
-                curves.append(curve)
+        steps, means, margins = self.over_steps(metric, task)
+        return pd.DataFrame({"mean": means, "margin": margins}, index=steps)
+
+    def over_steps(
+        self, metric: str, task: int | None = None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the steps, means and margins of `curve` as arrays, which is far quicker."""
+        curves = [self._at_the_first_seeds_steps(trial, metric, task) for trial in self.trials]
+        curves = [curve for curve in curves if not np.isnan(list(curve.values())).all()]
         if not curves:
-            return pd.DataFrame({"mean": [], "margin": []})
-        table = pd.concat(curves, axis=1, join="inner").sort_index().dropna(how="all")
-        margins = margin(table.std(axis=1), table.count(axis=1))
-        return pd.DataFrame({"mean": table.mean(axis=1), "margin": margins})
+            return np.zeros(0, dtype=int), np.zeros(0), np.zeros(0)
+        steps = np.array(sorted(set(curves[0]).intersection(*curves[1:])), dtype=int)
+        table = np.array([[curve[step] for step in steps.tolist()] for curve in curves])
+        is_defined = ~np.isnan(table).all(axis=0)
+        steps, table = steps[is_defined], table[:, is_defined]
+        counts = (~np.isnan(table)).sum(axis=0)
+        with np.errstate(invalid="ignore"):  # one seed has no spread
+            means = np.nansum(table, axis=0) / counts
+            spreads = np.sqrt(np.nansum((table - means) ** 2, axis=0) / (counts - 1))
+        return steps, means, margin(spreads, counts)
+
+    def _at_the_first_seeds_steps(
+        self, trial: Trial, metric: str, task: int | None
+    ) -> dict[int, float]:
+        """Line up the task ends, since a task's length may follow its classes, and so the seed."""
+        ends = self.trials[0].task_ends
+        moved = dict(zip(trial.task_ends, ends, strict=True))
+        return {
+            moved.get(step, step): value
+            for step, value in trial.by_step(metric, task).items()
+            if step in moved or step not in ends
+        }
 
 
 def paired(effect: Callable[..., float], *groups: Group) -> Estimate:

@@ -7,13 +7,13 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import stats
+from scipy.special import stdtrit
 
 
 def margin(std: ArrayLike, n: ArrayLike) -> np.ndarray:
     """Half the width of Student's 95% interval for a mean: t(0.975, n − 1) · std / √n."""
     count = np.asarray(n, dtype=float)
-    return stats.t.ppf(0.975, count - 1) * np.asarray(std) / np.sqrt(np.maximum(count, 1))
+    return stdtrit(count - 1, 0.975) * np.asarray(std) / np.sqrt(np.maximum(count, 1))
 
 
 @dataclass(frozen=True)

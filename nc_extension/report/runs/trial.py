@@ -1,6 +1,7 @@
 """One seed's training, and all that was measured of it."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -50,12 +51,12 @@ class Trial:
 
     def at_ends(self, metric: str, task: int | None = None) -> np.ndarray:
         """(n_tasks,): the value when each task ended."""
-        values = self._values(metric, task)
+        values = self.by_step(metric, task)
         return np.array([values.get(step, math.nan) for step in self.task_ends])
 
     def curve(self, metric: str, task: int | None = None) -> pd.Series:
         """Every logged value, by step."""
-        return pd.Series(dict(sorted(self._values(metric, task).items())), dtype=float)
+        return pd.Series(dict(sorted(self.by_step(metric, task).items())), dtype=float)
 
     def pictures(self, task: int) -> dict[str, np.ndarray]:
         return {name: array for run in self.runs for name, array in run.pictures(task).items()}
@@ -89,11 +90,11 @@ class Trial:
         blocks = np.array_split(config["class_order"], self.n_tasks)
         return np.cumsum([len(block) for block in blocks])
 
-    def _values(self, metric: str, task: int | None) -> dict[int, float]:
-        """From the run that logged the most of them."""
+    def by_step(self, metric: str, task: int | None = None) -> dict[int, float]:
+        """Return every logged value, from the run that logged the most of them."""
         key = metric, -1 if task is None else task
         steps, values, places = max(self._tables, key=lambda table: len(table[2].get(key, ())))
-        rows = places.get(key, np.zeros(0, dtype=int))
+        rows = places.get(key, [])
         values = values[rows]
         if metric.endswith("cos_std"):  # the first release logged 0 as a lone pair's spread
             values = np.where(values < 1e-9, np.nan, values)
@@ -104,12 +105,15 @@ class Trial:
         return self.first.metrics.groupby("trained_task").step.max().tolist()
 
     @cached_property
-    def _tables(self) -> list[tuple[np.ndarray, np.ndarray, dict[Any, np.ndarray]]]:
+    def _tables(self) -> list[tuple[np.ndarray, np.ndarray, dict[Any, list[int]]]]:
         """Each run's steps and values, and the rows of each (metric, task or −1)."""
         tables = []
         for run in self.runs:
             rows = run.metrics if self.counts_steps else run.end_rows
             steps = rows.step if self.counts_steps else rows.trained_task + 1
-            places = rows.groupby(["metric", rows.task.fillna(-1)]).indices
+            places: dict[Any, list[int]] = defaultdict(list)
+            keys = zip(rows.metric.tolist(), rows.task.fillna(-1).tolist(), strict=True)
+            for place, key in enumerate(keys):
+                places[key].append(place)
             tables.append((steps.to_numpy(), rows.value.to_numpy(), places))
         return tables
