@@ -71,7 +71,7 @@ class BufferReader:
     def _indices(self, values: Tensor, task: int) -> Tensor | None:
         """Read indices or a mask. Three or more values that are all 0 or 1 can't be indices."""
         n_train = len(self._train)
-        if values.ndim > 1:
+        if values.ndim > 1 or values.is_complex():
             return None
         is_binary = values.numel() > 2 and bool(((values == 0) | (values == 1)).all())
         if values.shape == (n_train,) and (is_binary or values.dtype == torch.bool):

@@ -21,6 +21,8 @@ OTHER_FORMATS = {
     **{suffix: f"a {suffix} table" for suffix in (".csv", ".tsv", ".parquet")},
 }
 """What people save arrays in, by its suffix."""
+_OF_A_BROKEN_ARCHIVE = (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError, RuntimeError)
+"""zipfile raises the last for encryption, and for a compression that it lacks."""
 
 
 def read_npz(path: Path, keys: Iterable[str]) -> dict[str, np.ndarray]:
@@ -52,7 +54,9 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
             yield archive
     except InputError:
         raise
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
+    except PermissionError:
+        raise
+    except _OF_A_BROKEN_ARCHIVE as error:
         raise InputError(f"{path} is not a whole .npz ({error}); write it with np.savez") from error
 
 

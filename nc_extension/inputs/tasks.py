@@ -54,7 +54,8 @@ def as_tensor(values: Any, name: str) -> Tensor:
         if isinstance(values, list | tuple) and values and np.ndim(values[0]):
             return torch.stack([torch.as_tensor(value) for value in values]).detach()
         if isinstance(values, np.ndarray):
-            values = np.ascontiguousarray(values)  # torch takes no negative strides
+            # Torch takes neither negative strides nor another machine's byte order.
+            values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
         return torch.as_tensor(values if isinstance(values, Tensor | list) else np.asarray(values))
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(
@@ -122,6 +123,7 @@ def _split(
     if not isinstance(data, list | tuple) or not data:
         raise InputError(f"{name} must be (inputs, labels, tasks), or a list of one dataset a task")
     is_array = isinstance(data[0], Tensor | np.ndarray | list | tuple | Mapping)
+    is_array |= hasattr(data[0], "to_numpy")  # a pandas table
     if not is_array or is_list_of_items(data[0]):
         return _of_datasets(data, name, batch), np.arange(len(data))
     if len(data) != 3:
