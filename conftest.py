@@ -1,10 +1,31 @@
 """What the tests and the docstrings' examples share."""
 
+import gc
+import os
+from functools import cache
+
+# Before NumPy and torch read it. Idle threads spin, and would slow the other test processes.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 import pytest
 import torch
 
 from nc_extension.config import resolve
 from nc_extension.hosts.builtin import train
+from nc_extension.monitor import provenance
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that has been imported
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _provenance_read_once():
+    """Versions and commits are the same for each of the tests' many runs."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("_versions", "_commit"):
+            patch.setattr(provenance, name, cache(getattr(provenance, name)))
+        yield
 
 
 @pytest.fixture(autouse=True)

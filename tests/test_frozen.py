@@ -208,7 +208,7 @@ def test_cached_features_measure_as_the_network_itself_does(tmp_path, layers):
 
 
 def test_the_report_diagnoses_frozen_runs(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("nc_extension.report.build.KINDS", ())
+    monkeypatch.setattr("nc_extension.report.figures.saving.KINDS", ())
     for classifier in ("ncm", "gaussian"):
         run(tmp_path / "runs" / classifier, model="frozen", classifier=classifier, **SHORT)
     result = cli("report", "runs")

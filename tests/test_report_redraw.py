@@ -105,9 +105,10 @@ def test_the_tables_and_the_diagnosis_come_before_any_figure(runs, monkeypatch):
 
 
 @on_linux
-def test_workers_draw_what_one_process_draws(runs, reported):
+def test_the_commands_workers_draw_what_one_process_draws(runs, reported, cli, monkeypatch):
     shutil.rmtree(runs / "report")
-    begin_report(runs).add_figures(n_workers=2)
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    assert cli("report", runs).status == 0
     assert "not drawn yet" not in page(runs)
     for name in FIGURES:
         ours, theirs = (folder / "report" / name for folder in (runs, reported))

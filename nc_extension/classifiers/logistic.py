@@ -7,6 +7,7 @@ free bias. curvature.py has the preconditioners.
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,6 +41,14 @@ class Solution:
     converged: bool
 
 
+class _Move(NamedTuple):
+    """An earlier step and the change of the gradient over it, as vectors, with their product."""
+
+    step: Tensor
+    change: Tensor
+    product: Tensor
+
+
 def solve(
     inputs: Tensor,
     classes: Tensor,
@@ -56,7 +65,7 @@ def solve(
     tolerance = method.tolerance if inputs.dtype == torch.float32 else 1e-13
     point = inputs.new_zeros((n_classes, inputs.shape[1]), dtype=torch.float64)
     value, gradient = _objective(point, inputs, classes, penalty)
-    history: deque[tuple[Tensor, Tensor]] = deque(maxlen=HISTORY)
+    history: deque[_Move] = deque(maxlen=HISTORY)
     for iteration in range(max_iter):
         if iteration in method.refresh_at:
             precondition = method.guess(point, inputs, penalty)
@@ -73,7 +82,8 @@ def solve(
             return Solution(point, value, iteration, -slope <= torch.finfo(inputs.dtype).eps)
         change = new_gradient - gradient
         if float((step * change).sum()) > 0:
-            history.append((step, change))
+            along, change = step.flatten(), change.flatten()
+            history.append(_Move(along, change, along.dot(change)))
         point, value, gradient = point + step, new_value, new_gradient
     return Solution(point, value, max_iter, False)
 
@@ -122,23 +132,21 @@ def _as_image(rows: Tensor) -> Tensor:
 
 
 def _apply_inverse_hessian(
-    gradient: Tensor,
-    history: deque[tuple[Tensor, Tensor]],
-    precondition: curvature.Inverse,
+    gradient: Tensor, history: deque[_Move], precondition: curvature.Inverse
 ) -> Tensor:
     """The two-loop recursion of L-BFGS, with `precondition` as its first guess."""
 
-    def dot(a: Tensor, b: Tensor) -> Tensor:
-        return a.flatten() @ b.flatten()
+    def guessed(vector: Tensor) -> Tensor:
+        return precondition(vector.view_as(gradient)).flatten()
 
-    result, amounts = gradient.clone(), []
-    for step, change in reversed(history):
-        amounts.append(dot(step, result) / dot(step, change))
+    result, amounts = gradient.flatten().clone(), []
+    for step, change, product in reversed(history):
+        amounts.append(step.dot(result) / product)
         result -= amounts[-1] * change
-    result = precondition(result)
+    result = guessed(result)
     if history:
-        step, change = history[-1]
-        result *= dot(step, change) / dot(change, precondition(change))
-    for (step, change), amount in zip(history, reversed(amounts), strict=True):
-        result += (amount - dot(change, result) / dot(step, change)) * step
-    return result
+        _, change, product = history[-1]
+        result *= product / change.dot(guessed(change))
+    for (step, change, product), amount in zip(history, reversed(amounts), strict=True):
+        result += (amount - change.dot(result) / product) * step
+    return result.view_as(gradient)
