@@ -67,6 +67,7 @@ class OverlappingRecorder(Recorder):
         finally:
             if self._helpers:
                 self._helpers.close()
+            self._helpers = self._unrecorded = None
             super().__exit__(kind, error, trace)
 
     def begin_task_end(self, seen: Stored, parts: dict[str, Weights]) -> None:
