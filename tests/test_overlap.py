@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import metrics, quick, run, same_run, same_tensors, summary, weights
+from pretend import Pretend
 
 from nc_extension.errors import Interrupted, RunError
 from nc_extension.hosts.setup import Setup
@@ -87,6 +88,13 @@ def test_every_file_is_the_same_with_a_helper(tmp_path, with_helper, options, n_
         np.testing.assert_equal(dict(np.load(path)), dict(np.load(helped / path.name)))
 
 
+def test_on_a_device_the_helper_is_given_a_copy_of_the_features(tmp_path, with_helper):
+    with Pretend():
+        alone = run(tmp_path / "alone", device="cuda", **SHORT)
+        with_helper()
+        assert same_run(alone, run(tmp_path / "helped", device="cuda", **SHORT))
+
+
 def test_the_next_task_trains_while_the_probe_is_fitted(with_helper):
     with_helper()
     setup, recorded = Setup.load(quick(**SHORT)), []
@@ -109,12 +117,12 @@ def test_without_a_free_core_training_keeps_its_threads_and_its_bits(
     seen, step = set(), ErNc.step
 
     def noting(method, index):
-        seen.add((torch.get_num_threads(), summary(tmp_path / "helped")["status"]))
+        seen.add((torch.get_num_threads(), len(summary(tmp_path / "helped")["probe_converged"])))
         return step(method, index)
 
     monkeypatch.setattr(ErNc, "step", noting)
     helped = run(tmp_path / "helped", threads=2, **SHORT)
-    assert seen == {(2, "running")} and same_tensors(weights(alone), weights(helped))
+    assert seen == {(2, 0), (2, 1), (2, 2)} and same_tensors(weights(alone), weights(helped))
     np.testing.assert_allclose(metrics(helped).value, metrics(alone).value, rtol=1e-9, atol=1e-12)
 
 
