@@ -10,7 +10,6 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
-import nc_extension
 from nc_extension.files import atomic
 from nc_extension.report.figures.catalog import KINDS, OVERVIEW, Plan
 from nc_extension.report.figures.drawing import DPI, STYLE
@@ -88,7 +87,8 @@ def _subject(study: Study, plan: Plan) -> list[object]:
 
 @cache
 def _source_digest() -> str:
-    files = sorted(Path(nc_extension.__file__).parent.rglob("*.py"))
+    """Digest the whole package, since figures use its formulas too."""
+    files = sorted(Path(__file__).parents[2].rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
