@@ -20,11 +20,11 @@ BASELINE = "8696445"
 
 _PRELUDE = """
 from time import perf_counter as now
-import sys
+import os, sys
 started = now()
 
 def mark(name, since=started):
-    print("SECONDS", name, now() - since, flush=True)
+    os.write(1, f"\\nSECONDS {name} {now() - since}\\n".encode())  # at once, since threads mark too
 
 def timed(owner, name):
     function = getattr(owner, name)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nc_extension.measure import gaps, separability
-from nc_extension.measure.moments import Moments, centre, centre_within, group_means, pairs_within
+from nc_extension.measure.moments import Moments, centre_within, group_means, pairs_within
 from nc_extension.measure.samples import among
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.subspace import Subspace
@@ -35,8 +35,6 @@ class Population:
 
     @property
     def about_own_mean(self) -> Tensor:
-        if self.snapshot.scenario != "til":  # one head
-            return centre(self.moments.means, self.moments.means.mean(0))
         geometry = self.snapshot.population_geometry
         return centre_within(self.moments.means, geometry.heads(geometry.cells)[self.keep])
 

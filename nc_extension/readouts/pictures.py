@@ -16,11 +16,9 @@ from nc_extension.readouts.probes import converged_probe
 MAX_POINTS = 1000
 
 
-def pictures_of(
-    snapshot: Snapshot, predictions: Mapping[str, Tensor] | None = None
-) -> dict[str, Tensor]:
-    """`predictions` holds each readout's labels for the snapshot's test samples."""
-    pictures = confusions(snapshot, predictions or {})
+def pictures_of(snapshot: Snapshot) -> dict[str, Tensor]:
+    """Return those that need no readout. `confusions` gives the others."""
+    pictures: dict[str, Tensor] = {}
     snapshot = snapshot.by_class
     if isinstance(snapshot.observed, Tensor):  # these are centred on it, or marked by it
         population = snapshot.population_geometry

@@ -1,4 +1,4 @@
-"""All that is measured at the end of a task. Runs and `analyze` both come through here."""
+"""Scoring the readouts at the end of a task, for runs and for `analyze`."""
 
 from dataclasses import dataclass, field
 
