@@ -20,16 +20,27 @@ from nc_extension.store.results import Results
 from nc_extension.store.run_folder import RunFolder
 
 NEAR_CHANCE = 1.15
+"""A final accuracy of at most this multiple of chance level gets a warning."""
+_LEGEND = (
+    "The head is the model's own classifier. The probe is a linear classifier on its features.",
+    "Each task's row is its test accuracy at the end of the run. Tasks are numbered from 0.",
+)
+_POOLED_LEGEND = "In Last, all test samples are pooled. Avg averages that over the task ends."
+_FORGETTING_LEGEND = (
+    "Forgetting is the mean drop in an earlier task's accuracy since that task was learned.",
+    "The head's forgetting is called shallow, and the probe's is called deep.",
+)
 
 
 def say(text: str) -> None:
+    """Print a line on standard error without breaking the progress bar."""
     tqdm.write(text, file=sys.stderr)
 
 
 class Progress:
-    """A bar with the time left, and an early warning when a CPU is given a paper-size run.
+    """The progress bar, the line after each task, and warnings about a slow or poor run.
 
-    A user's own loop gets neither, since its steps are unknown.
+    A user's own loop gets no bar and no time estimate, since its number of steps is unknown.
     """
 
     def __init__(
@@ -47,31 +58,35 @@ class Progress:
         self._warm_since: float | None = None
 
     def before_first_step(self, seconds_an_image: Callable[[], float]) -> None:
-        """Warn from the time of a forward pass, since a large network's step takes minutes."""
+        """Warn of a long run before it starts, by timing a forward pass.
+
+        Timing real steps would come too late, since a large network's step can take minutes.
+        """
         if self._warns and self._total:
             self._warn(3 * self._settings.batch_size * seconds_an_image(), self._first_step)
 
     def step(self, step: int, task: int) -> None:
+        """Advance the bar. After about three seconds of steps, warn if the run will be long."""
         self._bar.desc = f"Task {task + 1}/{self._n_tasks}"
         self._bar.update()
         if not self._warns:
             return
-        if self._warm_since is None:  # the first step is slow, and is left out
+        if self._warm_since is None:  # the first step is slow, so it is not timed
             self._warm_since = time.monotonic()
         elif (elapsed := time.monotonic() - self._warm_since) > 3:
             self._warns = False
             self._warn(elapsed / (step - self._first_step - 1), step)
 
-    def _warn(self, seconds_a_step: float, step: int) -> None:
-        if (seconds := seconds_a_step * self._steps_left(step)) > 600:
+    def _warn(self, seconds_per_step: float, step: int) -> None:
+        if (seconds := seconds_per_step * self._steps_left(step)) > 600:
             self._warns = False
             say(
                 f"On this CPU the run will take about {duration(seconds)}. "
-                "--preset cifar100-cpu takes a few minutes."
+                "For a run of a few minutes, use --preset cifar100-cpu."
             )
 
     def _steps_left(self, step: int) -> float:
-        """With measuring, counting a forward pass as a third of a step."""
+        """Estimate the work left in steps. A forward pass for measuring counts as a third."""
         settings, stream = self._settings, self._stream
         steps = self._total - step
         images = self._n_tasks * (len(stream.train) + len(stream.test) / 2)
@@ -82,18 +97,21 @@ class Progress:
         return steps + images / (3 * settings.batch_size) if settings.measure else steps
 
     def end_task(self, task: int, results: Results) -> None:
+        """Print the mean accuracies after a task, and any warnings about its results."""
         just_fitted = results.probe_converged[-1:] + results.refits_converged
         if not all(just_fitted) and all(results.probe_converged[:-1]):
             is_papers = self._settings.probe == "paper"
-            mend = "; --probe converged runs it to the end" if is_papers else ""
-            say(f"The probe ran out of iterations, and is recorded so{mend}.")
+            remedy = " This is usual for the paper's probe. To avoid it, use --probe converged."
+            say(f"The probe ran out of iterations before converging.{remedy if is_papers else ''}")
         if task == self._n_tasks - 1 and results.accuracy["head"]:
             self._remark_on(results)
         if self._says_task_ends:
             scores = [f"{k} {_percent(fmean(v[-1]))}" for k, v in results.accuracy.items() if v]
-            say("  ".join([f"Task {task + 1}/{self._n_tasks} done", *scores]))
+            accuracy = f" Mean accuracy so far (%): {', '.join(scores)}" if scores else ""
+            say(f"Task {task + 1}/{self._n_tasks} done.{accuracy}")
 
     def _remark_on(self, results: Results) -> None:
+        """Warn if the head ends near chance level, or if deep forgetting omits some tasks."""
         train, settings = self._stream.train, self._settings
         counts = [len(train.labels[train.tasks == t].unique()) for t in range(self._n_tasks)]
         if settings.scenario != "til":
@@ -102,20 +120,21 @@ class Progress:
         if final <= NEAR_CHANCE * chance < 100:
             suspect = "learning rate" if self._trains else "backbone"
             say(
-                f"The head ends at {final:.1f}%, and guessing gets {chance:.1f}%. "
+                f"The head's final accuracy is {final:.1f}%, and guessing gets {chance:.1f}%. "
                 f"If that is not expected, try another {suspect}."
             )
         if not math.isnan(results.forgetting("probe") or 0):
             tasks = range(self._n_tasks - 1)
             if left_out := [str(t) for t in tasks if f"deep_forgetting/{t}" in results.undefined]:
                 reason = results.undefined[f"deep_forgetting/{left_out[0]}"]
-                say(f"Deep forgetting leaves out task {', '.join(left_out)}, where {reason}.")
+                say(f"Deep forgetting leaves out task {', '.join(left_out)}, because {reason}.")
 
     def close(self) -> None:
         self._bar.close()
 
 
 def duration(seconds: float) -> str:
+    """Return a length of time in words, such as "3 hours"."""
     for unit, size in (("days", 86400), ("hours", 3600)):
         if seconds >= 2 * size:
             return f"{seconds / size:.0f} {unit}"
@@ -123,7 +142,10 @@ def duration(seconds: float) -> str:
 
 
 def closing_text(run: RunFolder, shown_from: Path) -> str:
-    """The final accuracy of each readout on each task, and where to look next."""
+    """Return the table of final accuracies and forgetting, and say where the results are.
+
+    The run folder is shown relative to `shown_from` if it lies within that folder.
+    """
     assert run.summary is not None
     results, folder = Results.from_json(run.summary), run.path
     matrices = {name: rows for name, rows in results.accuracy.items() if rows}
@@ -142,12 +164,13 @@ def closing_text(run: RunFolder, shown_from: Path) -> str:
             table += [("Avg", [*map(_percent, averages)])]
         table += [("forgetting", [_percent(results.forgetting(name)) for name in matrices])]
         lines = [f"{label:<12}" + "".join(f"{c:>11}" for c in cells) for label, cells in table]
-        lines += ["The head's forgetting is shallow, and the probe's is deep."]
-        lines += [*_parts_text(results), ""]
+        lines += ["", *_LEGEND, *([_POOLED_LEGEND] if results.pooled else []), *_FORGETTING_LEGEND]
+        lines += ["", *_parts_text(results), ""]
     if folder.is_relative_to(shown_from):
         folder = folder.relative_to(shown_from)
     board = shlex.quote(str(folder / "tensorboard"))
-    return "\n".join([*lines, f"Run folder: {folder}", f"See it:     tensorboard --logdir {board}"])
+    lines += [f"Run folder: {folder}", f"To see the curves, run: tensorboard --logdir {board}"]
+    return "\n".join(lines)
 
 
 def _parts_text(results: Results) -> list[str]:
@@ -155,11 +178,11 @@ def _parts_text(results: Results) -> list[str]:
     if not results.parts:
         return ["This run was stored without the three parts of forgetting."]
     meanings = {
-        "features": "what the probe lost because the features changed",
-        "competition": "what the probe lost to later classes or domains",
-        "head": "how much further the head fell behind the probe",
+        "features": "accuracy that the probe lost because the features changed",
+        "competition": "accuracy that the probe lost because later classes or domains compete",
+        "head": "shallow minus deep forgetting: the head lost this much more than the probe",
     }
-    lines = ["The three parts of shallow forgetting, in points:"]
+    lines = ["The three parts of shallow forgetting, in percentage points:"]
     for part, name in PARTS.items():
         meaning = results.undefined.get(name, meanings[part])
         lines.append(f"{part:<12}{_percent(results.parts[name]):>11}  ({meaning})")
