@@ -50,7 +50,7 @@ def with_parts(features, competition, head, **more):
         ({"scrambled": 5}, "head", "weak head", "A better head could gain up to"),
         ({"noise": 4}, "features", "damaged features", "Protecting the features could gain"),
         ({"spread": 2}, "competition", "poor features", "Better features could gain up to"),
-        ({}, None, "little room", "No single change has much room"),
+        ({}, None, "no large gain", "No single change is likely to gain much"),
     ],
     ids=["a biased head", "a noisy head", "noisy features", "poor frozen features", "no fault"],
 )
@@ -96,19 +96,23 @@ def test_the_page_never_blames_frozen_features(cli, tmp_path, scenario):
         (
             (3, 16, -2),
             "loses 17.0 points on past tasks: 16.0 to competition from later classes and 3.0 in "
-            "the features. The head's gap to the probe narrows, which wins back 2.0.",
+            "the features. The head's gap to the probe narrows, which wins back 2.0 points.",
         ),
         (
             (-5, 2, 0),
             "gains 3.0 points on past tasks, although it loses 2.0 to competition from later "
-            "classes. Its features improve, which wins back 5.0.",
+            "classes. Its features improve, which wins back 5.0 points.",
         ),
         (
             (4, 0, NAN),
-            "loses 4.0 points on past tasks, judged by its probe, all in the features. "
+            "loses 4.0 points on past tasks, as measured by its probe, all in the features. "
             "The head's part is undefined: no reason is recorded.",
         ),
-        ((NAN, NAN, NAN), "has no forgetting to split. Its head ends at 40.0, its probe at 60.0."),
+        (
+            (NAN, NAN, NAN),
+            "has no forgetting to split into parts. Final accuracy is 40.0 for its head and 60.0 "
+            "for its probe.",
+        ),
     ],
 )
 def test_the_sentence(tmp_path, parts, sentence):
@@ -147,6 +151,17 @@ def test_a_run_without_the_parts_says_so_and_blames_nothing(tmp_path, scenario):
     assert "do not show whether the features were ever better" in advise(group).text
 
 
+def test_the_page_defines_its_terms_before_the_first_bar(cli, tmp_path):
+    for scenario in ("cil", "dil"):
+        write_run(tmp_path / scenario, with_parts(5, 15, 60), scenario=scenario)
+    cli("report", ".")
+    opening = (tmp_path / "report/index.html").read_text().partition('class="diagnosis"')[0]
+    assert set(re.findall(r"<b>([\w ]+):?</b>", opening)) == {
+        *("head", "probe", "Shallow", "deep", "CIL", "DIL", "buffer", "corrected head"),
+        *("Features", "Competition", "Head"),
+    }
+
+
 def test_a_probe_on_all_classes_gives_its_reason(tmp_path):
     files = planted()
     every = {k: v for k, v in files[-1].items() if k.startswith(("train", "test"))}
@@ -171,25 +186,45 @@ def test_old_and_new_runs_together_use_only_the_seeds_with_parts(tmp_path):
     assert diagnosis.sentence.endswith("Only 1 of its 2 seeds have these parts.")
 
 
-WEAK = "A better head could gain up to 17.0 points: the probe reaches 38.0% and the head 21.0%. "
+WEAK = (
+    "A better head could gain up to 17.0 points of final accuracy: the probe reaches 38.0% and "
+    "the head 21.0%. "
+)
 
 
 @pytest.mark.parametrize(
     ("values", "about", "text"),
     [
-        ({"corrected_accuracy": 32}, {}, WEAK + "The corrected head gained 11.0 here."),
-        ({"corrected_accuracy": 19}, {}, WEAK + "The corrected head lost 2.0 here."),
-        ({}, {}, WEAK + "To try the corrected head, add --corrected_head on to a new run."),
+        (
+            {"corrected_accuracy": 32},
+            {},
+            WEAK + "The corrected head gained 11.0 points in these runs.",
+        ),
+        (
+            {"corrected_accuracy": 19},
+            {},
+            WEAK + "The corrected head lost 2.0 points in these runs.",
+        ),
+        ({}, {}, WEAK + "To try the corrected head, run again with --corrected_head on."),
         ({}, {"own": {}}, WEAK + "To try the corrected head, pass corrected_head=True to attach."),
-        ({}, {"model": "er_keep"}, WEAK + "This method predicts by the corrected head already."),
+        ({}, {"model": "er_keep"}, WEAK + "This method already predicts with the corrected head."),
         ({"corrected_accuracy": NAN}, {}, WEAK + "The corrected head is undefined here"),
         ({"corrected_accuracy": 41}, {}, "A better head could gain at least 20.0 points"),
         ({"forgetting_features": 25}, {}, WEAK),  # over three tasks, that is 16.7 of the accuracy
         ({"forgetting_features": 27}, {}, "Protecting the features could gain about 18.0 points"),
         ({"head_accuracy": 31}, {}, "A better head could gain up to 7.0"),  # a tenth of the errors
-        ({"head_accuracy": 32}, {}, "Better features could gain up to 60.0 points, since these"),
+        (
+            {"head_accuracy": 32},
+            {},
+            "Better features could gain up to 60.0 points of final accuracy: the probe reaches "
+            "38.0% and the head 32.0%. The features were never good enough",
+        ),
         ({"head_accuracy": 94, "probe_accuracy": 97}, {}, "A better head could gain up to 3.0"),
-        ({"head_accuracy": 95, "probe_accuracy": 97}, {}, "No single change has much room"),
+        (
+            {"head_accuracy": 95, "probe_accuracy": 97},
+            {},
+            "No single change is likely to gain much",
+        ),
         ({"probe_accuracy": NAN}, {}, "There is no advice without a probe"),
     ],
 )
@@ -206,8 +241,8 @@ def test_the_bias_is_what_the_head_gives_the_newest_task_beyond_the_probe(tmp_pa
     np.savez(folder / "pictures-task2.npz", confusion_head=head, confusion_probe=probe)
     study = Study.load(tmp_path)
     assert (
-        "A bias towards the newest task can explain up to 12.3 of those points: the head gives "
-        "that task 30% of a past task's test samples, and the probe 10%."
+        "A bias towards the newest task can explain up to 12.3 of those points: the head assigns "
+        "30% of the past tasks' test samples to the newest task, and the probe assigns 10%."
     ) in advise(study.groups[0]).text
     figure = forgetting.confusion(study, study.groups)
     for axes, shares in zip(figure.axes, (head, probe), strict=False):
@@ -223,19 +258,17 @@ def test_a_biased_head_that_is_level_with_the_probe_is_not_blamed_on_the_feature
 
 
 @pytest.mark.parametrize(("deep", "warns"), [(45, True), (9, False)])
-def test_without_the_parts_the_advice_admits_that_features_may_have_more_room(
-    tmp_path, deep, warns
-):
+def test_without_the_parts_the_advice_admits_that_features_may_offer_more(tmp_path, deep, warns):
     write_run(tmp_path / "run", {"deep_forgetting": deep})
     text = advise(only_group(tmp_path)).text
     assert text.startswith("A better head could gain up to 20.0 points")
-    assert ("The features may have more room: the probe loses 45.0" in text) == warns
+    assert ("The features may offer a larger gain: the probe loses 45.0" in text) == warns
 
 
 def test_the_damage_counts_only_the_tasks_that_have_a_probe(tmp_path):
     run = nc.analyze_tasks(planted(classes=(1, 3, 3), spread=3, noise=3), "run")
-    room = run.summary["forgetting_features"] / 3
-    assert f"could gain about {room:.1f} points" in advise(only_group(tmp_path)).text
+    gain = run.summary["forgetting_features"] / 3
+    assert f"could gain about {gain:.1f} points" in advise(only_group(tmp_path)).text
 
 
 def test_files_without_a_head_say_so(tmp_path):

@@ -138,9 +138,9 @@ def test_the_answer_says_which_is_better_and_why(two_methods):
     low, high = stats.ttest_rel(HEADS["der"], HEADS["er_nc"]).confidence_interval()
     assert sentences.rankings(study, []) == [
         "CIL, buffer 5%: der is better than er_nc, by 5.0 points of final accuracy "
-        f"(95% interval {low:.1f} to {high:.1f}, 3 paired seeds). The lead comes mostly from its "
-        "head: +1.0 from what the features hold, and +4.0 from how much of that the head uses. "
-        "The head of der is ahead at 2 of the 2 buffers that both ran."
+        f"(95% interval {low:.1f} to {high:.1f}, from 3 paired seeds). The lead comes mostly from "
+        "its head: the features account for +1.0 points (the difference between the two probes), "
+        "and the head for +4.0. Of the 2 buffer sizes that both were run with, der is ahead at 2."
     ]
 
 
@@ -161,7 +161,7 @@ def test_a_corrected_head_is_compared_too(tmp_path):
     write_run(tmp_path / "b", {"head_accuracy": 50}, model="der")
     (sentence,) = sentences.rankings(Study.load(tmp_path), [])
     assert "der is ahead of er_nc by 10.0" in sentence
-    assert "With its corrected head, er_nc is 5.0 above der with its own head" in sentence
+    assert "With its corrected head, er_nc is 5.0 points above der with its own head" in sentence
 
 
 def test_a_baseline_is_paired_at_each_buffer_unless_it_names_one(two_methods):

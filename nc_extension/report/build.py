@@ -24,7 +24,12 @@ from nc_extension.report.runs.study import Study
 from nc_extension.report.tables import final_values, latex, paper_table
 from nc_extension.report.tables.published import published_table
 
-INTERVALS = "Means over seeds, ± half the width of Student's 95% interval."
+INTERVALS = "Values are means over seeds, ± half the width of the 95% confidence interval."
+COLUMNS_EXPLAINED = """\
+head, probe: final accuracy (%) of the model's own head, and of a linear probe on its features.
+shallow, deep: forgetting (points of accuracy lost on past tasks) of the head, and of the probe.
+The three parts (features, competition and head) add up to shallow forgetting."""
+"""The key that the terminal shows under its tables."""
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,11 @@ class Report:
 
     @property
     def text(self) -> str:
-        """What to show in the terminal."""
+        """Return the text to show in the terminal."""
         return _terminal(self.content, self.out)
 
     def add_figures(self, n_workers: int = 1) -> None:
-        """Draw the figures that an earlier report has not left as they should be."""
+        """Draw the figures that are missing or outdated, and keep the others."""
         with _alone_in(self.out):
             missing = [each for each in self.figures if not (each.is_drawn and each.pdf.exists())]
             if missing:
@@ -64,7 +69,7 @@ class Report:
 def build_report(folder: Path, baseline: Sequence[str] = (), summaries: Path | None = None) -> str:
     """Write the report, and return the text to show in the terminal.
 
-    `baseline` and `summaries` are as the flags of those names take them.
+    `baseline` and `summaries` take the same values as the flags --baseline and --summaries.
     """
     report = begin_report(folder, baseline, summaries)
     report.add_figures()
@@ -74,7 +79,7 @@ def build_report(folder: Path, baseline: Sequence[str] = (), summaries: Path | N
 def begin_report(
     folder: Path, baseline: Sequence[str] = (), summaries: Path | None = None
 ) -> Report:
-    """Write the tables, and a page that has all but the figures, which take far longer."""
+    """Write the tables and the page, but not yet the figures, which take far longer."""
     folder = folder.expanduser()
     study = Study.load(folder, summaries and summaries.expanduser())
     pairs, unpaired = against_baseline(study, baseline) if baseline else ([], [])
@@ -112,7 +117,10 @@ def begin_report(
                 _write(out / name, text)
             report.write_page(figures)
     except OSError as error:
-        raise InputError(f"can't write {out} ({error}); link the runs from a folder") from error
+        raise InputError(
+            f"can't write {out} ({error}); put links to the runs into a folder that you can write "
+            "to, and report on that folder"
+        ) from error
     return report
 
 
@@ -121,7 +129,7 @@ def _alone_in(out: Path) -> AbstractContextManager[bool]:
 
 
 def _remove_old(out: Path, kept: set[Path]) -> None:
-    """Remove the figures that the last page names and that are outdated, and no user's file."""
+    """Remove the outdated figures that the previous page names. A user's own files are kept."""
     for name in ("differences.csv", "published.csv"):
         (out / name).unlink(missing_ok=True)
     if (out / "index.html").exists():
@@ -163,20 +171,26 @@ def _tables(content: rendering.Content, pairs: list[Pair]) -> dict[str, str]:
 
 def _terminal(content: rendering.Content, out: Path) -> str:
     blocks = [_plain(title, table) for title, table in content.tables.items()]
-    blocks += [f"Less the baseline:\n{_plain(*each)}" for each in content.differences.items()]
+    blocks += [
+        f"Each method minus the baseline, paired by seed:\n{_plain(title, table)}"
+        for title, table in content.differences.items()
+    ]
     if not content.published.empty:
         table = content.published.to_string(index=False, float_format="{:z.2f}".format)
-        blocks.append(f"Pooled accuracy beside the published values:\n{table}")
+        blocks.append(
+            f"Accuracy (%) on all test samples so far, beside the published values:\n{table}"
+        )
     diagnoses = [
-        f"{content.study.method(group).name} {sentence}\n  {advise(group).text}"
+        f"{content.study.method(group).name} {sentence}\n  Advice: {advise(group).text}"
         for group, sentence in content.losses
     ]
-    lines = [*diagnoses, *content.rankings, claims.tally(content.findings), *content.notes]
-    return "\n\n".join([*blocks, INTERVALS, "\n".join([*lines, f"Report: {out / 'index.html'}"])])
+    closing = [claims.tally(content.findings), *content.notes, f"Report: {out / 'index.html'}"]
+    paragraphs = [[COLUMNS_EXPLAINED, INTERVALS], diagnoses, content.rankings, closing]
+    return "\n\n".join([*blocks, *("\n".join(lines) for lines in paragraphs if lines)])
 
 
 def _plain(title: str, table: pd.DataFrame) -> str:
-    """Under one row of headings, and with the minus that a script can read."""
+    """Format a table with one row of headings, and with ASCII minus signs for scripts to read."""
     flat = table.set_axis([_plain_heading(*heading) for heading in table.columns], axis=1)
     flat.insert(0, "benchmark", title)
     return flat.to_string(index=False).replace("−", "-")

@@ -20,7 +20,7 @@ _COUNTS = ("n_seeds", "seeds_to_settle")
 
 
 def full_table(study: Study, findings: Findings) -> pd.DataFrame:
-    """A row for each claim and setting, and one for each claim that is untested."""
+    """Build claims.csv, with a row per claim and setting, and a row per untested claim."""
     rows: list[dict[str, object]] = []
     for claim, found in findings.items():
         about = {"claim": claim.name, "statement": claim.statement, "figure": claim.figure}
@@ -50,20 +50,22 @@ def _row(study: Study, finding: Finding) -> dict[str, object]:
 
 
 def tally(findings: Findings) -> str:
+    """Say how many claims the runs test, and count the verdicts of each kind."""
     every = [finding for found in findings.values() for finding in found]
     if not every:
         return f"These runs test none of the paper's {len(findings)} claims."
     counts, tested = Counter(f.verdict for f in every), sum(map(bool, findings.values()))
     terminal = sum(finding.terminal == "yes" for finding in every)
     return (
-        f"These runs test {tested} of the paper's {len(findings)} claims. Verdicts: holds "
-        f"{counts['holds']}, fails {counts['fails']}, unclear {counts['unclear']}, with {terminal} "
-        f"of {len(every)} from runs in the terminal phase."
+        f"These runs test {tested} of the paper's {len(findings)} claims, with one verdict per "
+        f"claim and setting: {counts['holds']} 'holds', {counts['fails']} 'fails' and "
+        f"{counts['unclear']} 'unclear'. The paper assumes the terminal phase (a training loss "
+        f"near zero), and {terminal} of the {len(every)} verdicts come from runs that reached it."
     )
 
 
 def markdown(study: Study, findings: Findings) -> str:
-    """A row for each claim, and a column for each benchmark."""
+    """Return the text of claims.md, with a row per claim and a column per benchmark."""
     titles = list(study.benchmarks)
     lines = [_line("Claim", "Rule", *map(_text, titles)), "|---|---|" + "---|" * len(titles)]
     for claim, found in findings.items():
@@ -72,7 +74,7 @@ def markdown(study: Study, findings: Findings) -> str:
         lines.append(_line(*claim_cells(claim), *cells))
     lines += ["", tally(findings)]
     if any(finding.terminal != "yes" for found in findings.values() for finding in found):
-        lines[-1] += " † marks the others."
+        lines[-1] += " † marks the other verdicts."
     return "\n".join(lines) + "\n"
 
 

@@ -1,8 +1,9 @@
 """What to change next in a method, and how much that could gain, from its own measurements.
 
-Every room is in points of final accuracy. The runs show that the head's room and the features'
-damage can be won: the probe reaches the one, and earlier features had the other. Nothing shows
-that 100% can be reached, so better features are advised only when the other rooms are small.
+Every possible gain is in points of final accuracy. The runs show that two of the gains are within
+reach: the probe achieves the gain from a better head, and earlier features had what damaged ones
+have lost. Nothing shows that 100% can be reached, so better features are advised only when the
+other gains are small.
 """
 
 import math
@@ -17,21 +18,21 @@ from nc_extension.report.runs.groups import Group, paired
 from nc_extension.report.runs.intervals import number
 
 LEAST_POINTS, LEAST_SHARE = 3, 0.1
-"""A room is worth a change if it has this many points, and this share of the method's errors."""
+"""A gain is worth a change if it is at least this many points and this share of the errors."""
 POOR_FEATURES = 10
-"""Features are not good enough if the best classifier on them stays this far below 100%."""
+"""The features count as poor if the best classifier on them stays this far below 100%."""
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """Means over a group's seeds. A value that the runs do not hold is NaN."""
+    """The means over a group's seeds that the advice rests on. A missing value is NaN."""
 
     group: Group
     head: float
     probe: float
     corrected_gain: float
     feature_part: float
-    """The feature part of forgetting, which is a mean over some tasks alone."""
+    """The feature part of forgetting. It is a mean over only some of the tasks."""
     n_scored_tasks: int
     """The number of those tasks: the past ones, except any that has no probe."""
 
@@ -45,23 +46,23 @@ class Evidence:
         return cls(group, head.mean, probe.mean, gain.mean, lost, n_scored_tasks)
 
     @property
-    def head_room(self) -> float:
-        """The probe's lead over the head, or the corrected head's if that is larger."""
+    def gain_from_head(self) -> float:
+        """Return the probe's lead over the head, or the corrected head's if that is larger."""
         return float(np.fmax(self.probe - self.head, self.corrected_gain))
 
     @property
-    def damage_room(self) -> float:
-        """The feature part, spread over all tasks as final accuracy is."""
+    def gain_from_protection(self) -> float:
+        """Return the feature part as a mean over all tasks, so that it is in final accuracy."""
         return self.feature_part * self.n_scored_tasks / self.group["n_tasks"]
 
     @property
-    def quality_room(self) -> float:
-        """What the best classifier on the features misses, apart from the known damage."""
-        return float(100 - np.fmax(self.head, self.probe) - np.fmax(self.damage_room, 0))
+    def gain_from_features(self) -> float:
+        """Return how far the best classifier stays below 100%, apart from the known damage."""
+        return float(100 - np.fmax(self.head, self.probe) - np.fmax(self.gain_from_protection, 0))
 
     @property
-    def bias_room(self) -> float:
-        """How many more of the test samples the head gives to the newest task than the probe does.
+    def gain_from_unbiasing(self) -> float:
+        """Return how much more often the head predicts the newest task than the probe, in points.
 
         The newest task's own samples count too, so a head that errs in all directions has no bias.
         """
@@ -71,21 +72,21 @@ class Evidence:
         return 100 * float(np.nanmean(head[:, -1] - probe[:, -1]))
 
     @property
-    def least_room(self) -> float:
-        """The smallest room that is worth a change."""
+    def least_gain(self) -> float:
+        """Return the smallest possible gain that is worth a change."""
         errors = 100 - (self.probe if math.isnan(self.head) else self.head)
         return max(LEAST_POINTS, LEAST_SHARE * errors)
 
     @property
     def largest(self) -> Literal["head", "bias", "damage"] | None:
-        """The finding with the most room, if that is worth a change."""
-        head, damage = np.nan_to_num([self.head_room, self.damage_room])
-        if max(head, damage) < self.least_room:
+        """Name the fault with the largest possible gain, or return None if none is worth it."""
+        head, damage = np.nan_to_num([self.gain_from_head, self.gain_from_protection])
+        if max(head, damage) < self.least_gain:
             # A head that would beat the probe can be biased and still be level with it.
-            return "bias" if self.bias_room >= self.least_room else None
+            return "bias" if self.gain_from_unbiasing >= self.least_gain else None
         if damage > head:
             return "damage"
-        return "bias" if self.bias_room >= head / 2 else "head"
+        return "bias" if self.gain_from_unbiasing >= head / 2 else "head"
 
 
 def _weak_head(found: Evidence) -> str:
@@ -98,43 +99,45 @@ def _biased_head(found: Evidence) -> str:
         confusion = found.group.confusion(readout)
         assert confusion is not None
         shares.append(np.nanmean(confusion[:-1, -1]))
-    bias, points = "bias towards the newest task", number(found.bias_room)
-    if found.head_room < found.least_room:
-        finding = f"Removing the head's {bias} could gain up to {points} points"
-    elif found.bias_room >= found.head_room:
+    bias, points = "bias towards the newest task", number(found.gain_from_unbiasing)
+    if found.gain_from_head < found.least_gain:
+        finding = f"Removing the head's {bias} could gain up to {points} points of final accuracy"
+    elif found.gain_from_unbiasing >= found.gain_from_head:
         finding = f"{_better_head(found)} A {bias} can explain all of that"
     else:
         finding = f"{_better_head(found)} A {bias} can explain up to {points} of those points"
     return (
-        f"{finding}: the head gives that task {shares[0]:.0%} of a past task's test samples, and "
-        f"the probe {shares[1]:.0%}. {_corrected_head(found)}{_unknown_damage(found)}"
+        f"{finding}: the head assigns {shares[0]:.0%} of the past tasks' test samples to the "
+        f"newest task, and the probe assigns {shares[1]:.0%}. "
+        f"{_corrected_head(found)}{_unknown_damage(found)}"
     )
 
 
 def _damaged_features(found: Evidence) -> str:
     return (
-        f"Protecting the features could gain about {number(found.damage_room)} points of final "
-        f"accuracy: with the same classes competing, the probe has lost "
+        f"Protecting the features could gain about {number(found.gain_from_protection)} points of "
+        "final accuracy: even without competition from later tasks, the probe has lost "
         f"{number(found.feature_part)} points on the past tasks. Try a larger buffer, a lower "
         "learning rate or feature distillation."
     )
 
 
 def _poor_features(found: Evidence) -> str:
-    room = f"Better features could gain up to {number(found.quality_room)} points"
+    points = number(found.gain_from_features)
+    opening = f"Better features could gain up to {points} points of final accuracy"
     if math.isnan(found.feature_part):
         return (
-            f"{room}: {_accuracies(found)}. Without the three parts, these runs do not show "
-            "whether the features were ever better."
+            f"{opening}: {_accuracies(found)}. These runs lack the three parts of forgetting, so "
+            "they do not show whether the features were ever better."
         )
     remedy = "a pretrained or larger backbone, or longer training"
     if found.group.is_frozen:
         remedy = "features from a stronger pretrained model"
-    return f"{room}, since these were never good enough: {_accuracies(found)}. Try {remedy}."
+    return f"{opening}: {_accuracies(found)}. The features were never good enough, so try {remedy}."
 
 
-def _little_room(found: Evidence) -> str:
-    return f"No single change has much room: {_accuracies(found)}."
+def _no_large_gain(found: Evidence) -> str:
+    return f"No single change is likely to gain much: {_accuracies(found)}."
 
 
 def _no_probe(found: Evidence) -> str:
@@ -153,8 +156,10 @@ RULES = (
     AdviceRule("bias towards the newest task", lambda found: found.largest == "bias", _biased_head),
     AdviceRule("weak head", lambda found: found.largest == "head", _weak_head),
     AdviceRule("damaged features", lambda found: found.largest == "damage", _damaged_features),
-    AdviceRule("poor features", lambda found: found.quality_room >= POOR_FEATURES, _poor_features),
-    AdviceRule("little room", lambda found: True, _little_room),
+    AdviceRule(
+        "poor features", lambda found: found.gain_from_features >= POOR_FEATURES, _poor_features
+    ),
+    AdviceRule("no large gain", lambda found: True, _no_large_gain),
 )
 """The first rule that applies gives the advice."""
 
@@ -166,6 +171,7 @@ class Advice:
 
 
 def advise(group: Group) -> Advice:
+    """Choose one piece of advice for a group, and put it into words."""
     found = Evidence.of(group)
     rule = next(rule for rule in RULES if rule.applies(found))
     return Advice(rule.name, rule.text(found))
@@ -179,20 +185,21 @@ def _accuracies(found: Evidence) -> str:
 def _better_head(found: Evidence) -> str:
     beats_probe = found.corrected_gain > found.probe - found.head
     bound = "at least" if beats_probe else "up to"
-    opening = f"A better head could gain {bound} {number(found.head_room)} points"
+    points = number(found.gain_from_head)
+    opening = f"A better head could gain {bound} {points} points of final accuracy"
     if beats_probe:
         return f"{opening}: {_accuracies(found)}, and the corrected head beats both."
     return f"{opening}: {_accuracies(found)}."
 
 
 def _unknown_damage(found: Evidence) -> str:
-    """Warn that the features may have more room than the head, where the runs cannot tell."""
+    """Warn that the features may offer a larger gain than the head, if the runs cannot tell."""
     deep = found.group.final("deep_forgetting").mean
-    if not math.isnan(found.feature_part) or not deep > found.head_room:
+    if not math.isnan(found.feature_part) or not deep > found.gain_from_head:
         return ""
     return (
-        f" The features may have more room: the probe loses {number(deep)} points, and without "
-        "the three parts it is unknown how much of that is damage."
+        f" The features may offer a larger gain: the probe loses {number(deep)} points, but "
+        "without the three parts of forgetting it is unknown how much of that is feature damage."
     )
 
 
@@ -201,15 +208,18 @@ def _corrected_head(found: Evidence) -> str:
     group, gain = found.group, found.corrected_gain
     its_own = method_class(group["model"]).CLASSIFIER if group["model"] in OUR_MODELS else "head"
     if (group["classifier"] or its_own) == "corrected":
-        return "This method predicts by the corrected head already."
+        return "This method already predicts with the corrected head."
     if group.is_frozen:
         return "To compare other classifiers, add --readouts ridge,ranpac,gaussian to a new run."
     if not math.isnan(gain):
-        return f"The corrected head {'gained' if gain >= 0 else 'lost'} {number(abs(gain))} here."
+        verb = "gained" if gain >= 0 else "lost"
+        return f"The corrected head {verb} {number(abs(gain))} points in these runs."
     if "corrected_accuracy" in group.metrics:
         return f"The corrected head is undefined here: {group.why('corrected_accuracy')}."
     if group.first.trained_here:
-        return "To try the corrected head, add --corrected_head on to a new run."
+        return "To try the corrected head, run again with --corrected_head on."
     if group.first.config.get("host") == "attached":
         return "To try the corrected head, pass corrected_head=True to attach."
-    return "The corrected head needs the network: use attach with corrected_head=True."
+    return (
+        "The corrected head needs the network itself; to try it, use attach(corrected_head=True)."
+    )

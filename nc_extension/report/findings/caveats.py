@@ -1,4 +1,4 @@
-"""What a reader must know of the runs: which are left out of what, and why."""
+"""The report's notes: which runs were left out of what and why, and other warnings."""
 
 import math
 
@@ -13,7 +13,7 @@ _HEADLINES = ("head_accuracy", "probe_accuracy", "shallow_forgetting", "deep_for
 
 
 def left_out_in_part(study: Study) -> list[LeftOut]:
-    """The runs that are in the report, but not in all of it."""
+    """List the runs that are in the report, but missing from some of its means or figures."""
     notes = []
     for run in (run for group in study.groups for run in group.runs):
         reasons = run.summary.get("undefined") or {}
@@ -26,17 +26,17 @@ def left_out_in_part(study: Study) -> list[LeftOut]:
                 notes.append(LeftOut(run.name, reason, f"the means of {metric}"))
         if math.isnan(run.final.get("nc1_within", math.nan)):
             reason = reasons.get("nc1_within", "it has no such statistics")
-            notes.append(LeftOut(run.name, reason, "the figures of collapse"))
+            notes.append(LeftOut(run.name, reason, "the figures of Neural Collapse"))
     for groups in study.benchmarks.values():
         if len({group.buffer for group in groups}) > 1:
             unknown = [run for group in groups if not group.buffer.known for run in group.runs]
-            where = "the figures against the buffer"
-            notes += [LeftOut(run.name, "its buffer isn't given", where) for run in unknown]
+            where = "the figures against the buffer's size"
+            notes += [LeftOut(run.name, "its buffer size is unknown", where) for run in unknown]
     return notes
 
 
 def in_words(left_out: list[LeftOut]) -> list[str]:
-    """A line for each reason, with all of its runs."""
+    """Return one line per reason, which names all the runs that were left out for it."""
     return [
         f"Left out of {where}: {', '.join(note.run for note in notes)} ({reason})."
         for (where, reason), notes in split(left_out, lambda note: (note.of, note.reason)).items()
@@ -44,24 +44,29 @@ def in_words(left_out: list[LeftOut]) -> list[str]:
 
 
 def summarised(study: Study) -> list[str]:
+    """Say how many runs were read from their summaries, if any were."""
     runs = [run for group in study.groups for run in group.runs]
     count = sum(not run.IS_WHOLE for run in runs)
     if not count:
         return []
     return [
-        f"{count} of {len(runs)} runs are read from their summaries. Their settings are in every "
-        "table and verdict, but only in the figures that show final values."
+        f"{count} of {len(runs)} runs are read from their summaries. They count in every table "
+        "and verdict, but appear only in the figures that show final values."
     ]
 
 
 def unconverged(study: Study) -> list[str]:
+    """Say in how many runs the probe did not converge, if there are any."""
     trials = [trial for group in study.groups for trial in group.trials]
     stopped = [trial for trial in trials if _has_unconverged_probe(trial)]
     if not stopped:
         return []
     note = f"The probe ran out of iterations in {len(stopped)} of {len(trials)} runs"
     if any(trial.first.settings["probe"] == "paper" for trial in stopped):
-        return [f"{note}, as the paper's usually does. --probe converged runs it to the end."]
+        return [
+            f"{note}. That is usual for the default probe, which is the paper's. To fit the probe "
+            "until it converges, run again with --probe converged."
+        ]
     return [f"{note}."]
 
 
@@ -89,7 +94,7 @@ def outdated_corrections(study: Study) -> list[str]:
         return []
     return [
         f"The corrected head of {', '.join(names)} is from an earlier release, which misplaced "
-        "old classes in narrow features. To get today's, run again in a new folder."
+        "old classes in narrow features. To get this release's, run again in a new folder."
     ]
 
 

@@ -11,10 +11,10 @@ from nc_extension.report.runs.intervals import Estimate, number
 from nc_extension.report.runs.trial import Trial
 
 NOT_SPLIT = "not split"
-"""Names the one segment of a bar whose forgetting has no parts."""
+"""The name of a bar's only segment, when its forgetting can't be split into parts."""
 SHOWN_AS_ZERO = 0.05
 
-_WINS_BACK = {
+_GAINS = {
     "features": "Its features improve",
     "competition": "The later tasks help the probe",
     "head": "The head's gap to the probe narrows",
@@ -36,7 +36,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """The bar and the sentence both come from these numbers, so they cannot disagree."""
+    """A group's parts of forgetting. The bar and the sentence both come from these numbers."""
 
     group: Group
     parts: dict[str, float]
@@ -72,7 +72,7 @@ class Diagnosis:
 
     @property
     def sentence(self) -> str:
-        """The text that follows the method's name."""
+        """Return the diagnosis in words, as the text that follows the method's name."""
         if not self.parts:
             return self._without_parts()
         sentences = [self._losses(), *self._gains()]
@@ -96,7 +96,7 @@ class Diagnosis:
         total = self.total.mean
         opening = f"{_change(total)} on past tasks"
         if "head" not in self.parts:
-            opening += ", judged by its probe"
+            opening += ", as measured by its probe"
         lost = [part for part, value in self.parts.items() if value >= SHOWN_AS_ZERO]
         lost.sort(key=lambda part: -self.parts[part])
         if not lost:
@@ -113,7 +113,7 @@ class Diagnosis:
 
     def _gains(self) -> list[str]:
         sentences = [
-            f"{_WINS_BACK[part]}, which wins back {number(-value)}."
+            f"{_GAINS[part]}, which wins back {number(-value)} points."
             for part, value in self.parts.items()
             if value <= -SHOWN_AS_ZERO
         ]
@@ -122,20 +122,25 @@ class Diagnosis:
         return sentences
 
     def _without_parts(self) -> str:
-        """Deep forgetting includes competition, so it is only ever called the probe's loss."""
+        """Describe forgetting that can't be split into parts.
+
+        Deep forgetting includes competition, so it is called the probe's loss, and never damage.
+        """
         group, deep = self.group, self.group.final("deep_forgetting")
         if not self.total.n and not deep.n:
             head, probe = group.final("head_accuracy"), group.final("probe_accuracy")
-            return f"has no forgetting to split. Its head ends at {head}, its probe at {probe}."
+            accuracies = f"Final accuracy is {head} for its head and {probe} for its probe."
+            return f"has no forgetting to split into parts. {accuracies}"
         if not self.total.n:
-            amounts = f"{_change(deep.mean)} on past tasks, judged by its probe."
+            amounts = f"{_change(deep.mean)} on past tasks, as measured by its probe."
         elif not deep.n:
             amounts = f"{_change(self.total.mean)} on past tasks."
         else:
             amounts = f"{_change(self.total.mean)} on past tasks, and its probe "
             amounts += f"{_change(deep.mean)}."
         if PARTS["features"] in group.metrics:
-            return f"{amounts} That cannot be split: {group.why(PARTS['features'])}."
+            reason = group.why(PARTS["features"])
+            return f"{amounts} That cannot be split into the three parts: {reason}."
         return (
             f"{amounts} Its runs were stored without the three parts of forgetting, so they do not "
             "show why. To get the parts, run it again into a new folder."

@@ -15,7 +15,7 @@ class OpeningRow:
     diagnosis: Diagnosis
     advice: Advice
     leads: bool
-    """True at the one buffer size that the report compares its methods at."""
+    """Whether the row is at the buffer size at which the report compares its methods."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class BarScale:
         return cls(low, max(high, low + 10))  # a few tenths of a point must not fill the page
 
     def width(self, points: float) -> float:
-        """Return the length of so many points, in percent of the bar's space."""
+        """Return the length of this many points, in percent of the space for a bar."""
         return round(100 * abs(points) / (self.high - self.low), 2)
 
     def place(self, points: float) -> float:

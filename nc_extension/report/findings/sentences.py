@@ -11,7 +11,10 @@ from nc_extension.report.runs.study import Study
 
 
 def rankings(study: Study, pairs: list[Pair]) -> list[str]:
-    """For each benchmark and scenario: the best method against its baseline, or the next best."""
+    """Say which method is best in each benchmark and scenario.
+
+    The best method is compared with its baseline, or without one with the next best method.
+    """
     sentences = []
     for title, groups in study.benchmarks.items():
         for scenario, members in split(groups, lambda group: group.scenario).items():
@@ -57,13 +60,14 @@ def _lead(study: Study, pair: Pair) -> str:
     head = lead.mean - features.mean
     source = "features" if features.mean > head else "head"
     return (
-        f"{text} The lead comes mostly from its {source}: {_signed(features.mean)} from what the "
-        f"features hold, and {_signed(head)} from how much of that the head uses."
+        f"{text} The lead comes mostly from its {source}: the features account for "
+        f"{_signed(features.mean)} points (the difference between the two probes), and the head "
+        f"for {_signed(head)}."
     )
 
 
 def _difference(pair: Pair, metric: str, of_baseline: str | None = None) -> Estimate:
-    """Paired, or else between the means, with no interval."""
+    """Return the difference paired by seed, or with no shared seed the difference of the means."""
     if (difference := pair.difference(metric, of_baseline)).n:
         return difference
     means = pair.group.final(metric).mean - pair.baseline.final(of_baseline or metric).mean
@@ -74,11 +78,14 @@ def _evidence(difference: Estimate) -> str:
     if difference.n < 2:
         return f"{'one seed' if difference.n else 'no shared seed'}, so no interval"
     low, high = number(difference.low), number(difference.high)
-    return f"95% interval {low} to {high}, {difference.n} paired seeds"
+    return f"95% interval {low} to {high}, from {difference.n} paired seeds"
 
 
 def _corrected(study: Study, pair: Pair) -> str:
-    """The corrected head sees no more than the method does, so it may be used in its place."""
+    """Compare the pair again, with the corrected head wherever one was measured.
+
+    This is fair, since the corrected head sees no more data than the method does.
+    """
     metrics = [
         "corrected_accuracy" if group.has("corrected_accuracy") else "head_accuracy"
         for group in (pair.group, pair.baseline)
@@ -91,8 +98,8 @@ def _corrected(study: Study, pair: Pair) -> str:
         lead = Estimate(-lead.mean, lead.std, lead.n)
     heads = ["corrected" if metric.startswith("corrected") else "own" for metric in metrics]
     return (
-        f"With its {heads[0]} head, {names[0]} is {number(lead.mean)} above {names[1]} with its "
-        f"{heads[1]} head ({_evidence(lead)})."
+        f"With its {heads[0]} head, {names[0]} is {number(lead.mean)} points above {names[1]} "
+        f"with its {heads[1]} head ({_evidence(lead)})."
     )
 
 
@@ -104,7 +111,7 @@ def _elsewhere(study: Study, pair: Pair, groups: list[Group]) -> str:
         return ""
     ahead = sum(_difference(each, "head_accuracy").mean > 0 for each in shared)
     name = study.method(pair.group).name
-    return f"The head of {name} is ahead at {ahead} of the {len(shared)} buffers that both ran."
+    return f"Of the {len(shared)} buffer sizes that both were run with, {name} is ahead at {ahead}."
 
 
 def losses(study: Study) -> list[tuple[Group, str]]:

@@ -23,7 +23,7 @@ from nc_extension.report.tables.paper_table import HEADINGS, paper_tables
 
 @dataclass(frozen=True)
 class Content:
-    """All but the figures. Tables are by benchmark."""
+    """Everything on the page except the figures. The tables are keyed by benchmark."""
 
     name: str
     study: Study
@@ -81,6 +81,6 @@ def render(content: Content, drawn: dict[Kind, list[SavedFigure]]) -> str:
 
 
 def _not_drawn(study: Study, saved: list[SavedFigure]) -> list[str]:
-    """The methods that a kind of figure has no line of."""
+    """List the methods that appear in none of these figures."""
     shown = {study.method(group) for each in saved for group in each.groups}
     return [method.name for method in study.by_method(study.groups) if method not in shown]
