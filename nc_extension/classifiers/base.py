@@ -1,4 +1,4 @@
-"""What every classifier shares: its checks on input, and buffers that grow with the classes."""
+"""What all classifiers share: the checks on input, and tensors that grow with the classes."""
 
 from abc import ABC, abstractmethod
 from numbers import Integral
@@ -17,16 +17,19 @@ from nc_extension.errors import InputError
 from nc_extension.measure.samples import Samples
 
 UNSEEN = -1e4
-"""The logit of a class that is yet to come."""
+"""The logit of a label that has not been learned, or that may not compete."""
 
 
 class Classifier(nn.Module, ABC):
-    """Learns from one task's features at a time. It stores no samples and has no parameters."""
+    """A classifier that learns from the features of one task at a time.
+
+    It stores no samples and has no parameters to train.
+    """
 
     WIDTH_FROM: ClassVar[str] = "means"
-    """The buffer that has a column for each feature."""
+    """The name of the registered tensor that has one column per feature."""
 
-    labels: Tensor  # (K,) of each (task, label) cell so far
+    labels: Tensor  # (K,) the label of each (task, label) cell so far
     tasks: Tensor  # (K,)
 
     def __init__(self, n_features: int | None) -> None:
@@ -53,12 +56,15 @@ class Classifier(nn.Module, ABC):
 
     @property
     def n_features(self) -> int | None:
+        """The number of features, or `None` while it is not yet known."""
         return getattr(self, self.WIDTH_FROM).shape[1] or None
 
     def linear_rows(self) -> tuple[Tensor, Tensor] | None:
-        """Return the labels, and a row of weights and a bias for each, that predict as this does.
+        """Return the linear head that predicts as this classifier does, if there is one.
 
-        The rows are (labels, d + 1), with the bias last. A classifier that is not linear has none.
+        Returns:
+            The (L,) labels and their (L, d + 1) rows of weights, with the bias in the last column.
+            A classifier that is not linear returns `None`.
         """
         return None
 
@@ -94,12 +100,12 @@ class Classifier(nn.Module, ABC):
         if tasks is not None:
             tasks, last = checked_ids(tasks, "tasks", len(features)), int(self.tasks[-1])
             if (tasks > last).any():
-                raise InputError(f"tasks must be from 0 to {last}, the last so far")
+                raise InputError(f"tasks must be from 0 to {last}, the last task learned so far")
             tasks = tasks.to(features.device)
         return features.to(torch.promote_types(features.dtype, torch.float32)), tasks
 
     def _store(self, **tensors: Tensor) -> None:
-        """Replace buffers, whose shapes grow, and keep the module's device and precision."""
+        """Replace registered tensors by ones of any shape, keeping their device and precision."""
         for name, value in tensors.items():
             setattr(self, name, value.to(getattr(self, name), copy=True))
         self._count_labels()
@@ -131,6 +137,6 @@ def check_count(value: int, name: str, least: int) -> None:
 
 
 def fitting_device(device: torch.device | str) -> torch.device:
-    """Fit on a GPU only if it is CUDA's, since Apple's mps has no float64."""
+    """Return the device if it is a CUDA one, and otherwise the CPU: Apple's mps has no float64."""
     device = torch.device(device)
     return device if device.type == "cuda" else torch.device("cpu")

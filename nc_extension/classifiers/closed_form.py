@@ -1,4 +1,4 @@
-"""The shape of a classifier that is worked out from running sums. docs/frozen.md lists them."""
+"""The base class of the classifiers that are computed from running sums (see docs/frozen.md)."""
 
 from abc import abstractmethod
 
@@ -12,7 +12,10 @@ from nc_extension.measure.samples import Cells
 
 
 class ClosedFormClassifier(Classifier):
-    """It has one row for each label. Tasks that share a label, as in DIL, pool their samples."""
+    """A classifier that is computed from running sums, with one row of statistics per label.
+
+    Tasks that share a label, as in DIL, pool their samples.
+    """
 
     classes: Tensor  # (L,) the label of each row, in the order that they came
     counts: Tensor  # (L,) training samples so far
@@ -35,15 +38,27 @@ class ClosedFormClassifier(Classifier):
         generator: torch.Generator | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        """Learn a task that has just ended, from the (n, d) features of its training samples.
+        """Learn a task that has just ended, from the features of its training samples.
 
-        `previous` holds the same rows' features under the network as the last update saw it, and
-        corrects what is remembered for feature drift. Leave it out if the features are frozen.
-        Rows with an earlier task's label are taken for stored samples. They help to measure the
-        drift, and are not counted again.
-        `tasks` gives each row's task, counted from 0. Only tasks that share labels need it.
-        `generator` seeds any random choice, and torch's global random stream is left alone.
-        `device` is the GPU to fit on, if the features are not on it.
+        If you have a buffer, add its rows to those of the task. Without `tasks`, a row with an
+        earlier task's label counts as a stored sample, so a class can't come back as new data.
+        Stored samples help to measure the feature drift, and are not counted again.
+
+        Bad input raises `InputError`. An update never draws from torch's global random stream.
+
+        Args:
+            features: The (n, d) features of the task's training samples, computed in eval mode and
+                without augmentation. They may be on any device.
+            labels: The (n,) integer labels, each 0 or more.
+            previous: The (n, d) features of the same samples under the network as it was at the
+                last update. They are used to correct the statistics for feature drift. Leave them
+                out for the first task, and whenever the features have not changed.
+            tasks: The (n,) task of each sample, counted from 0. It is needed only where tasks
+                share their labels, as in DIL.
+            generator: The source of any random choice. The default is a new generator that is
+                seeded with the task's number.
+            device: The CUDA device to fit on. The default is the features' device. With any other
+                kind of device, the fit runs on the CPU.
         """
         observed, previous = self._checked_update(features, labels, previous, tasks)
         task = int(observed.tasks.max())
@@ -71,10 +86,18 @@ class ClosedFormClassifier(Classifier):
         )
 
     def forward(self, features: Tensor, tasks: Tensor | None = None) -> Tensor:
-        """Return (n, largest label so far + 1) scores, on the features' device.
+        """Return each sample's score for each label. The largest score is the prediction.
 
-        The largest wins. They are not calibrated, so their softmax is no probability. Given each
-        sample's task as (n,), only that task's classes compete, as in TIL.
+        The scores are not calibrated, so their softmax is not a probability.
+
+        Args:
+            features: The (n, d) features, on any device.
+            tasks: The (n,) task of each sample, counted from 0. If it is given, only the classes
+                of a sample's own task compete, as in TIL.
+
+        Returns:
+            The (n, largest label so far + 1) scores, on the features' device. A label that has not
+            been learned, or that does not compete, gets −10,000.
         """
         features, tasks = self._checked_forward(features, tasks)
         with full_precision():
@@ -91,11 +114,11 @@ class ClosedFormClassifier(Classifier):
     def _learn(
         self, features: Tensor, rows: Tensor, earlier_counts: Tensor, generator: torch.Generator
     ) -> None:
-        """Add a task's samples. `rows` are their places in `earlier_counts`, which is (L,)."""
+        """Add a task's samples. `rows` holds each sample's index into the (L,) `earlier_counts`."""
 
     @abstractmethod
     def _follow_drift(self, old: Tensor, new: Tensor, is_stored: Tensor) -> None:
-        """Correct what is remembered, from two networks' features of the same samples."""
+        """Correct the statistics for drift, from two networks' features of the same samples."""
 
     @abstractmethod
     def _scores(self, features: Tensor) -> Tensor:
@@ -103,5 +126,5 @@ class ClosedFormClassifier(Classifier):
 
 
 def grown(tensor: Tensor, n_rows: int) -> Tensor:
-    """Append rows of zeros, up to this many."""
+    """Return the tensor with rows of zeros appended, so that it has `n_rows` rows."""
     return F.pad(tensor, (0, 0) * (tensor.ndim - 1) + (0, n_rows - len(tensor)))

@@ -21,31 +21,54 @@ from nc_extension.measure.samples import Samples
 RANK = 16
 
 WIDE = 128
-"""From this many features on, the drift map fits the stored samples too and is taken on trust."""
+"""With this many features or more, the drift map fits the stored samples too, so it is trusted."""
 DOUBTFUL, DOUBTFUL_HALF_TRUST = 0.05, 5
-"""Once the map has missed this share of the variance, so few stored samples count as much as it."""
+"""Once a drift map has missed more than the DOUBTFUL share of the variance, stored samples are
+trusted sooner: DOUBTFUL_HALF_TRUST of them count as much as a class's corrected statistics."""
 UNRELIABLE = 0.25
-"""Once it has missed this share with no stored sample to check it against, the user is warned."""
+"""The user is warned if a drift map has missed more than this and a class has no stored sample."""
 HANDOVER, LATE_HANDOVER = (0.1, 0.4), (0.44, 0.45)
-"""Between these missed shares, a trained head's part in `blend_with` grows from none to all. The
-late one is for a head that has forgotten the old classes, and that would drown them in a blend."""
+"""Between these shares of missed variance, the trained head's part in `blend_with` grows from 0
+to 1. LATE_HANDOVER is for a head that has forgotten the old classes, since a blend with it would
+lose them too."""
 QUADRATIC_WEIGHT = 0.5
 """Recipe 2 adds this much of each class's log-density to its logit."""
 BONUS = 4.0
-"""Recipe 2 adds this much to a class's logit for each whole variance that its maps have missed."""
+"""Recipe 2 adds this times `missed`, the summed errors of a class's drift maps, to its logit."""
 
 
 class CorrectedClassifier(Classifier):
-    """A classifier that remembers each class as a Gaussian, and follows feature drift.
+    """A classifier that remembers each class as a Gaussian, and corrects it for feature drift.
 
-    Call `update` at the end of each task. It stores no samples and has no parameters to train.
+    This is the corrected head of `er_keep` (see docs/er-keep.md), and it works on features that
+    any method has trained. Call `update` at the end of each task, and call the classifier itself
+    for logits. An update corrects the old classes' statistics with an affine map from the
+    previous features to the new ones, and then fits a head to synthetic features of every class.
+    The classifier stores no samples and has no parameters to train.
 
-    >>> classifier = CorrectedClassifier(2)
-    >>> classifier.update(torch.tensor([[0.0, 0.0], [4.0, 0.0]]), torch.tensor([0, 1]))
-    >>> previous = torch.tensor([[0.0, 4.0], [0.0, 5.0], [4.0, 4.0]])
-    >>> classifier.update(previous + 10, torch.tensor([2, 2, 3]), previous)  # all moved by 10
-    >>> classifier(torch.tensor([[10.0, 10.0], [14.0, 10.0]])).argmax(1).tolist()
-    [0, 1]
+    `load_state_dict` works on a new classifier of the same recipe, whatever the number of
+    classes. It takes over the saved rank and, unlike other modules, the saved precision.
+    `torch.load` reads the state with its default arguments.
+
+    Args:
+        n_features: The number of features, d. If it is left out, the first update or the loaded
+            state decides it.
+        rank: The number of principal axes that each class keeps, beside a covariance that all
+            classes share.
+        equal_shares: Whether real samples make up half of the synthetic features. By default
+            their share grows with their number. Either way, they are used only if every class
+            has some.
+        recipe: 1 gives a linear head. 2 gives a quadratic one, which is more accurate over many
+            tasks. It adds half of each class's log-density to its logit, and a bonus that grows
+            with the drift that the class has been corrected for.
+
+    Example:
+        >>> classifier = CorrectedClassifier(2)
+        >>> classifier.update(torch.tensor([[0.0, 0.0], [4.0, 0.0]]), torch.tensor([0, 1]))
+        >>> previous = torch.tensor([[0.0, 4.0], [0.0, 5.0], [4.0, 4.0]])
+        >>> classifier.update(previous + 10, torch.tensor([2, 2, 3]), previous)  # all moved by 10
+        >>> classifier(torch.tensor([[10.0, 10.0], [14.0, 10.0]])).argmax(1).tolist()
+        [0, 1]
     """
 
     weight: Tensor  # (K, d), a row for each (task, label) cell
@@ -58,11 +81,11 @@ class CorrectedClassifier(Classifier):
     drift_error: Tensor
     """The largest share of the variance that a drift map has missed. It stays 0 if d ≥ 128."""
     recipe: int = 1
-    """The default is for a classifier that an earlier release pickled whole."""
+    """The default serves a classifier that an earlier release pickled, which has no recipe."""
     squares: Tensor
-    """In recipe 2 alone, the (K, rank, d + 1) quadratic part of the scores."""
+    """The (K, rank, d + 1) quadratic part of the scores. Only recipe 2 has it."""
     missed: Tensor
-    """In recipe 2 alone, the (K,) sums of the shares of variance that each cell's maps missed."""
+    """The (K,) summed shares of variance that each cell's drift maps missed, in recipe 2 only."""
 
     def __init__(
         self,
@@ -72,14 +95,6 @@ class CorrectedClassifier(Classifier):
         equal_shares: bool = False,
         recipe: int = 1,
     ) -> None:
-        """Without `n_features`, the first update or the loaded state decides the width.
-
-        Each class keeps `rank` principal axes, beside a covariance that all classes share.
-        With `equal_shares`, stored samples make up half of what the head is fitted to, and not a
-        share that grows with their number.
-        `recipe` 1 is linear. Recipe 2 adds each class's log-density to its logit, which makes it
-        quadratic, and a bonus that grows with the drift that the class has been corrected for.
-        """
         super().__init__(n_features)
         check_count(rank, "rank", least=0)
         if recipe not in (1, 2):
@@ -96,7 +111,7 @@ class CorrectedClassifier(Classifier):
 
     @property
     def statistics(self) -> ClassStatistics:
-        """What is remembered of the classes so far."""
+        """The means, principal axes and shared covariance of the classes so far."""
         values = (getattr(self, item.name).cpu() for item in fields(ClassStatistics))
         return ClassStatistics(*(v.double() if v.is_floating_point() else v for v in values))
 
@@ -117,14 +132,27 @@ class CorrectedClassifier(Classifier):
         generator: torch.Generator | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        """Learn a task that has just ended, from the (n, d) features of its training samples.
+        """Learn a task that has just ended, from the features of its training samples.
 
-        Rows with an earlier task's label are taken for stored samples, and are optional.
-        `previous` holds the same rows' features under the network as the last update saw it.
-        Leave it out for the first task, and wherever the features have not changed.
-        `tasks` gives each row's task, counted from 0. Only tasks that share labels need it.
-        `generator` seeds the synthetic features, and torch's global random stream is left alone.
-        `device` is the GPU to fit on, if the features are not on it.
+        If you have a buffer, add its rows to those of the task. Without `tasks`, a row with an
+        earlier task's label counts as a stored sample, so a class can't come back as new data.
+
+        Bad input raises `InputError` and changes nothing. An update never draws from torch's
+        global random stream, so it does not affect your training.
+
+        Args:
+            features: The (n, d) features of the task's training samples, computed in eval mode and
+                without augmentation. They may be on any device.
+            labels: The (n,) integer labels, each 0 or more.
+            previous: The (n, d) features of the same samples under the network as it was at the
+                last update. They are used to correct the statistics for feature drift. Leave them
+                out for the first task, and whenever the features have not changed.
+            tasks: The (n,) task of each sample, counted from 0. It is needed only where tasks
+                share their labels, as in DIL.
+            generator: The source of the synthetic features. The default is a new generator that
+                is seeded with the task's number.
+            device: The CUDA device to fit on. The default is the features' device. With any other
+                kind of device, the fit runs on the CPU.
         """
         observed, previous = self._checked_update(features, labels, previous, tasks)
         task = int(observed.tasks.max())
@@ -145,16 +173,24 @@ class CorrectedClassifier(Classifier):
 
         if self.drift_error > UNRELIABLE and not all(map(len, statistics.rows_by_cell(observed))):
             warn(
-                f"{self.n_features} features are too few to follow their drift, so the corrected "
-                "head may lose old classes. Store a few samples of each class, or use more "
-                "features."
+                f"With only {self.n_features} features, the drift can't be corrected reliably, "
+                "so the corrected head may lose old classes. Store a few samples of each class, "
+                "or use more features."
             )
 
     def forward(self, features: Tensor, tasks: Tensor | None = None) -> Tensor:
-        """Return (n, largest label so far + 1) logits, on the features' device.
+        """Return each sample's logit for each label.
 
-        Where several tasks share a label, its probability is the sum over them. Given each
-        sample's task as (n,), only that task's classes compete, as in TIL.
+        Where several tasks share a label, the label's probability is the sum over those tasks.
+
+        Args:
+            features: The (n, d) features, on any device.
+            tasks: The (n,) task of each sample, counted from 0. If it is given, only the classes
+                of a sample's own task compete, as in TIL.
+
+        Returns:
+            The (n, largest label so far + 1) logits, on the features' device. A label that has not
+            been learned gets −10,000.
         """
         features, tasks = self._checked_forward(features, tasks)
         with full_precision():
@@ -168,10 +204,17 @@ class CorrectedClassifier(Classifier):
 
     @torch.no_grad()
     def blend_with(self, weight: Tensor, bias: Tensor | None, *, knows_old_classes: bool) -> None:
-        """After an update, lean on a trained (labels, d) head as far as the drift map has failed.
+        """Blend in your trained head, to the extent that the correction for drift has failed.
 
-        A head `knows_old_classes` unless it was trained in CIL with no buffer. With 128 features
-        or more, this changes nothing.
+        Call it after an update. The correction can fail when there are few features (see "Narrow
+        features" in docs/er-keep.md). With 128 features or more, this call changes nothing. With
+        very light replay in CIL, leave the call out, since the trained head is then the weaker.
+
+        Args:
+            weight: The (labels, d) weight of the trained head, indexed by label.
+            bias: Its (labels,) bias, or `None`.
+            knows_old_classes: Whether the trained head can still predict earlier tasks' classes.
+                Give `False` in CIL with no buffer.
         """
         if weight.ndim != 2 or len(weight) < self.n_labels or weight.shape[1] != self.n_features:
             raise InputError(
@@ -194,7 +237,14 @@ class CorrectedClassifier(Classifier):
             self._store(squares=self.squares * (1 - share) ** 0.5)
 
     def as_head(self, *, multi_head: bool = False) -> CorrectedHead:
-        """Return the rows alone, as a run saves them."""
+        """Return the fitted head without the class statistics, in the form that a run saves.
+
+        Args:
+            multi_head: Whether only the classes of a sample's own task compete, as in TIL.
+
+        Returns:
+            A `CorrectedHead` on the CPU.
+        """
         weight, bias = self.weight.cpu(), self.bias.cpu()
         squares = self.squares.cpu() if self.recipe == 2 else None
         return CorrectedHead(weight, bias, self.labels.cpu(), self.tasks.cpu(), multi_head, squares)
@@ -209,7 +259,8 @@ class CorrectedClassifier(Classifier):
         """Turn the fitted rows into recipe 2's.
 
         Every correction leaves a class's mean a little further from its samples, so old classes
-        would lose samples to new ones. The bonus makes up for that, less so with stored samples.
+        would lose samples to new ones. The bonus makes up for that. It is smaller when there are
+        stored samples, since those correct the means themselves.
         """
         density = QuadraticRows.of(replace(mixture.statistics, means=mixture.means()))
         missed = F.pad(self.missed, (0, len(self.bias) - len(self.missed)))
@@ -253,10 +304,10 @@ class CorrectedClassifier(Classifier):
 
 
 def n_axes(rank: int, equal_shares: bool = False) -> int:
-    """Count the axes that each class has room for.
+    """Return how many axes are stored per class, counting those that are only padding.
 
-    The room sets how many random numbers a draw takes. Below the default rank it stays the same,
-    so that an ablation of the axes changes nothing else.
+    This sets how many random numbers a draw takes. It stays the same below the default rank, so
+    that an ablation of the axes changes nothing else.
     """
     return rank if equal_shares else max(rank, RANK)
 

@@ -1,7 +1,10 @@
-"""Guesses at the inverse Hessian of logistic regression, which `logistic.solve` starts from.
+"""Approximate inverse Hessians of logistic regression, which precondition `logistic.solve`.
 
-For probabilities p and (n, d + 1) inputs x, the Hessian is E[(diag p − ppᵀ) ⊗ xxᵀ] + penalty · I.
-A guess changes how soon the minimum is reached, and never where it is.
+For probabilities p and (n, d + 1) inputs x, the Hessian is
+
+    E[(diag p − ppᵀ) ⊗ xxᵀ] + penalty · I.
+
+An approximation changes how soon the minimum is reached, and never where it is.
 """
 
 from collections.abc import Callable
@@ -12,15 +15,20 @@ from torch import Tensor
 from nc_extension.measure.moments import CHUNK
 
 Inverse = Callable[[Tensor], Tensor]
-"""From a (K, d + 1) gradient to a step."""
+"""A function that turns a (K, d + 1) gradient into a step."""
 ROWS = 8192
-"""Enough for the covariance of the features."""
+"""About this many rows are enough to estimate the covariance of the features."""
 OWN = 0.15
 """A feature is scaled in full if the others leave this share of its variance unexplained."""
 
 
 def shared(point: Tensor, inputs: Tensor, penalty: float) -> Inverse:
-    """(B ⊗ A + penalty · I)⁻¹, for B = E[diag p − ppᵀ] and A a weighted E[xxᵀ]."""
+    """Approximate the inverse Hessian with one covariance that all classes share.
+
+    With B = E[diag p − ppᵀ], and A a weighted E[xxᵀ], the approximation is
+
+        (B ⊗ A + penalty · I)⁻¹.
+    """
     x = inputs[:: max(1, len(inputs) // ROWS)]
     p = _probabilities(x, point).double()
     doubt = (1 - p.square().sum(1)).clamp(min=1e-12)  # each row's share of the curvature
@@ -32,16 +40,16 @@ def shared(point: Tensor, inputs: Tensor, penalty: float) -> Inverse:
 
 
 def by_class(point: Tensor, inputs: Tensor, penalty: float) -> Inverse:
-    """The same product, once each class has centred and scaled the features for itself.
+    """Approximate the inverse Hessian as `shared` does, but centre and scale for each class.
 
-    A class's curvature comes from the rows that it is in doubt about, by weights p(1 − p). They
-    lie far from the overall mean, and after a ReLU many features are almost never on in them.
+    A class's curvature comes from the rows that it is unsure about, with weights p(1 − p). Those
+    lie far from the overall mean, and after a ReLU many features are almost always 0 in them.
     """
     between, means, scatter = _doubted(point, inputs)
     within = _pooled_covariance(point, inputs)
     per_class = between.diagonal()[:, None]
     own = _unexplained(within, penalty / per_class.mean().clamp(min=penalty))
-    # Features that follow from each other must move together, so only the others are scaled.
+    # Features that predict each other must move together, so only the others are scaled.
     power = (own / (OWN * within.diagonal().clamp(min=1e-30))).clamp(max=1) / 2
     within.diagonal().add_(own)  # weakens the correlations, in which the classes differ
     scale = ((per_class * within.diagonal().clamp(min=0) + penalty) / (scatter + penalty)) ** power
@@ -64,7 +72,7 @@ def by_class(point: Tensor, inputs: Tensor, penalty: float) -> Inverse:
 
 
 def _doubted(point: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """B, and each class's (K, d) weighted means μ and E[p(1 − p)(x − μ)²]."""
+    """Return B, and each class's (K, d) weighted means μ and E[p(1 − p)(x − μ)²]."""
     rivalry = point.new_zeros(len(point), len(point))
     first, second = torch.zeros_like(point), torch.zeros_like(point)
     for x in inputs.split(CHUNK):
@@ -80,7 +88,7 @@ def _doubted(point: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _pooled_covariance(point: Tensor, inputs: Tensor) -> Tensor:
-    """(d, d) about the classes' weighted means."""
+    """Return the (d, d) covariance about the classes' weighted means."""
     x = inputs[:: max(1, len(inputs) // ROWS)]
     p = _probabilities(x, point)
     doubt = (p * (1 - p)).clamp(min=1e-12)
@@ -91,7 +99,7 @@ def _pooled_covariance(point: Tensor, inputs: Tensor) -> Tensor:
 
 
 def _unexplained(covariance: Tensor, ridge: Tensor) -> Tensor:
-    """(d,) the variance of each feature that a ridge regression on the others leaves."""
+    """Return the (d,) variance of each feature that a ridge regression on the others misses."""
     values, axes = torch.linalg.eigh(covariance)
     return (1 / (axes.square() @ (1 / (values.clamp(min=0) + ridge))) - ridge).clamp(min=0)
 

@@ -10,12 +10,12 @@ RIDGE = 1e-3
 BUFFER_WEIGHT, HALF_TRUST = 1.5, 300
 """A buffer of n samples weighs 1.5 · n / (n + 300) against the current task's 1."""
 RESIDUAL_SHARE = 0.5
-"""How much of what the drift map can't explain is added to a corrected covariance."""
+"""This share of the drift map's residual covariance is added to a corrected covariance."""
 
 
 @dataclass(frozen=True)
 class Drift:
-    """The map new ≈ old @ matrix + offset."""
+    """An affine map from old features to new ones: new ≈ old @ matrix + offset."""
 
     matrix: Tensor  # (d, d)
     offset: Tensor  # (d,)
@@ -23,7 +23,7 @@ class Drift:
 
     @classmethod
     def fit(cls, old: Tensor, new: Tensor, in_buffer: Tensor) -> "Drift":
-        """Fit it by weighted ridge regression, to two networks' features of the same rows."""
+        """Fit the map by weighted ridge regression, to two networks' features of the same rows."""
         n_buffer = int(in_buffer.sum())
         weights = torch.where(
             in_buffer, BUFFER_WEIGHT / (n_buffer + HALF_TRUST), 1 / (len(old) - n_buffer)

@@ -17,7 +17,7 @@ square of their number. Beyond this many, the head is worked out in closed form.
 def fit_rows(
     mixture: Mixture, generator: torch.Generator, device: torch.device | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Return the (K, d) weight and the (K,) bias, in float64 on the CPU."""
+    """Fit the head, and return its (K, d) weight and (K,) bias in float64 on the CPU."""
     if len(mixture.statistics) > MOST_CELLS_TO_SAMPLE:
         return discriminant_rows(mixture)
     return logistic_rows(mixture.sample(generator), device)
@@ -37,16 +37,16 @@ def logistic_rows(synthetic: Tensor, device: torch.device | None = None) -> tupl
 
 
 def discriminant_rows(mixture: Mixture) -> tuple[Tensor, Tensor]:
-    """Work out linear discriminant analysis, under the mean of the cells' covariances.
+    """Compute linear discriminant analysis, with the mean of the cells' covariances.
 
-    Where the cells share one covariance, this is what logistic regression on their draws tends to.
+    If the cells share one covariance, logistic regression on their draws converges to this head.
     """
     statistics, means = mixture.statistics, mixture.means()
     axes = statistics.axes.flatten(0, 1)
     covariance = shrink(statistics.covariance + axes.T @ axes / len(statistics), SHRINKAGE)
     origin = means.mean(0)
     centred = means - origin
-    # With one sample a class there is no covariance. This floor then gives the nearest mean.
+    # With one sample per class there is no covariance. This floor then gives the nearest mean.
     covariance.diagonal().add_(1e-6 * (float(centred.square().mean()) or 1))
     weight = torch.linalg.solve(covariance, centred.T).T.contiguous()
     return weight, -(weight * centred).sum(1) / 2 - weight @ origin

@@ -12,19 +12,30 @@ from nc_extension.classifiers.statistics import ClassStatistics
 from nc_extension.measure.samples import Samples
 
 LEAST_VARIANCE = 1e-12
-"""Below this a class has no spread, as when it has one sample. Its distance is then Euclidean."""
+"""A smaller variance counts as none, as with a single sample. The distance is then Euclidean."""
 
 
 class GaussianClassifier(ClosedFormClassifier):
-    """Scores each class by −½ its squared Mahalanobis distance, as FeCAM does (Goswami et al.).
+    """A classifier that picks the class with the smallest Mahalanobis distance.
 
-    The features are scaled to unit length. A class's covariance gets its mean diagonal added to
-    the diagonal, and is then scaled to a correlation matrix.
+    This follows the ViT version of FeCAM (Goswami et al., 2023). The features are scaled to unit
+    length. Each class's covariance gets its mean diagonal value added to the diagonal, and is
+    then scaled to a correlation matrix. A class's score is −½ times the squared distance. For a
+    class with one sample, the distance is Euclidean. Each class holds two d × d matrices.
 
-    >>> classifier = GaussianClassifier(2)
-    >>> classifier.update(torch.tensor([[2.0, 0.0], [0.0, 5.0]]), torch.tensor([0, 1]))
-    >>> classifier(torch.tensor([[3.0, 4.0]]))
-    tensor([[-0.4000, -0.2000]])
+    Call `update` at the end of each task, and call the classifier itself for scores. It stores no
+    samples and has no parameters to train. `load_state_dict` works on a new classifier, whatever
+    the number of classes, and takes over the saved precision.
+
+    Args:
+        n_features: The number of features, d. If it is left out, the first update or the loaded
+            state decides it.
+
+    Example:
+        >>> classifier = GaussianClassifier(2)
+        >>> classifier.update(torch.tensor([[2.0, 0.0], [0.0, 5.0]]), torch.tensor([0, 1]))
+        >>> classifier(torch.tensor([[3.0, 4.0]]))
+        tensor([[-0.4000, -0.2000]])
     """
 
     means: Tensor  # (L, d) of the unit-length features
@@ -32,7 +43,6 @@ class GaussianClassifier(ClosedFormClassifier):
     whitening: Tensor  # (L, d, d), which follows from the covariances and so is not saved
 
     def __init__(self, n_features: int | None = None) -> None:
-        """Without `n_features`, the first update or the loaded state decides the width."""
         super().__init__(n_features)
         d = n_features or 0
         self.register_buffer("means", torch.zeros(0, d))
@@ -78,7 +88,7 @@ class GaussianClassifier(ClosedFormClassifier):
         self._whiten(row)
 
     def _whiten(self, row: int) -> None:
-        """Find the matrix after which the class's Mahalanobis distance is the Euclidean one."""
+        """Find the matrix that turns the class's Mahalanobis distance into the Euclidean one."""
         _, covariance = self._gaussian(row)
         identity = torch.eye(len(covariance), dtype=torch.float64)
         shrunk = covariance + covariance.diagonal().mean().clamp(min=LEAST_VARIANCE) * identity

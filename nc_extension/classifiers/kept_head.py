@@ -14,11 +14,12 @@ from nc_extension.measure.samples import Cells
 
 
 class KeptHead(nn.Linear):
-    """All that it keeps is in buffers of fixed shapes, so the network's weights include it.
+    """The head of `er_keep`, which also holds the class statistics.
 
-    It has room for every (task, label) cell, in their order. Outside DIL a cell is a class, and
-    this is a plain linear layer. In DIL a label's probability sums over its cells, and its row
-    of `weight` is the mean of theirs.
+    Everything is kept in tensors of fixed shapes, so it is saved with the network's weights.
+    There is a row for every (task, label) cell, in the cells' order. Outside DIL a cell is a
+    class, and this is a plain linear layer. In DIL a label's probability is the sum over its
+    cells, and its row of `weight` is the mean of their rows.
     """
 
     corrected: Tensor  # () whether the task has ended
@@ -70,13 +71,13 @@ class KeptHead(nn.Linear):
 
     @torch.no_grad()
     def reopen(self) -> None:
-        """Put the trained rows back."""
+        """Put the trained rows back, so that training can continue."""
         if self.corrected.cpu():
             set_rows(self, self.trained_rows)
             self.corrected.fill_(False)
 
     def statistics_before(self, task: int, cells: Cells) -> ClassStatistics:
-        """Return what was kept of the tasks before `task`. `cells` are those of all tasks."""
+        """Return the statistics of the tasks before `task`. `cells` are those of all tasks."""
         n = int((cells.tasks < task).sum())
         kept = (self.means[:n], self.covariance, self.axes[:n])
         means, covariance, axes = (tensor.cpu().double() for tensor in kept)
@@ -84,7 +85,7 @@ class KeptHead(nn.Linear):
 
 
 class QuadraticKeptHead(KeptHead):
-    """Once a task has ended, each cell's score has a sum of squares added, as recipe 2's has."""
+    """The head of recipe 2, which adds a sum of squares to each score once a task has ended."""
 
     squares: Tensor  # (cells, rank, d + 1)
 

@@ -1,7 +1,10 @@
 """Multinomial logistic regression, solved to convergence by preconditioned L-BFGS.
 
-The objective is scikit-learn's, divided by C·n: mean cross-entropy + penalty · ‖W‖² / 2, with a
-free bias. curvature.py has the preconditioners.
+The objective is scikit-learn's, divided by C·n, and does not penalise the bias:
+
+    mean cross-entropy + penalty · ‖W‖² / 2.
+
+curvature.py has the preconditioners.
 """
 
 from collections import deque
@@ -17,16 +20,18 @@ from nc_extension.classifiers import curvature
 
 HISTORY = 20
 CHUNK = 2048
-"""Rows at a time: the logits of a chunk stay in the CPU's cache between the two products."""
+"""The number of rows per chunk. A chunk's logits stay in the CPU's cache between the products."""
 
 
 @dataclass(frozen=True)
 class Preconditioning:
+    """How the solver approximates the inverse Hessian, and when it stops."""
+
     guess: Callable[[Tensor, Tensor, float], curvature.Inverse]
     refresh_at: tuple[int, ...]
-    """Iterations at which the guess is made again: the curvature changes fastest early on."""
+    """The iterations at which `guess` is called again. The curvature changes fastest early on."""
     tolerance: float
-    """The relative gain that a step must promise, in float32."""
+    """In float32, the solver stops once a step's expected relative gain is no more than this."""
 
 
 PLAIN = Preconditioning(curvature.shared, (0, 2, 5, 10, 20, 40, 80, 160, 320), 1e-6)
@@ -57,10 +62,10 @@ def solve(
     max_iter: int = 2000,
     method: Preconditioning = PLAIN,
 ) -> Solution:
-    """Fit (n, d + 1) inputs whose last column is 1, on their device and in their precision.
+    """Fit a logistic regression to (n, d + 1) inputs whose last column is 1.
 
-    It has converged when the next step promises a relative gain close to what that precision
-    resolves.
+    It runs on the inputs' device and in their precision. It has converged when the expected
+    relative gain of the next step is close to the smallest that this precision can resolve.
     """
     tolerance = method.tolerance if inputs.dtype == torch.float32 else 1e-13
     point = inputs.new_zeros((n_classes, inputs.shape[1]), dtype=torch.float64)
@@ -78,7 +83,7 @@ def solve(
             new_value, new_gradient = _objective(point + step, inputs, classes, penalty)
             if new_value <= value + 1e-4 * slope / 2**halvings:
                 break
-        else:  # a small loss is resolved no better than the logits that it comes from
+        else:  # no step helped, since a small loss is no more precise than its logits
             return Solution(point, value, iteration, -slope <= torch.finfo(inputs.dtype).eps)
         change = new_gradient - gradient
         if float((step * change).sum()) > 0:
@@ -112,14 +117,14 @@ def _objective(
 
 
 def _logits(x: Tensor, parameters: Tensor) -> Tensor:
-    """x @ parametersᵀ."""
+    """Return x @ parametersᵀ."""
     if not x.is_cpu or x.dtype != torch.float32:
         return x @ parameters.T
     return torch.conv2d(_as_image(x), parameters[:, :, None, None])[0, :, :, 0].T
 
 
 def _gradient(x: Tensor, error: Tensor) -> Tensor:
-    """errorᵀ @ x."""
+    """Return errorᵀ @ x."""
     if not x.is_cpu or x.dtype != torch.float32:
         return error.T @ x
     shape = (error.shape[1], x.shape[1], 1, 1)
@@ -127,14 +132,14 @@ def _gradient(x: Tensor, error: Tensor) -> Tensor:
 
 
 def _as_image(rows: Tensor) -> Tensor:
-    """(n, d) as one channels-last image of n × 1 pixels, without a copy."""
+    """View (n, d) rows as one channels-last image of n × 1 pixels, without a copy."""
     return rows[None, :, None, :].permute(0, 3, 1, 2)
 
 
 def _apply_inverse_hessian(
     gradient: Tensor, history: deque[_Move], precondition: curvature.Inverse
 ) -> Tensor:
-    """The two-loop recursion of L-BFGS, with `precondition` as its first guess."""
+    """Run the two-loop recursion of L-BFGS, with `precondition` as its first guess."""
 
     def guessed(vector: Tensor) -> Tensor:
         return precondition(vector.view_as(gradient)).flatten()

@@ -10,19 +10,30 @@ from nc_extension.measure.moments import group_means
 
 
 class NearestMeanClassifier(ClosedFormClassifier):
-    """Scores each class by the cosine with its mean feature, as SimpleCIL does (Zhou et al.).
+    """A classifier that picks the class whose mean feature is nearest by cosine.
 
-    >>> classifier = NearestMeanClassifier(2)
-    >>> classifier.update(torch.tensor([[2.0, 0.0], [4.0, 0.0]]), torch.tensor([0, 0]))
-    >>> classifier.update(torch.tensor([[0.0, 9.0]]), torch.tensor([1]))
-    >>> classifier(torch.tensor([[3.0, 4.0]]))
-    tensor([[0.6000, 0.8000]])
+    A class's score is the cosine between the sample's features and the class's mean, as in
+    SimpleCIL (Zhou et al.).
+
+    Call `update` at the end of each task, and call the classifier itself for scores. It stores no
+    samples and has no parameters to train. `load_state_dict` works on a new classifier, whatever
+    the number of classes, and takes over the saved precision.
+
+    Args:
+        n_features: The number of features, d. If it is left out, the first update or the loaded
+            state decides it.
+
+    Example:
+        >>> classifier = NearestMeanClassifier(2)
+        >>> classifier.update(torch.tensor([[2.0, 0.0], [4.0, 0.0]]), torch.tensor([0, 0]))
+        >>> classifier.update(torch.tensor([[0.0, 9.0]]), torch.tensor([1]))
+        >>> classifier(torch.tensor([[3.0, 4.0]]))
+        tensor([[0.6000, 0.8000]])
     """
 
     means: Tensor  # (L, d)
 
     def __init__(self, n_features: int | None = None) -> None:
-        """Without `n_features`, the first update or the loaded state decides the width."""
         super().__init__(n_features)
         self.register_buffer("means", torch.zeros(0, n_features or 0))
 

@@ -1,4 +1,4 @@
-"""Having a network's linear head answer with a classifier's scores once a task has ended."""
+"""Makes a network's linear head return a classifier's scores once a task has ended."""
 
 from typing import Any
 
@@ -11,9 +11,11 @@ from nc_extension.classifiers.table import CLASSIFIERS
 
 
 class Predictor(nn.Module):
-    """The head's `predictor`. Between `take_over` and `hand_back`, the head's output is its own.
+    """A classifier that is attached to a linear head, as the head's `predictor`.
 
-    The classifier is saved and loaded with the network, but it is no submodule. It may be large
+    Between `take_over` and `hand_back`, the head returns the classifier's scores.
+
+    The classifier is saved and loaded with the network, but it is not a submodule. It may be large
     and in float64, so it stays on the CPU, and is not copied when the weights are.
     """
 
@@ -23,10 +25,11 @@ class Predictor(nn.Module):
         super().__init__()
         self.name, vars(self)["classifier"] = name, CLASSIFIERS[name]()
         self._trained_rows = torch.empty(0)
-        """(labels, d + 1) with the bias last, while they are set aside."""
+        """The head's (labels, d + 1) trained rows, bias last, while they are set aside."""
 
     @classmethod
     def install(cls, head: nn.Linear, name: str) -> "Predictor":
+        """Attach a new classifier of this name to the head, and return its predictor."""
         head.predictor = predictor = cls(name)
         head.register_forward_hook(_answer)
         return predictor
@@ -41,7 +44,10 @@ class Predictor(nn.Module):
 
     @torch.no_grad()
     def take_over(self, head: nn.Linear) -> None:
-        """Set the trained rows aside. A linear classifier's take their place, for NC3 to read."""
+        """Set the trained rows aside, and let the classifier predict.
+
+        The rows of a linear classifier are copied into the head, so that NC3 can read them.
+        """
         self._trained_rows = torch.column_stack([head.weight, head.bias]).cpu()
         rows = torch.zeros_like(self._trained_rows)
         if linear := self.classifier.linear_rows():
@@ -51,6 +57,7 @@ class Predictor(nn.Module):
 
     @torch.no_grad()
     def hand_back(self, head: nn.Linear) -> None:
+        """Put the trained rows back, so that the head predicts by itself again."""
         if self.has_taken_over:
             set_rows(head, self._trained_rows)
             self._trained_rows = torch.empty(0)

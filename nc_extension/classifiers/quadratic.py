@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from nc_extension.classifiers.statistics import ClassStatistics
 
 OWN_SHARE = 0.7
-"""A class's own axes count this much in its covariance, and the mean of all classes' the rest."""
+"""The weight of a class's own axes in its covariance. The mean over all classes gets the rest."""
 RIDGE = 0.8
 """This share of the mean variance is added in every direction. It is large because the corrections
 for drift are least exact where the features vary little."""
@@ -19,7 +19,12 @@ FLOOR = 0.05
 
 @dataclass(frozen=True)
 class QuadraticRows:
-    """Cell k scores x by weight[k] · x + bias[k] + ‖squares[k] · (x, 1)‖²."""
+    """The coefficients of a quadratic head.
+
+    Cell k gives the features x the score
+
+        weight[k] · x + bias[k] + ‖squares[k] · (x, 1)‖².
+    """
 
     weight: Tensor  # (K, d)
     bias: Tensor  # (K,)
@@ -27,7 +32,7 @@ class QuadraticRows:
 
     @classmethod
     def of(cls, statistics: ClassStatistics) -> "QuadraticRows":
-        """Work out each cell's log-density, but for a term that all cells share.
+        """Compute the coefficients of each cell's log-density, up to a term that all share.
 
         A cell's covariance is a shared one plus a few axes. So by Woodbury's identity its density
         is that of linear discriminant analysis, with a sum of a few squares added.
@@ -59,7 +64,7 @@ def _shared_covariance(statistics: ClassStatistics) -> Tensor:
     axes = statistics.axes.flatten(0, 1)
     mean_of_axes = axes.T @ axes / len(statistics)
     variance = float((statistics.covariance + mean_of_axes).diagonal().mean())
-    # With one sample a class there is no variance. This floor then gives the nearest mean.
+    # With one sample per class there is no variance. This floor then gives the nearest mean.
     floor = FLOOR * (float(statistics.means.var(0, correction=0).mean()) or 1)
     covariance = statistics.covariance + (1 - OWN_SHARE) * mean_of_axes
     covariance.diagonal().add_(max(RIDGE * variance, floor))

@@ -13,19 +13,30 @@ ROUNDING = 1e-12
 
 
 class RecoveryLoss(nn.Module):
-    """Lets the features move, as long as a linear map can recover the previous network's.
+    """A loss that lets the features move, as long as a linear map can recover the old ones.
 
-    The map starts at the identity and is trained with the network. So make a new loss for each
-    task, and give its parameters to the optimiser. If the map misses a share u of the previous
-    features' variance in a batch, the loss is
+    This is the recovery loss of `er_keep` (see docs/er-keep.md). A d × d map predicts the
+    previous network's features from the new ones, after both are centred on the batch. If the map
+    misses a share u of the previous features' variance, the loss is
 
         weight · log(1 + u).
 
-    >>> recovery, previous = RecoveryLoss(2), torch.tensor([[0.0, 1.0], [2.0, 5.0]])
-    >>> recovery(previous + 7, previous).item()  # a shift loses nothing
-    0.0
-    >>> round(recovery(0 * previous, previous).item(), 4)  # 3 · log 2
-    2.0794
+    The map starts at the identity and is trained with the network. So make a new loss for each
+    task, move it to your device, and give its parameters to the optimiser.
+
+    Args:
+        n_features: The number of features, d.
+        weight: The factor in front of the loss.
+
+    Attributes:
+        projection: The (d, d) map, which is the only parameter.
+
+    Example:
+        >>> recovery, previous = RecoveryLoss(2), torch.tensor([[0.0, 1.0], [2.0, 5.0]])
+        >>> recovery(previous + 7, previous).item()  # a shift loses nothing
+        0.0
+        >>> round(recovery(0 * previous, previous).item(), 4)  # 3 · log 2
+        2.0794
     """
 
     def __init__(self, n_features: int, weight: float = WEIGHT) -> None:
@@ -34,11 +45,20 @@ class RecoveryLoss(nn.Module):
         self.projection = nn.Parameter(torch.eye(n_features))
 
     def reset_parameters(self) -> None:
-        """Start the map at the identity again, in place of making a new loss."""
+        """Reset the map to the identity, as an alternative to making a new loss for a task."""
         nn.init.eye_(self.projection)
 
     def forward(self, features: Tensor, previous: Tensor) -> Tensor:
-        """Take one batch's (n, d) features under the network in training and the previous one."""
+        """Return the term to add to your loss for one batch.
+
+        Args:
+            features: The batch's (n, d) features under the network that is being trained.
+            previous: Its (n, d) features under the network as it was when the last task ended.
+                No gradient flows into them.
+
+        Returns:
+            A scalar tensor, with the weight included. It is 0 if `previous` does not vary.
+        """
         require_tensor(features, "features")
         require_tensor(previous, "previous")
         if features.shape != previous.shape or features.shape[1:] != (self.n_features,):
@@ -63,7 +83,7 @@ def unrecovered(features: Tensor, old: Tensor, projection: Tensor) -> Tensor:
 
     Both are centred on the batch, since their large means would make SGD on the map unstable.
     """
-    rounding = ROUNDING * old.square().sum()  # all that centring leaves of identical rows
+    rounding = ROUNDING * old.square().sum()  # the variance that identical rows seem to have
     features, old = features - features.mean(0), old - old.mean(0)
     variance = old.square().sum()
     error = F.mse_loss(features @ projection, old, reduction="sum")

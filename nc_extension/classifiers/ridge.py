@@ -20,17 +20,36 @@ FITTED_SHARE = 0.8
 
 
 class RidgeClassifier(ClosedFormClassifier):
-    """Ridge regression onto one-hot labels, with no bias, as in RanPAC (McDonnell et al., 2023).
+    """A classifier that fits ridge regression to one-hot labels, with no bias.
 
-    It sums G = FᵀF and C = FᵀY over the tasks, and solves (G + λI) W = C. After each task, λ is
-    the power of ten from 1e-8 to 1e8 with the least squared error on a random 20% of that task,
-    when fitted to its other 80%. `penalty` holds the latest λ.
+    This follows RanPAC (McDonnell et al., 2023). With a task's features as the rows of F, and its
+    one-hot labels as Y, it sums G = FᵀF and C = FᵀY over the tasks. Its weights W solve
 
-    >>> classifier = RidgeClassifier(2)
-    >>> classifier.update(torch.tensor([[1.0, 0.0]]).repeat(5, 1), torch.tensor([0] * 5))
-    >>> classifier.update(torch.tensor([[1.0, 1.0]]).repeat(5, 1), torch.tensor([1] * 5))
-    >>> classifier(torch.tensor([[3.0, 1.0]])).round(decimals=3)
-    tensor([[2., 1.]])
+        (G + λI) W = C.
+
+    After each task, λ is chosen from the powers of ten from 1e-8 to 1e8. The choice has the least
+    squared error on a random 20% of that task, when fitted to the other 80%.
+
+    Call `update` at the end of each task, and call the classifier itself for scores. It stores no
+    samples and has no parameters to train. `load_state_dict` works on a new classifier, whatever
+    the number of classes, and takes over the saved precision.
+
+    It holds float64, which Apple's `mps` lacks. Leave it on the CPU there: it takes features from
+    any device.
+
+    Args:
+        n_features: The number of features, d. If it is left out, the first update or the loaded
+            state decides it.
+
+    Attributes:
+        penalty: The latest λ, as a scalar tensor.
+
+    Example:
+        >>> classifier = RidgeClassifier(2)
+        >>> classifier.update(torch.tensor([[1.0, 0.0]]).repeat(5, 1), torch.tensor([0] * 5))
+        >>> classifier.update(torch.tensor([[1.0, 1.0]]).repeat(5, 1), torch.tensor([1] * 5))
+        >>> classifier(torch.tensor([[3.0, 1.0]])).round(decimals=3)
+        tensor([[2., 1.]])
     """
 
     WIDTH_FROM = "weight"
@@ -41,7 +60,6 @@ class RidgeClassifier(ClosedFormClassifier):
     penalty: Tensor  # ()
 
     def __init__(self, n_features: int | None = None) -> None:
-        """Without `n_features`, the first update or the loaded state decides the width."""
         super().__init__(n_features)
         shapes = {"gram": (0, 0), "sums": (0, 0), "weight": (0, n_features or 0), "penalty": ()}
         for name, shape in shapes.items():
@@ -74,7 +92,7 @@ class RidgeClassifier(ClosedFormClassifier):
         self._store(penalty=torch.tensor(penalty, dtype=torch.float64))
 
     def _follow_drift(self, old: Tensor, new: Tensor, is_stored: Tensor) -> None:
-        """G and C follow from the class means and the overall covariance, which can be moved."""
+        """Correct G and C through the class means and overall covariance that determine them."""
         drift, counts = Drift.fit(old, new, is_stored), self.counts.cpu()[:, None]
         sums, n = self.sums.cpu().double(), int(counts.sum())
         mean = sums.sum(0) / n
@@ -97,15 +115,32 @@ class RidgeClassifier(ClosedFormClassifier):
 
 
 class RandomProjectionClassifier(RidgeClassifier):
-    """`RidgeClassifier` on ReLU(F R), with R a fixed standard normal matrix. This is RanPAC's head.
+    """A `RidgeClassifier` on a random expansion of the features, which is RanPAC's head.
 
-    Its sums are in float32, as RanPAC's are, and G takes 400 MB at the default width.
+    With the features as the rows of F, and a fixed standard normal matrix R, the regression is
+    fitted to
 
-    >>> corners = torch.tensor([[1.0, 1.0], [-1.0, -1.0], [1.0, -1.0], [-1.0, 1.0]])
-    >>> classifier = RandomProjectionClassifier(2, n_random=50)
-    >>> classifier.update(corners.repeat(5, 1), torch.tensor([0, 0, 1, 1]).repeat(5))
-    >>> classifier(corners).argmax(1).tolist()  # no straight line separates these
-    [0, 0, 1, 1]
+        ReLU(F R).
+
+    The first update draws R from its `generator`. The sums are in float32, as RanPAC's are, and
+    take 400 MB at the default `n_random`. Updating, scoring and loading work as in
+    `RidgeClassifier`.
+
+    Args:
+        n_features: The number of features, d. If it is left out, the first update or the loaded
+            state decides it.
+        n_random: The number of columns of R.
+        projection: A (d, n_random) matrix of your own to use as R. `n_random` is then ignored.
+
+    Attributes:
+        penalty: The latest λ, as a scalar tensor.
+
+    Example:
+        >>> corners = torch.tensor([[1.0, 1.0], [-1.0, -1.0], [1.0, -1.0], [-1.0, 1.0]])
+        >>> classifier = RandomProjectionClassifier(2, n_random=50)
+        >>> classifier.update(corners.repeat(5, 1), torch.tensor([0, 0, 1, 1]).repeat(5))
+        >>> classifier(corners).argmax(1).tolist()  # no straight line separates these
+        [0, 0, 1, 1]
     """
 
     WIDTH_FROM = "projection"
@@ -120,7 +155,6 @@ class RandomProjectionClassifier(RidgeClassifier):
         *,
         projection: Tensor | None = None,
     ) -> None:
-        """The first update draws R with `n_random` columns, unless it is given as `projection`."""
         super().__init__(n_features)
         check_count(n_random, "n_random", least=1)
         self._n_random = n_random
@@ -138,7 +172,7 @@ class RandomProjectionClassifier(RidgeClassifier):
         return None
 
     def _follow_drift(self, old: Tensor, new: Tensor, is_stored: Tensor) -> None:
-        """Sums of ReLUs can't be moved, so the projection is made to undo the drift."""
+        """Change the projection so that it undoes the drift: sums of ReLUs can't be corrected."""
         back, projection = Drift.fit(new, old, is_stored), self.projection.cpu().double()
         offset = self.offset.cpu() + projection @ back.offset
         self._store(projection=projection @ back.matrix.T, offset=offset)

@@ -20,7 +20,7 @@ def gram_matrix(rows: Tensor) -> Tensor:
 
 
 def usable_penalties(gram: Tensor) -> list[float]:
-    """Leave out any λ that is lost in the rounding of G, where solving would give noise.
+    """Return the values of λ that exceed the rounding error of G. Smaller ones would give noise.
 
     Independent errors of size e in a width × width matrix move its eigenvalues by 2 e √width.
     """
@@ -57,7 +57,7 @@ def held_out_errors(inputs: Tensor, targets: Tensor, n_fit: int, penalties: list
 def ridge_weights(gram: Tensor, sums: Tensor, penalty: float) -> tuple[Tensor, float]:
     """Solve (G + λI) W = C for (width, L) sums C, and return W with the λ that was used.
 
-    If rounding has left G + λI with a negative direction, the next larger λ is taken.
+    If rounding has left G + λI with a negative eigenvalue, the next larger λ is taken.
     """
     while True:
         shifted = gram.clone()

@@ -13,7 +13,7 @@ SHRINKAGE = 0.01
 HALF_TRUST = 300
 """The number of a class's real samples that count as much as its corrected statistics."""
 MIN_DRAWS, TOTAL_DRAWS = 300, 15_000
-"""A head is fitted to twice this many features: at least so many a class, and so many in all."""
+"""A head is fitted to about 2 · TOTAL_DRAWS features, but to at least 2 · MIN_DRAWS per cell."""
 
 
 @dataclass(frozen=True)
@@ -23,14 +23,15 @@ class Mixture:
     Draws from the Gaussian restore the spread that a collapsed buffer lacks, and the real samples
     keep the class's own shape. A cell's n real samples are trusted by n / (n + half_trust), and
     are moved the rest of the way to the Gaussian's mean, which undoes a buffer's inflated mean.
-    Their share is the same in every cell, or a head would learn to tell real from drawn.
+    The share of real samples is the same in every cell, since a head would otherwise learn to tell
+    real features from drawn ones.
     """
 
     statistics: ClassStatistics
     observed: Samples
     half_trust: int = HALF_TRUST
     equal_shares: bool = False
-    """Real samples make up half of the mixture. Otherwise their share is the smallest trust."""
+    """Whether real samples make up half of the mixture. If not, their share is the lowest trust."""
 
     def sample(self, generator: torch.Generator) -> Tensor:
         """Return (K, n, d) synthetic features, the same number for each cell."""
@@ -51,7 +52,7 @@ class Mixture:
         return features
 
     def means(self) -> Tensor:
-        """Return the (K, d) means that `sample` has on average."""
+        """Return the (K, d) expected means of the features that `sample` draws."""
         means, by_cell = self.statistics.means, self.statistics.rows_by_cell(self.observed)
         n_real, n_drawn = self._counts(by_cell)
         if not n_real:
@@ -78,6 +79,6 @@ class Mixture:
 
 
 def covariance_root(covariance: Tensor) -> Tensor:
-    """Return a (d, d) R so that standard normal rows times R have this covariance, once shrunk."""
+    """Return the (d, d) square root of the shrunk covariance, for drawing from its Gaussian."""
     values, axes = torch.linalg.eigh(shrink(covariance, SHRINKAGE))
     return (axes * values.clamp(min=0).sqrt() @ axes.T).float()

@@ -26,7 +26,7 @@ class ClassStatistics:
 
     @classmethod
     def of(cls, samples: Samples, rank: int = 0) -> "ClassStatistics":
-        """Give each cell its `rank` principal axes, and share the variance that is left.
+        """Compute each cell's mean and `rank` principal axes, and pool the remaining variance.
 
         Axes beyond what a cell's samples span are 0.
         """
@@ -55,7 +55,7 @@ class ClassStatistics:
         return replace(self, means=means, covariance=covariance, axes=axes)
 
     def joined(self, other: "ClassStatistics") -> "ClassStatistics":
-        """Append later cells. Each cell has an equal part in the shared covariance."""
+        """Return these cells followed by `other`'s. All weigh the same in the shared covariance."""
         share = len(other) / (len(self) + len(other))
         return ClassStatistics(
             torch.cat([self.means, other.means]),
@@ -66,7 +66,7 @@ class ClassStatistics:
         )
 
     def padded(self, rank: int) -> "ClassStatistics":
-        """Add axes of length 0, up to this many for each cell."""
+        """Return the statistics with axes of length 0 added, so that each cell has `rank` axes."""
         return replace(self, axes=F.pad(self.axes, (0, 0, 0, rank - self.axes.shape[1])))
 
     def rows_by_cell(self, samples: Samples) -> list[Tensor]:

@@ -10,7 +10,7 @@ MAX_LABEL = 10**6
 
 
 def checked_features(features: Tensor, name: str, width: int | None) -> Tensor:
-    """Return (n, d) features on the CPU, in float32 unless they are in float64."""
+    """Check (n, d) features, and return them on the CPU, in float32 unless they are float64."""
     require_tensor(features, name)
     if features.ndim != 2 or not features.numel() or width not in (None, features.shape[1]):
         raise InputError(f"{name} has shape {tuple(features.shape)}; give (n, {width or 'd'})")
@@ -21,7 +21,7 @@ def checked_features(features: Tensor, name: str, width: int | None) -> Tensor:
 
 
 def checked_ids(ids: Tensor, name: str, n_rows: int) -> Tensor:
-    """Return one label or task for each row, as int64 on the CPU."""
+    """Check that there is one label or task per row, and return them as int64 on the CPU."""
     require_tensor(ids, name)
     if ids.shape != (n_rows,) or ids.is_floating_point():
         raise InputError(
@@ -40,7 +40,7 @@ def checked_ids(ids: Tensor, name: str, n_rows: int) -> Tensor:
 def task_samples(
     features: Tensor, labels: Tensor, tasks: Tensor | None, known: list[tuple[int, int]]
 ) -> Samples:
-    """Give each row its task. `known` lists the (task, label) cells that were learned before."""
+    """Return the rows with their tasks. `known` lists the (task, label) cells learned before."""
     labels = checked_ids(labels, "labels", len(features))
     current = known[-1][0] + 1 if known else 0
     if tasks is None:
@@ -48,8 +48,8 @@ def task_samples(
     tasks = checked_ids(tasks, "tasks", len(features))
     if tasks.max() != current:
         raise InputError(
-            f"this update is for task {current}, and the last of tasks is {int(tasks.max())}; "
-            "number the tasks from 0, and call update once at the end of each"
+            f"this update is for task {current}, but the largest value in tasks is "
+            f"{int(tasks.max())}; number the tasks from 0, and call update once at the end of each"
         )
     cells = Cells.of(labels, tasks)
     given = zip(cells.tasks.tolist(), cells.labels.tolist(), strict=True)
@@ -60,7 +60,7 @@ def task_samples(
 
 
 def _tasks_by_label(labels: Tensor, known: list[tuple[int, int]], current: int) -> Tensor:
-    """Take a row with a label from before for a stored sample, and any other for the new task's."""
+    """Assign a row with a known label to that label's task, and any other to the new task."""
     task_of = {label: task for task, label in known}
     if len(task_of) < len(known):
         raise InputError("earlier tasks share their labels; give each row's task as tasks=")
