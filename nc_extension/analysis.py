@@ -1,4 +1,4 @@
-"""Every metric of anyone's features, from a file or from arrays."""
+"""Computes every metric of any model's features, from a file or from arrays."""
 
 import os
 from collections.abc import Sequence
@@ -19,20 +19,35 @@ from nc_extension.readouts.table import chosen
 def analyze(
     path: str | Path | None = None, /, *, readouts: str | Sequence[str] = (), **arrays: Any
 ) -> Metrics:
-    """Values by (metric, task), where the task is None for an overall value.
+    """Compute every metric of one set of features, from a features file or from arrays.
 
-    The keywords are the keys of a features file, and they take the place of the file's own.
-    Tasks are numbered from 0, in the order of their ids. docs/formats.md has the shapes.
-    `readouts` names further ones, such as "knn".
+    It reports whatever the given keys allow. `train_features` and `train_labels` are required.
+    Accuracies also need `test_features` and `test_labels`, the head's metrics need `head_weight`,
+    and values per task need `train_tasks`. docs/formats.md lists all of the keys with their shapes,
+    and docs/metrics.md the metrics. To measure forgetting, use `analyze_tasks`.
 
-    >>> values = analyze(train_features=[[0], [2], [4], [6]], train_labels=[0, 0, 1, 1])
-    >>> values["snr", None]
-    8.0
+    Args:
+        path: A features file, as `.npz`, `.pt`, `.pth` or `.safetensors`. It may be left out if the
+            keywords give the arrays.
+        readouts: Further readouts to score, such as `"knn"`, as a list of names or one
+            comma-separated string.
+        **arrays: Keys of a features file, such as the (n, d) `train_features` and the (n,)
+            `train_labels`. They replace the file's own.
+
+    Returns:
+        A dictionary from (metric, task) to the value. The task is `None` for an overall value, and
+        tasks are numbered from 0 in the order of their ids. A value that can't be computed is an
+        `Undefined`.
+
+    Example:
+        >>> values = analyze(train_features=[[0], [2], [4], [6]], train_labels=[0, 0, 1, 1])
+        >>> values["snr", None]
+        8.0
     """
     if not isinstance(path, str | os.PathLike | None):
         raise InputError(
             f"analyze takes a path or keywords, not a {type(path).__name__}; "
-            "for one file a task, use analyze_tasks"
+            "for one file per task, use analyze_tasks"
         )
     names = readouts if isinstance(readouts, str) else ",".join(readouts)
     asked = chosen(Settings(readouts=names).further_readouts)
@@ -43,7 +58,7 @@ def analyze(
 
 
 def as_table(metrics: Metrics) -> str:
-    """A row for each metric and a column for each task, then why any value is undefined."""
+    """Format the metrics as a table with a column per task, then say why any is undefined."""
     tasks = sorted({task for _, task in metrics if task is not None})
     columns: list[int | None] = [None, *tasks] if len(tasks) > 1 else [None]
     header = ["overall" if task is None else f"task {task}" for task in columns]

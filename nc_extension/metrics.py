@@ -1,11 +1,18 @@
-"""The metrics as plain functions of arrays or tensors. docs/metrics.md says how to read them.
+"""The metrics as plain functions. docs/metrics.md explains how to read them.
 
-`features` is (n, d), and `labels` holds n numbers, strings or one-hot rows. Its K classes are
-taken in the sorted order of their labels, where "9" comes before "10". Rows with the label −100
-are left out.
-μ is a class's mean, μ̃ is that less the unweighted mean of all K, Σ is
-its covariance, and S is the span of the μ̃. A value that is undefined is a NaN with a `.reason`.
-For tasks, buffers and test data, `nc_extension.analyze` gives every metric at once.
+Every argument may be a tensor on any device, a NumPy array or nested lists. `features` has one
+row of d values for each of n samples. `labels` holds n whole numbers, strings or one-hot rows.
+The K classes are taken in the sorted order of their labels, where "9" comes before "10". Rows
+with the label −100 are left out.
+
+The formulas use these symbols:
+
+- μ is a class's mean. Σ is its covariance, which divides by the number of samples.
+- μ̃ is the centred mean: μ minus the unweighted mean of all K class means.
+- S is the active subspace, which is the span of the μ̃.
+
+A value that can't be computed is an `Undefined`, which is a NaN with a `.reason`. Bad input raises
+`InputError`. For tasks, buffers and test data, `nc_extension.analyze` gives every metric at once.
 """
 
 from typing import Any
@@ -28,29 +35,64 @@ Array = Any
 
 
 def nc1_within(features: Array, labels: Array) -> float:
-    """Mean over classes of E‖x − μ‖², from (n, d) features and (n,) labels.
+    """Return the within-class variance (NC1), averaged over the classes.
 
-    >>> nc1_within([[0], [2], [4], [6]], ["cat", "cat", "dog", "dog"])
-    1.0
+    A class's variance is the mean squared distance of its features x from their mean:
+
+        E‖x − μ‖².
+
+    It falls to 0 under collapse, and depends on the features' scale. Classes with one sample are
+    left out, so it is undefined if no class has two.
+
+    Args:
+        features: The (n, d) features.
+        labels: The (n,) labels.
+
+    Example:
+        >>> nc1_within([[0], [2], [4], [6]], ["cat", "cat", "dog", "dog"])
+        1.0
     """
     return collapse.nc1_within(_classes(features, labels).moments)
 
 
 def nc1_ratio(features: Array, labels: Array) -> float:
-    """nc1_within / mean ‖μ̃‖², from (n, d) features and (n,) labels.
+    """Return the within-class variance relative to the between-class variance (NC1).
 
-    >>> nc1_ratio([[0], [2], [4], [6]], [0, 0, 1, 1])
-    0.25
+    Unlike `nc1_within`, it does not depend on the features' scale:
+
+        nc1_within / mean ‖μ̃‖².
+
+    It is undefined if no class has two samples, or if the class means coincide.
+
+    Args:
+        features: The (n, d) features.
+        labels: The (n,) labels.
+
+    Example:
+        >>> nc1_ratio([[0], [2], [4], [6]], [0, 0, 1, 1])
+        0.25
     """
     classes = _classes(features, labels)
     return collapse.nc1_ratio(classes.moments, classes.centred)
 
 
 def nc1_papyan(features: Array, labels: Array) -> float:
-    """Tr(Σw Σb⁺) / K, from (n, d) features and (n,) labels. Variance outside S doesn't count.
+    """Return Papyan et al.'s NC1, which counts only the variance within the active subspace.
 
-    >>> round(nc1_papyan([[0, 9], [2, -9], [4, 9], [6, -9]], [0, 0, 1, 1]), 6)
-    0.125
+    With Σw the mean of the classes' covariances, and Σb⁺ the pseudo-inverse of the covariance of
+    their means, it is
+
+        Tr(Σw Σb⁺) / K.
+
+    It is undefined if no class has two samples, or if the class means coincide.
+
+    Args:
+        features: The (n, d) features.
+        labels: The (n,) labels.
+
+    Example:
+        >>> round(nc1_papyan([[0, 9], [2, -9], [4, 9], [6, -9]], [0, 0, 1, 1]), 6)
+        0.125
     """
     geometry = _geometry(features, labels)
     classes = geometry.classes
@@ -59,86 +101,180 @@ def nc1_papyan(features: Array, labels: Array) -> float:
 
 
 def nc2_cos_mean(features: Array, labels: Array) -> float:
-    """Mean of cos(μ̃, μ̃′) over pairs of classes, from (n, d) features and (n,) labels.
+    """Return the mean cosine between the centred means of two classes (NC2).
 
-    >>> round(nc2_cos_mean(torch.eye(3), [0, 1, 2]), 6)  # a simplex has −1/(K − 1)
-    -0.5
+    A simplex has −1/(K − 1). Random centred means come close to that too, so also read
+    `nc2_cos_std`. It is undefined if there is only one class, or if a centred mean is 0.
+
+    Args:
+        features: The (n, d) features.
+        labels: The (n,) labels.
+
+    Example:
+        >>> round(nc2_cos_mean(torch.eye(3), [0, 1, 2]), 6)  # a simplex has −1/(K − 1)
+        -0.5
     """
     classes = _classes(features, labels)
     return collapse.nc2_cosines(classes.centred, pairs_within(classes.tasks))[0]
 
 
 def nc2_cos_std(features: Array, labels: Array) -> float:
-    """Standard deviation of cos(μ̃, μ̃′) over pairs, from (n, d) features and (n,) labels.
+    """Return the standard deviation of the cosines between the centred class means (NC2).
 
-    >>> round(nc2_cos_std([[1, 0], [0, 1], [-1, 0], [0, -1]], [0, 1, 2, 3]), 4)
-    0.4714
+    A simplex has 0, which can't be reached if d < K − 1. It is undefined if there is only one
+    class, or if a centred mean is 0.
+
+    Args:
+        features: The (n, d) features.
+        labels: The (n,) labels.
+
+    Example:
+        >>> round(nc2_cos_std([[1, 0], [0, 1], [-1, 0], [0, -1]], [0, 1, 2, 3]), 4)
+        0.4714
     """
     classes = _classes(features, labels)
     return collapse.nc2_cosines(classes.centred, pairs_within(classes.tasks))[1]
 
 
 def nc2_norm_cv(features: Array, labels: Array) -> float:
-    """std ‖μ̃‖ / mean ‖μ̃‖, from (n, d) features and (n,) labels.
+    """Return how much the norms of the centred class means differ (NC2).
 
-    >>> nc2_norm_cv([[-3], [-1], [1], [3]], [0, 1, 2, 3])
-    0.5
+    This is their coefficient of variation, which is 0 for equal norms:
+
+        std ‖μ̃‖ / mean ‖μ̃‖.
+
+    It is undefined if there is only one class, or if the class means coincide.
+
+    Args:
+        features: The (n, d) features.
+        labels: The (n,) labels.
+
+    Example:
+        >>> nc2_norm_cv([[-3], [-1], [1], [3]], [0, 1, 2, 3])
+        0.5
     """
     return collapse.nc2_norm_cv(_classes(features, labels).centred)
 
 
 def nc3_distance(features: Array, labels: Array, head_weight: Array) -> float:
-    """‖W/‖W‖ − Ũ/‖Ũ‖‖ in the Frobenius norm, for a (K, d) head W and the (K, d) matrix Ũ of μ̃.
+    """Return the distance between the head's weights and the centred class means (NC3).
 
-    >>> round(nc3_distance([[0], [4]], [0, 1], head_weight=[[7], [-7]]), 6)  # opposed
-    2.0
+    With W the head's weight, and Ũ the matrix whose rows are the μ̃, it is, in the Frobenius norm,
+
+        ‖W/‖W‖ − Ũ/‖Ũ‖‖.
+
+    It is 0 when the head mirrors the means, and at most 2. It is undefined if W or Ũ is 0.
+
+    Args:
+        features: The (n, d) features.
+        labels: The (n,) labels.
+        head_weight: The (K, d) weight of a linear head, with one row per class in the sorted order
+            of the labels.
+
+    Example:
+        >>> round(nc3_distance([[0], [4]], [0, 1], head_weight=[[7], [-7]]), 6)  # opposed
+        2.0
     """
     return collapse.nc3_distance(*_head_and_means(features, labels, head_weight))
 
 
 def nc3_cos(features: Array, labels: Array, head_weight: Array) -> float:
-    """Mean over classes of cos(w, μ̃), for the rows w of a (K, d) head.
+    """Return the mean cosine between a class's row of the head and its centred mean (NC3).
 
-    >>> nc3_cos([[0], [4]], [0, 1], head_weight=[[-1], [5]])
-    1.0
+    It is 1 when the head mirrors the means. It is undefined if a row or a centred mean is 0.
+
+    Args:
+        features: The (n, d) features.
+        labels: The (n,) labels.
+        head_weight: The (K, d) weight of a linear head, with one row per class in the sorted order
+            of the labels.
+
+    Example:
+        >>> nc3_cos([[0], [4]], [0, 1], head_weight=[[-1], [5]])
+        1.0
     """
     return collapse.nc3_cos(*_head_and_means(features, labels, head_weight))
 
 
 def means_rank(features: Array, labels: Array) -> int:
-    """The dimension of S, at most K − 1, from (n, d) features and (n,) labels.
+    """Return the rank of the centred class means, which is the active subspace's dimension.
 
-    >>> means_rank(torch.eye(3) + 100, [0, 1, 2])
-    2
+    It is at most K − 1. Directions that are only rounding noise are not counted.
+
+    Args:
+        features: The (n, d) features.
+        labels: The (n,) labels.
+
+    Example:
+        >>> means_rank(torch.eye(3) + 100, [0, 1, 2])
+        2
     """
     return _geometry(features, labels).span.rank
 
 
 def snr(features: Array, labels: Array) -> float:
-    """Mean of ‖μ₁ − μ₂‖² / Tr(Σ₁ + Σ₂) over pairs, from (n, d) features and (n,) labels.
+    """Return the signal-to-noise ratio of a pair of classes, averaged over all pairs.
 
-    >>> snr([[0], [2], [4], [6]], [0, 0, 1, 1])
-    8.0
+    A pair's ratio is the squared distance between its means, relative to its variance:
+
+        ‖μ₁ − μ₂‖² / Tr(Σ₁ + Σ₂).
+
+    Higher values mean that the classes are easier to separate. Classes with one sample are left
+    out. It is undefined if no pair remains, or if a pair has no variance at all.
+
+    Args:
+        features: The (n, d) features.
+        labels: The (n,) labels.
+
+    Example:
+        >>> snr([[0], [2], [4], [6]], [0, 0, 1, 1])
+        8.0
     """
     classes = _classes(features, labels)
     return separability.snr(classes.moments, pairs_within(classes.tasks))
 
 
 def variance_ratio(features: Array, labels: Array) -> float:
-    """Mean Tr Σ / Tr Cov(μ), from (n, d) features and (n,) labels.
+    """Return the mean within-class variance, divided by the variance of the class means.
 
-    >>> variance_ratio([[0], [2], [4], [6]], [0, 0, 1, 1])
-    0.25
+    Lower values mean that the classes are easier to separate:
+
+        mean Tr Σ / Tr Cov(μ).
+
+    On the same features it equals `nc1_ratio`, but a run measures the two on different data. It
+    is undefined if no class has two samples, or if the class means coincide.
+
+    Args:
+        features: The (n, d) features.
+        labels: The (n,) labels.
+
+    Example:
+        >>> variance_ratio([[0], [2], [4], [6]], [0, 0, 1, 1])
+        0.25
     """
     classes = _classes(features, labels)
     return separability.variance_ratio(classes.moments, classes.centred)
 
 
 def projection_norm(features: Array, labels: Array, means: Array) -> float:
-    """Mean ‖P_S μ̃‖ of other classes' (m, d) uncentred `means`. The features give S and the centre.
+    """Return how far other classes' means reach into the active subspace of these features.
 
-    >>> round(projection_norm([[-1, 0], [1, 0]], [0, 1], means=[[3, 4]]), 6)
-    3.0
+    Each of `means` is centred on the mean of the features' class means, which gives its μ̃. With
+    P_S the projection onto the features' active subspace, the result is
+
+        mean ‖P_S μ̃‖.
+
+    A value near 0 means that the other classes are out of distribution. It is undefined if the
+    features' class means coincide.
+
+    Args:
+        features: The (n, d) features of the classes that are being trained.
+        labels: Their (n,) labels.
+        means: The (m, d) uncentred means of other classes, such as those of an earlier task.
+
+    Example:
+        >>> round(projection_norm([[-1, 0], [1, 0]], [0, 1], means=[[3, 4]]), 6)
+        3.0
     """
     observed = _geometry(features, labels)
     centred = centre(_like(means, "means", observed.classes.features), observed.origin)
@@ -146,10 +282,24 @@ def projection_norm(features: Array, labels: Array, means: Array) -> float:
 
 
 def inactive_ratio(features: Array, labels: Array, means: Array) -> float:
-    """Mean ‖P_S⊥ μ̃‖ / ‖P_S μ̃‖ of other classes' (m, d) uncentred `means`.
+    """Return how much of other classes' means lies outside the active subspace of these features.
 
-    >>> round(inactive_ratio([[-1, 0], [1, 0]], [0, 1], means=[[2, 4]]), 6)
-    2.0
+    Each of `means` is centred as in `projection_norm`, and split into its parts outside and inside
+    the active subspace. The result is the mean ratio of their norms:
+
+        mean of ‖P_S⊥ μ̃‖ / ‖P_S μ̃‖.
+
+    A high value means that the means lie where weight decay erases them. It is undefined if S is
+    empty or fills the feature space, or if a mean has no part in S.
+
+    Args:
+        features: The (n, d) features of the classes that are being trained.
+        labels: Their (n,) labels.
+        means: The (m, d) uncentred means of other classes, such as those of an earlier task.
+
+    Example:
+        >>> round(inactive_ratio([[-1, 0], [1, 0]], [0, 1], means=[[2, 4]]), 6)
+        2.0
     """
     observed = _geometry(features, labels)
     centred = centre(_like(means, "means", observed.classes.features), observed.origin)
@@ -157,40 +307,79 @@ def inactive_ratio(features: Array, labels: Array, means: Array) -> float:
 
 
 def nc5_cos(features: Array, labels: Array, means: Array) -> float:
-    """Mean |cos| between other classes' (m, d) `means` and the features' own μ, all uncentred.
+    """Return the mean absolute cosine between other classes' means and these classes' (NC5).
 
-    >>> round(nc5_cos([[-1, 0], [1, 0]], [0, 1], means=[[3, 4]]), 6)
-    0.6
+    No mean is centred. A value near 0 means that the other classes are out of distribution, but
+    ReLU features keep it high. It is undefined if a mean is 0.
+
+    Args:
+        features: The (n, d) features of the classes that are being trained.
+        labels: Their (n,) labels.
+        means: The (m, d) uncentred means of other classes, such as those of an earlier task.
+
+    Example:
+        >>> round(nc5_cos([[-1, 0], [1, 0]], [0, 1], means=[[3, 4]]), 6)
+        0.6
     """
     classes = _classes(features, labels)
     return collapse.nc5_cos(_like(means, "means", classes.features), classes.moments.means)
 
 
 def mean_gap(population: Array, buffer: Array) -> float:
-    """‖μ − μ̂‖, between the (n, d) features of one class and the (m, d) that are stored of it.
+    """Return the distance between a class's true mean and the mean of its stored samples.
 
-    >>> mean_gap([[0, 0], [6, 8]], [[6, 8]])
-    5.0
+    With μ̂ the mean of the stored samples, it is
+
+        ‖μ − μ̂‖.
+
+    It is undefined if the buffer is empty.
+
+    Args:
+        population: The (n, d) features of all of one class's samples.
+        buffer: The (m, d) features of its stored samples.
+
+    Example:
+        >>> mean_gap([[0, 0], [6, 8]], [[6, 8]])
+        5.0
     """
     first = _matrix(population, "population")
     return gaps.mean_gap(first, _like(buffer, "buffer", first, may_be_empty=True))
 
 
 def cov_gap(population: Array, buffer: Array) -> float:
-    """‖Σ − Σ̂‖ in the Frobenius norm, dividing by n − 1, for one class's (n, d) and (m, d).
+    """Return the distance between a class's true covariance and that of its stored samples.
 
-    >>> round(cov_gap([[0], [2], [4]], [[0], [2]]), 6)
-    2.0
+    With Σ̂ the covariance of the stored samples, it is, in the Frobenius norm,
+
+        ‖Σ − Σ̂‖.
+
+    Here each covariance divides by its number of samples minus 1. It is undefined if either
+    argument has fewer than two samples.
+
+    Args:
+        population: The (n, d) features of all of one class's samples.
+        buffer: The (m, d) features of its stored samples.
+
+    Example:
+        >>> round(cov_gap([[0], [2], [4]], [[0], [2]]), 6)
+        2.0
     """
     first = _matrix(population, "population")
     return gaps.cov_gap(first, _like(buffer, "buffer", first, may_be_empty=True))
 
 
 def cov_rank(features: Array) -> float:
-    """The rank of Σ for one class's (n, d) features, above what rounding can add.
+    """Return the rank of one class's covariance.
 
-    >>> cov_rank([[1, 2], [2, 4], [3, 6]]), cov_rank([[1, 2]]).reason
-    (1.0, 'a covariance needs two samples')
+    Directions that are only rounding noise are not counted (see "Rank and precision" in
+    docs/metrics.md). It is undefined if there is only one sample.
+
+    Args:
+        features: The (n, d) features of one class.
+
+    Example:
+        >>> cov_rank([[1, 2], [2, 4], [3, 6]]), cov_rank([[1, 2]]).reason
+        (1.0, 'a covariance needs two samples')
     """
     rows = _matrix(features, "features")
     return gaps.cov_rank(rows, _precision(features, rows))
@@ -211,7 +400,7 @@ def _geometry(features: Array, labels: Array) -> Geometry:
 
 
 def _precision(given: Array, rows: Tensor) -> torch.dtype:
-    """Tell the precision from the type of what was given, or else from its values."""
+    """Find the features' precision from the type of what was given, or else from its values."""
     type_name = str(getattr(given, "dtype", "")).removeprefix("torch.")
     return coarsest(PRECISIONS.get(type_name, torch.float32), shown_by_values(rows))
 

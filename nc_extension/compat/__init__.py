@@ -64,4 +64,5 @@ class _OldPathLoader(Loader):
 
 
 def install() -> None:
+    """Make the old import paths work from now on."""
     sys.meta_path.insert(0, OldPathFinder())

@@ -49,7 +49,7 @@ MOVED_MODULES = {
     "train.trained": "methods.trained",
     "train.trainer": "compat.training",
 }
-"""An old module, and the one in which to look for its names."""
+"""For each old module, the module that now has its names."""
 
 MOVED_NAMES: dict[str, dict[str, str]] = {
     "train": {},
@@ -69,6 +69,7 @@ MOVED_NAMES: dict[str, dict[str, str]] = {
     },
     "measure.observed": {"means": "compat.statistics:observed_means"},
     "measure.theory": {"Array": "measure.theory:Curve"},
+    "readouts.base": {"Rule": "readouts.base:FittedClassifier"},
     "readouts.corrected": {
         "SHRINKAGE": "classifiers.sampling",
         "HALF_TRUST": "classifiers.sampling",
@@ -99,4 +100,4 @@ MOVED_NAMES: dict[str, dict[str, str]] = {
     "train.learner": {"OPTIMIZERS": "methods.optimizer"},
     "train.trainer": {"Trainer": "compat.training:SetupTrainer"},
 }
-"""By old module, the names that are elsewhere: as `module`, or as `module:new name`."""
+"""For each old module, where its single moved names are now: `module`, or `module:new name`."""

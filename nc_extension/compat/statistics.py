@@ -18,7 +18,7 @@ from nc_extension.measure.values import Parts
 
 @dataclass(frozen=True)
 class Memory:
-    """`ClassStatistics` without the axes."""
+    """The released form of `ClassStatistics`, which has no principal axes."""
 
     means: Tensor
     covariance: Tensor
@@ -30,6 +30,7 @@ class Memory:
         return shaped(ClassStatistics.of(task)).rest
 
     def carried(self, drift: Drift) -> "Memory":
+        """Return the statistics, corrected for feature drift."""
         return _without_axes(self).carried(drift).rest
 
     def joined(self, other: "Memory") -> "Memory":
@@ -38,7 +39,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class ShapedMemory:
-    """`ClassStatistics` in two parts."""
+    """The released form of `ClassStatistics`, which holds the axes beside a `Memory`."""
 
     rest: Memory
     axes: Tensor
@@ -52,12 +53,14 @@ class ShapedMemory:
         return ClassStatistics(**vars(self.rest), axes=self.axes)
 
     def carried(self, drift: Drift) -> "ShapedMemory":
+        """Return the statistics, corrected for feature drift."""
         return shaped(self.statistics.corrected_for(drift))
 
     def joined(self, other: "ShapedMemory") -> "ShapedMemory":
         return shaped(self.statistics.joined(other.statistics))
 
     def stand_ins(self, observed: Samples, rng: torch.Generator) -> Tensor:
+        """Return (K, n, d) synthetic features, the same number for each cell."""
         return Mixture(self.statistics, observed).sample(rng)
 
 
@@ -78,6 +81,7 @@ def fit_head(
     multi_head: bool,
     device: torch.device | None = None,
 ) -> CorrectedHead:
+    """Draw synthetic features from the statistics, and fit a corrected head to them."""
     mixture = Mixture(_without_axes(memory).statistics, observed, equal_shares=True)
     return fit_to_stand_ins(memory, mixture.sample(generator), multi_head=multi_head, device=device)
 
@@ -85,10 +89,11 @@ def fit_head(
 def fit_to_stand_ins(
     memory: Memory, stand_ins: Tensor, *, multi_head: bool, device: torch.device | None = None
 ) -> CorrectedHead:
+    """Fit a corrected head to (K, n, d) synthetic features, which are overwritten."""
     weight, bias = logistic_rows(stand_ins, device)
     return CorrectedHead(weight, bias, memory.labels, memory.tasks, multi_head)
 
 
 def observed_means(snapshot: Snapshot) -> Parts[Tensor]:
-    """The uncentred (K, d) means, overall only."""
+    """Return the uncentred (K, d) means of the observed classes, as the overall part."""
     return {None: snapshot.observed_geometry.classes.moments.means}

@@ -26,6 +26,8 @@ REPLAY_POWER, RECOVERY_WEIGHT = KeepOptions.replay_power, KeepOptions.recovery_w
 
 
 class KeptHeadAdapter(kept_head.KeptHead):
+    """`KeptHead` with the released names of its methods."""
+
     def correct(self, head: CorrectedHead, memory: ShapedMemory) -> None:
         self.adopt(head, memory.statistics)
 
@@ -40,7 +42,7 @@ def install_head(net: Network, settings: Settings) -> KeptHeadAdapter:
 
 
 class Learner(ErNc):
-    """`er_nc`, counting its own steps."""
+    """The released form of `er_nc`, which counts its own steps."""
 
     def __init__(
         self, net: Network, preprocess: Preprocess, stream: Stream, settings: Settings
@@ -50,7 +52,7 @@ class Learner(ErNc):
         super().__init__(net, preprocess, stream, settings.part(TrainingSettings), options)
         self.progress = TaskProgress(self)
         self.counts_its_steps = True
-        """False under a trainer, which then counts them and saves the count."""
+        """A trainer sets this to False, and then counts the steps and saves the count itself."""
 
     @property
     def losses(self) -> Tensor:
@@ -78,14 +80,14 @@ class Learner(ErNc):
 
 
 class Keeper(Learner, ErKeep):
-    """`er_keep`, counting its own steps."""
+    """The released form of `er_keep`, which counts its own steps."""
 
     @property
     def projection(self) -> Tensor:
         return self.recovery.projection
 
     def end_task(self, task: int, inputs: Inputs | None = None) -> CorrectedHead | None:
-        """The method reads the same features as `inputs` would give."""
+        """Finish the task. `inputs` is ignored, since the method reads the same features itself."""
         return ErKeep.end_task(self, task)
 
 

@@ -1,5 +1,5 @@
-"""Pure functions from tensors to numbers. No I/O, no network, no settings.
+"""Pure functions from tensors to numbers, which use no files, network or settings.
 
-Shapes: n samples, K classes, d feature dimensions. Statistics are float64.
-Features may be on a GPU: device.py says what is then computed where.
+In shapes, n counts samples, K classes and d features. Statistics are in float64.
+Features may be on a GPU, and device.py says what is then computed where.
 """

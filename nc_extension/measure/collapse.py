@@ -1,4 +1,7 @@
-"""Neural Collapse, NC1 to NC3 and NC5. `centred` is the (K, d) matrix of centred means μ̃."""
+"""The Neural Collapse metrics NC1 to NC3, and NC5.
+
+`centred` is always the (K, d) matrix Ũ of the centred class means μ̃.
+"""
 
 import math
 
@@ -16,17 +19,17 @@ NO_DIRECTION = "a mean or a head row is zero, so it has no direction"
 
 
 def nc1_within(moments: Moments) -> float:
-    """Mean of E‖x − μ‖², over the classes with two samples or more."""
+    """Return the mean of E‖x − μ‖² over the classes that have at least two samples."""
     return mean(moments.variances[moments.counts > 1], NO_VARIANCE)
 
 
 def nc1_ratio(moments: Moments, centred: Tensor) -> float:
-    """nc1_within / mean ‖μ̃‖²."""
+    """Return the within-class variance divided by the mean of ‖μ̃‖²."""
     return ratio(nc1_within(moments), float(centred.square().sum(1).mean()), NO_SPREAD)
 
 
 def nc1_papyan(features: Tensor, classes: Tensor, moments: Moments, span: Subspace) -> Pending:
-    """Tr(Σw Σb⁺) / K.
+    """Return Tr(Σw Σb⁺) / K, which counts only the variance within the active subspace.
 
     With Ũ = A diag(s) V, Σb = Vᵀ diag(s²/K) V. So this is the mean over classes of
     E‖diag(1/s) V (x − μ)‖², and no d × d matrix is needed.
@@ -43,7 +46,7 @@ def nc1_papyan(features: Tensor, classes: Tensor, moments: Moments, span: Subspa
 
 
 def nc2_cosines(centred: Tensor, pairs: Tensor) -> tuple[float, float]:
-    """Mean and standard deviation of cos(μ̃, μ̃') over a (K, K) mask of pairs.
+    """Return the mean and standard deviation of cos(μ̃, μ̃′) over a (K, K) mask of pairs.
 
     A simplex has −1/(K − 1) and 0.
 
@@ -61,7 +64,7 @@ def nc2_cosines(centred: Tensor, pairs: Tensor) -> tuple[float, float]:
 
 
 def nc2_norm_cv(centred: Tensor) -> float:
-    """std ‖μ̃‖ / mean ‖μ̃‖."""
+    """Return the coefficient of variation of the norms, std ‖μ̃‖ / mean ‖μ̃‖."""
     if len(centred) < 2:
         return Undefined(NO_PAIRS)
     norms = centred.norm(dim=1)
@@ -69,14 +72,16 @@ def nc2_norm_cv(centred: Tensor) -> float:
 
 
 def mean_norm(centred: Tensor) -> float:
-    """Mean ‖μ̃‖."""
+    """Return the mean of ‖μ̃‖ over the classes."""
     return float(centred.norm(dim=1).mean())
 
 
 def welch_floor(n_classes: int, dimension: int) -> float:
-    """The least spread of cosines that K unit vectors summing to zero can have in d dimensions.
+    """Return a lower bound on the spread of cosines of K unit vectors in d dimensions.
 
-    Welch's bound puts the mean squared cosine at (K − d) / (d (K − 1)) or more.
+    The vectors must sum to zero. By Welch's bound, their mean squared cosine is at least
+
+        (K − d) / (d (K − 1)).
 
     >>> round(welch_floor(4, 2), 4), welch_floor(4, 3)
     (0.4714, 0.0)
@@ -88,22 +93,22 @@ def welch_floor(n_classes: int, dimension: int) -> float:
 
 
 def nc3_distance(head: Tensor, centred: Tensor) -> float:
-    """‖W/‖W‖ − Ũ/‖Ũ‖‖ in the Frobenius norm, with one head row for each mean."""
+    """Return ‖W/‖W‖ − Ũ/‖Ũ‖‖ in the Frobenius norm, for a head W with one row per mean."""
     return _if_directed((head / head.norm() - centred / centred.norm()).norm())
 
 
 def nc3_cos(head: Tensor, centred: Tensor) -> float:
-    """Mean of cos(w, μ̃) over the classes."""
+    """Return the mean over the classes of cos(w, μ̃), where w is the class's head row."""
     return _if_directed((_unit(head) * _unit(centred)).sum(1).mean())
 
 
 def nc5_cos(means: Tensor, observed_means: Tensor) -> float:
-    """Mean of |cos(μ, μ̂)| over all pairs of a mean and an observed mean, both uncentred."""
+    """Return the mean of |cos(μ, μ̂)| over all pairs of a mean and an observed mean, uncentred."""
     return _if_directed(cosines(means, observed_means).abs().mean())
 
 
 def cosines(a: Tensor, b: Tensor) -> Tensor:
-    """(len(a), len(b)); NaN for a zero vector."""
+    """Return the (len(a), len(b)) cosines between the rows. A zero vector gives NaN."""
     return _unit(a) @ _unit(b).T
 
 

@@ -1,4 +1,4 @@
-"""Which task a readout's predictions fall in."""
+"""Task confusion: the tasks that a readout's predicted classes belong to."""
 
 import torch
 from torch import Tensor

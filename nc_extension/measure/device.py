@@ -1,7 +1,7 @@
-"""Computing where the features are, without waiting for that device more than is needed.
+"""Helpers for computing on the features' device, and waiting for it as little as possible.
 
-Only what has a row for each sample lives there: features and logits. Labels, tasks, masks and
-what has a row for each class are on the CPU, so choosing rows or taking a branch never waits.
+Only tensors with a row per sample are on that device: the features and the logits. Labels, tasks,
+masks and tensors with a row per class are on the CPU, so choosing rows or branching never waits.
 """
 
 from collections.abc import Iterator, Mapping
@@ -17,18 +17,18 @@ Pending = float | Tensor
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """A plain `.to` would first wait until a GPU has done all that it was given."""
+    """Copy a tensor to the device. Unlike a plain `.to`, this does not wait for a GPU's queue."""
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def take(rows: Tensor, chosen: Tensor) -> Tensor:
-    """rows[chosen], for a mask or indices on the CPU."""
+    """Return rows[chosen], where `chosen` is a mask or indices on the CPU."""
     indices = chosen.nonzero().flatten() if chosen.dtype == torch.bool else chosen
     return rows.index_select(0, send(indices, rows.device))
 
 
 def fetch(values: Mapping[Key, Pending]) -> dict[Key, float]:
-    """As numbers, with one wait for them all.
+    """Turn the values into numbers, waiting for the device only once.
 
     >>> fetch({"a": torch.tensor(0.5), "b": 2.0})
     {'a': 0.5, 'b': 2.0}
@@ -41,9 +41,9 @@ def fetch(values: Mapping[Key, Pending]) -> dict[Key, float]:
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """float32 products keep all their bits, whatever training has chosen.
+    """Compute float32 products in full precision, whatever the training has chosen.
 
-    TF32 and autocast round them to 10 bits or fewer, which gives features of low rank a full one.
+    TF32 and autocast round them to 10 bits or fewer, which makes low-rank features look full-rank.
     """
     backends: Any = torch.backends
     switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
@@ -77,6 +77,6 @@ def _raise_older_switches(stack: ExitStack) -> None:
 
 def _restore(switch: Any, precision: str) -> None:
     if switch.fp32_precision != precision:
-        switch.fp32_precision = "none"  # to follow torch's overall switch again, if it did
+        switch.fp32_precision = "none"  # follow torch's overall switch again, as it may have done
     if switch.fp32_precision != precision:
         switch.fp32_precision = precision

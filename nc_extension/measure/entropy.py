@@ -1,4 +1,4 @@
-"""How unsure the head is."""
+"""The entropy of the head's predictions."""
 
 import math
 
@@ -10,7 +10,7 @@ from nc_extension.measure.values import Undefined
 
 
 def relative_entropy(logits: Tensor) -> Tensor:
-    """(n,) of −Σ p log p / log K, for the softmax of (n, K) logits.
+    """Return the (n,) entropies of the softmax of (n, K) logits, divided by their maximum log K.
 
     >>> relative_entropy(torch.tensor([[0.0, 0.0], [0.0, -torch.inf]])).tolist()
     [1.0, 0.0]
@@ -19,7 +19,10 @@ def relative_entropy(logits: Tensor) -> Tensor:
 
 
 def mean_entropy(part: Population) -> float:
-    """Over the training samples of some cells. In TIL, future tasks get the current one's head."""
+    """Return the head's mean relative entropy on the training samples of some cells.
+
+    In TIL, the samples of future tasks are scored by the current task's head.
+    """
     snapshot = part.snapshot
     cells, train = snapshot.cells, snapshot.train
     rows, decoder = part.keep[cells.of_row], train.tasks.clamp(max=snapshot.current_task)

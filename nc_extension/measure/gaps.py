@@ -1,4 +1,4 @@
-"""One class's buffer against its population. Both are (n, d) features."""
+"""How far one class's buffer is from its population. Both are given as (n, d) features."""
 
 import torch
 from torch import Tensor
@@ -11,14 +11,14 @@ NO_COVARIANCE = "a covariance needs two samples"
 
 
 def mean_gap(population: Tensor, buffer: Tensor) -> float:
-    """‖μ − μ̂‖."""
+    """Return ‖μ − μ̂‖, the distance between the population's mean and the buffer's."""
     if not len(buffer):
         return Undefined(EMPTY_BUFFER)
     return float((population.double().mean(0) - buffer.double().mean(0)).norm())
 
 
 def cov_gap(population: Tensor, buffer: Tensor) -> float:
-    """‖Σ − Σ̂‖ in the Frobenius norm, dividing by n − 1.
+    """Return ‖Σ − Σ̂‖ in the Frobenius norm, for covariances that divide by n − 1.
 
     >>> cross = torch.tensor([[1.0, 0], [-1, 0], [0, 1], [0, -1]])
     >>> round(cov_gap(cross, cross[:2]), 4)
@@ -35,12 +35,13 @@ def cov_gap(population: Tensor, buffer: Tensor) -> float:
 
 
 def cov_rank(features: Tensor, precision: torch.dtype = torch.float32) -> float:
+    """Return the rank of the features' covariance, not counting rounding noise."""
     if len(features) < 2:
         return Undefined(NO_COVARIANCE if len(features) else EMPTY_BUFFER)
     return float(centred_rank(features, precision))
 
 
 def _factor(features: Tensor) -> Tensor:
-    """A, with AᵀA = Σ."""
+    """Return a matrix A with AᵀA = Σ."""
     features = features.double()
     return (features - features.mean(0)) / (len(features) - 1) ** 0.5

@@ -33,7 +33,7 @@ class Classes:
         return len(self.labels)
 
     def of_task(self, task: int) -> "Classes":
-        """One task's classes, under the same centring."""
+        """Return one task's classes, under the same centring."""
         keep = self.tasks == task
         rows = keep[self.of_row]
         return Classes(
@@ -57,7 +57,7 @@ class Geometry:
         self.scenario, self.precision = scenario, samples.precision
         cells = Cells.of(samples.labels, samples.tasks)
         if scenario == "cil" and cells.share_labels:
-            cells = Cells.of(samples.labels, samples.with_one_task_a_class().tasks)
+            cells = Cells.of(samples.labels, samples.with_one_task_per_class().tasks)
         moments = class_moments(samples.features, cells.of_row, len(cells))
         labels, label_of_cell = cells.labels.unique(return_inverse=True)
         merged = _merge(moments, label_of_cell, len(labels)) if scenario == "dil" else moments
@@ -81,19 +81,19 @@ class Geometry:
             )
 
     def heads(self, classes: Classes) -> Tensor:
-        """(K,) the head that decodes each class."""
+        """Return the (K,) index of each class's head: its task in TIL, and otherwise 0."""
         return classes.tasks if self.scenario == "til" else torch.zeros_like(classes.tasks)
 
     @cached_property
     def span(self) -> Subspace:
-        """S, the active subspace, if the samples are the observed ones."""
+        """The span of the centred means. For observed samples, this is the active subspace S."""
         classes = self.classes
         max_rank = len(classes) - len(self.heads(classes).unique())
         return active_subspace(classes.centred, classes.moments.means, max_rank, self.precision)
 
 
 def _merge(cells: Moments, label_of_cell: Tensor, n_labels: int) -> Moments:
-    """DIL's classes. The mean weighs a label's cells equally, however small a buffer is."""
+    """Merge DIL's cells into classes. A mean weighs its cells equally, whatever their sizes."""
     means = group_means(cells.means, label_of_cell, n_labels)
     offsets = centre(cells.means, means[label_of_cell]).square().sum(1)
     counts = cells.counts.new_zeros(n_labels).index_add_(0, label_of_cell, cells.counts)

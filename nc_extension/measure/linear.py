@@ -12,6 +12,8 @@ from nc_extension.measure.values import Metrics, mean_of_all
 
 @dataclass(frozen=True)
 class Linear:
+    """A linear classifier whose rows each predict one label."""
+
     weight: Tensor  # (K, d)
     bias: Tensor  # (K,)
     labels: Tensor  # (K,) the label that each row stands for
@@ -26,10 +28,14 @@ class Linear:
 
 
 def discriminant(means: Tensor, labels: Tensor, precision: Tensor | None = None) -> Linear:
-    """argmin over c of (x − μ_c)ᵀ Σ⁻¹ (x − μ_c), with Σ = I if no precision is given.
+    """Return the linear classifier that picks the nearest mean.
 
-    >>> rule = discriminant(torch.tensor([[0.0], [4.0]]).double(), torch.tensor([7, 9]))
-    >>> rule.predict(torch.tensor([[1.9], [2.1]])).tolist()
+    With `precision` as Σ⁻¹, which defaults to the identity, it predicts the class c that minimises
+
+        (x − μ_c)ᵀ Σ⁻¹ (x − μ_c).
+
+    >>> nearest = discriminant(torch.tensor([[0.0], [4.0]]).double(), torch.tensor([7, 9]))
+    >>> nearest.predict(torch.tensor([[1.9], [2.1]])).tolist()
     [7, 9]
     """
     origin = means.mean(0)  # keeps a large offset out of the products
@@ -39,7 +45,7 @@ def discriminant(means: Tensor, labels: Tensor, precision: Tensor | None = None)
 
 
 def allowed_labels(scenario: str, task_labels: Tensor, current_task: int) -> Tensor:
-    """(tasks, labels) mask of what a sample of each task may be predicted as.
+    """Return the (tasks, labels) mask of the labels that compete for each task's samples.
 
     `task_labels` is the mask of the labels that occur in each task.
     """
@@ -49,12 +55,13 @@ def allowed_labels(scenario: str, task_labels: Tensor, current_task: int) -> Ten
 
 
 def restricted_argmax(scores: Tensor, allowed: Tensor) -> Tensor:
-    """The best of each row's allowed columns. Either argument may have further columns."""
+    """Return each row's best allowed column. Columns that only one argument has are ignored."""
     width = min(scores.shape[1], allowed.shape[1])
     barred = ~send(allowed, scores.device)[:, :width]
     return scores[:, :width].masked_fill(barred, -torch.inf).argmax(1)
 
 
 def with_overall(name: str, by_task: dict[int, float]) -> Metrics:
+    """Return a metric's values by task, with their mean as the overall value."""
     overall: Metrics = {(name, None): mean_of_all(by_task.values(), "there is no task")}
     return overall | {(name, task): value for task, value in by_task.items()}

@@ -1,4 +1,4 @@
-"""What follows from an accuracy matrix, where A[i][j] is task j's accuracy after task i."""
+"""Metrics of an accuracy matrix A, where A[i][j] is task j's accuracy after task i."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -13,9 +13,13 @@ UNSCORED = Undefined("an accuracy is undefined")
 def forgetting(
     name: str, accuracy: Matrix, untrained: Collection[int] = (), *, from_peak: bool = False
 ) -> Metrics:
-    """A[j][j] − A[last][j] for each past task j, and the mean of those that are defined.
+    """Return the forgetting of each past task, and the mean of those values that are defined.
 
-    Positive is forgetting. `from_peak` puts the task's best accuracy so far in place of its first.
+    The forgetting of task j is how far its accuracy has fallen since it ended:
+
+        A[j][j] − A[last][j].
+
+    `from_peak` puts the task's best accuracy so far in place of A[j][j].
 
     >>> forgetting("f", [[90.0], [60.0, 80.0], [50.0, 70.0, 99.0]])
     {('f', None): 25.0, ('f', 0): 40.0, ('f', 1): 10.0}
@@ -34,7 +38,7 @@ def forgetting(
 
 
 def incremental_accuracy(accuracy: Matrix, untrained: Collection[int] = ()) -> float:
-    """The mean, over the task ends so far, of the overall accuracy.
+    """Return the mean of the overall accuracy over the task ends so far.
 
     >>> incremental_accuracy([[90.0], [60.0, 80.0]])
     80.0

@@ -9,7 +9,7 @@ from torch import Tensor
 from nc_extension.measure.device import send
 
 CHUNK = 4096
-"""Rows converted to float64 at a time."""
+"""The number of rows that are converted to float64 at a time."""
 
 ROUNDING = 1e-12
 """A difference this small, relative to its operands, is float64 rounding and counts as 0."""
@@ -17,7 +17,7 @@ ROUNDING = 1e-12
 
 @dataclass(frozen=True)
 class Moments:
-    """On the CPU, wherever the features are."""
+    """The size, mean and variance of each class. They are on the CPU, wherever the features are."""
 
     counts: Tensor  # (K,)
     means: Tensor  # (K, d); 0 for a class with no samples
@@ -28,7 +28,7 @@ class Moments:
 
 
 def class_moments(features: Tensor, classes: Tensor, n_classes: int) -> Moments:
-    """Two passes, since E[x²] − E[x]² cancels away a small variance.
+    """Return each class's moments, in two passes: E[x²] − E[x]² would lose a small variance.
 
     >>> x = torch.tensor([[9999.0], [10001.0], [5.0]])
     >>> class_moments(x, torch.tensor([0, 0, 1]), 2).variances.tolist()
@@ -45,7 +45,7 @@ def class_moments(features: Tensor, classes: Tensor, n_classes: int) -> Moments:
 
 
 def group_means(rows: Tensor, groups: Tensor, n_groups: int) -> Tensor:
-    """(n_groups, d) means of (n, d) rows; 0 for an empty group."""
+    """Return the (n_groups, d) means of (n, d) rows. An empty group's mean is 0."""
     groups = send(groups, rows.device)
     counts = groups.new_zeros(n_groups).index_add_(0, groups, torch.ones_like(groups))
     sums = rows.new_zeros((n_groups, rows.shape[1]), dtype=torch.float64)
@@ -55,14 +55,14 @@ def group_means(rows: Tensor, groups: Tensor, n_groups: int) -> Tensor:
 
 
 def residuals(features: Tensor, classes: Tensor, means: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Chunks of (x − μ of its class, that class)."""
+    """Yield the features minus their class means, in chunks, each with its rows' classes."""
     classes, means = send(classes, features.device), send(means, features.device)
     for chunk, owners in zip(features.split(CHUNK), classes.split(CHUNK), strict=True):
         yield chunk.to(means.dtype, copy=True).sub_(means.index_select(0, owners)), owners
 
 
 def centre(means: Tensor, origin: Tensor) -> Tensor:
-    """μ̃ = μ − origin, exactly 0 where the two differ only by rounding."""
+    """Return μ̃ = μ − origin, which is exactly 0 where the two differ only by rounding."""
     centred = means - origin
     is_real = centred.norm(dim=1) > ROUNDING * means.norm(dim=1)
     return centred.where(is_real[:, None], 0)
@@ -75,17 +75,22 @@ def centre_within(means: Tensor, groups: Tensor) -> Tensor:
 
 
 def pairs_within(groups: Tensor) -> Tensor:
-    """(K, K) mask of the unordered pairs of distinct classes that share a group."""
+    """Return the (K, K) mask of the unordered pairs of distinct classes that share a group."""
     return (groups[:, None] == groups).triu(1)
 
 
 def squared_distances(a: Tensor, b: Tensor) -> Tensor:
-    """(len(a), len(b)), from differences rather than from the expanded square."""
+    """Return the (len(a), len(b)) squared distances, computed from differences for accuracy."""
     return torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist").square()
 
 
 def shrink(covariance: Tensor, amount: float, d: int = 0) -> Tensor:
-    """(1 − amount) Σ + amount · (Tr Σ / d) I."""
+    """Shrink a covariance towards a multiple of the identity.
+
+    `d` is the dimension of the whole space, which defaults to the covariance's own. The result is
+
+        (1 − amount) Σ + amount · (Tr Σ / d) I.
+    """
     shrunk, share = (1 - amount) * covariance, len(covariance) / (d or len(covariance))
     shrunk.diagonal().add_(amount * share * covariance.diagonal().mean())
     return shrunk

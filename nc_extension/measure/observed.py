@@ -39,6 +39,7 @@ class Observed:
 
 
 def classes(snapshot: Snapshot) -> Parts[Observed]:
+    """Return the observed classes, both all together and for each seen task."""
     whole = snapshot.observed_geometry
     parts: Parts[Observed] = {None: Observed(snapshot, whole.classes, whole.span)}
     for task in snapshot.seen_tasks:
@@ -51,12 +52,12 @@ def classes(snapshot: Snapshot) -> Parts[Observed]:
 
 
 def geometry(snapshot: Snapshot) -> Parts[Geometry]:
-    """All observed classes, overall only."""
+    """Return the geometry of all observed classes. There is no part for a single task."""
     return {None: snapshot.observed_geometry}
 
 
 def across_heads(snapshot: Snapshot) -> Parts[tuple[float, float]]:
-    """TIL's mean and spread of the cosines between the classes of different heads."""
+    """Return the mean and spread of the cosines between classes of different heads, in TIL."""
     if snapshot.scenario != "til":
         return {}
     own = snapshot.observed_geometry.classes
@@ -67,20 +68,20 @@ def across_heads(snapshot: Snapshot) -> Parts[tuple[float, float]]:
 
 
 def test_tasks(snapshot: Snapshot) -> Parts[tuple[Snapshot, int, Linear | Undefined]]:
-    """Each with the nearest-mean rule of its head."""
-    rules = ((tasks, _nearest_mean(snapshot, tasks[0])) for tasks in snapshot.heads)
-    return {task: (snapshot, task, rule) for tasks, rule in rules for task in tasks}
+    """Return each seen task, with the nearest-mean classifier of its head's classes."""
+    by_head = ((tasks, _nearest_mean(snapshot, tasks[0])) for tasks in snapshot.heads)
+    return {task: (snapshot, task, nearest) for tasks, nearest in by_head for task in tasks}
 
 
 def nc3_distance(part: Observed) -> float:
-    """The mean over heads."""
+    """Return NC3's distance between head rows and class means, averaged over the heads."""
     rows, centred, heads = part.head_rows, part.classes.centred, part.heads
     each = (collapse.nc3_distance(rows[heads == h], centred[heads == h]) for h in heads.unique())
     return mean_of_all(each, collapse.NO_PAIRS)
 
 
 def nc4_agreement(snapshot: Snapshot, task: int, nearest: Linear | Undefined) -> Pending:
-    """The share of a task's test data on which the head picks the nearest observed mean."""
+    """Return the share of a task's test data on which the head picks the nearest observed mean."""
     test, predictions = snapshot.test, snapshot.predictions
     assert test is not None and isinstance(predictions, Tensor)
     own, rows = snapshot.observed_geometry.classes, test.tasks == task
@@ -101,6 +102,6 @@ def _nearest_mean(snapshot: Snapshot, task: int) -> Linear | Undefined:
 
 
 def _rivals(snapshot: Snapshot, task: int) -> Tensor:
-    """(K,) mask of the observed classes that share a task's head."""
+    """Return the (K,) mask of the observed classes that share a task's head."""
     whole = snapshot.observed_geometry
     return whole.heads(whole.classes) == (task if snapshot.scenario == "til" else 0)

@@ -35,6 +35,7 @@ class Population:
 
     @property
     def about_own_mean(self) -> Tensor:
+        """The means, centred among themselves. In TIL, each task is centred on its own."""
         geometry = self.snapshot.population_geometry
         return centre_within(self.moments.means, geometry.heads(geometry.cells)[self.keep])
 
@@ -62,7 +63,10 @@ class Past(Population):
         return _cov_rank_in(self.snapshot.train.precision)
 
     def mean(self, function: OfClass, *sources: str) -> float:
-        """Over the classes, of a function of their "population" or "buffer" features."""
+        """Return the mean over the classes of a function of their features.
+
+        `sources` names the features that each argument gets: "population" or "buffer".
+        """
         cells = self.keep.nonzero().flatten().tolist()
         return mean_of_defined((self.of_cell(function, sources, cell) for cell in cells), NO_PAST)
 
@@ -73,7 +77,7 @@ def _cov_rank_in(precision: torch.dtype) -> OfClass:
 
 
 def every_task(snapshot: Snapshot) -> Parts[Population]:
-    """Future tasks too."""
+    """Return the population, both whole and for each task, future tasks included."""
     tasks = snapshot.cells.tasks
     parts: Parts[Population] = {None: Population(snapshot, tasks >= 0)}
     return parts | {task: Population(snapshot, tasks == task) for task in tasks.unique().tolist()}
@@ -81,7 +85,7 @@ def every_task(snapshot: Snapshot) -> Parts[Population]:
 
 @cache
 def period(name: str) -> Callable[[Snapshot], Parts[Population]]:
-    """The past, current or future tasks together."""
+    """Return a function that selects all "past", "current" or "future" tasks as one part."""
     compare = {"past": torch.lt, "current": torch.eq, "future": torch.gt}[name]
 
     def parts(snapshot: Snapshot) -> Parts[Population]:
@@ -93,7 +97,7 @@ def period(name: str) -> Callable[[Snapshot], Parts[Population]]:
 
 
 def seen_means(snapshot: Snapshot) -> Parts[Tensor]:
-    """The (K, d) μ̃ of the seen classes."""
+    """Return the (K, d) centred means of the seen classes, both all together and for each task."""
     cells = snapshot.population_geometry.cells
     seen = among(cells.tasks, snapshot.seen_tasks)
     labels, index = cells.labels[seen].unique(return_inverse=True)
@@ -103,9 +107,10 @@ def seen_means(snapshot: Snapshot) -> Parts[Tensor]:
 
 
 def past_tasks(snapshot: Snapshot) -> Parts[Past]:
+    """Return the cells of the past tasks, both all together and for each task."""
     cells = snapshot.cells
     in_order = cells.of_row.argsort(stable=True)
-    # One copy for all classes. A GPU would be waited for at each of these small decompositions.
+    # Copy the features to the CPU once. On a GPU, each class's small decomposition would wait.
     features = cache(snapshot.train.features.cpu)
 
     @cache
@@ -125,7 +130,7 @@ def past_tasks(snapshot: Snapshot) -> Parts[Past]:
 
 
 def mixture_weight(part: Past) -> float:
-    """Over the classes that have a stored sample."""
+    """Return the mixture weight π, over the classes that have a stored sample."""
     snapshot = part.snapshot
     cells, buffer = snapshot.population_geometry.cells, snapshot.observed_geometry.cells
     buffered = snapshot.observed_cells

@@ -5,10 +5,10 @@ from torch import Tensor
 
 PRECISIONS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 HALF = (torch.bfloat16, torch.float16)
-"""The coarser comes first."""
+"""The half-precision formats, with the coarser one first."""
 CHECKED_VALUES = 2**16
 TELLING_VALUES = 100
-"""So many different values don't all fit a half-precision format by chance."""
+"""This many different values are unlikely to all fit a half-precision format by chance."""
 
 
 def name_of(precision: torch.dtype) -> str:

@@ -10,6 +10,8 @@ from nc_extension.measure.device import take
 
 @dataclass(frozen=True)
 class Samples:
+    """Features with the label and task of each row."""
+
     features: Tensor  # (n, d), on any device. The rest is on the CPU
     labels: Tensor  # (n,) rows of the head. In DIL, tasks share them
     tasks: Tensor  # (n,)
@@ -25,7 +27,7 @@ class Samples:
         features = take(self.features, mask)
         return Samples(features, self.labels[mask], self.tasks[mask], self.precision)
 
-    def with_one_task_a_class(self) -> "Samples":
+    def with_one_task_per_class(self) -> "Samples":
         """Put all samples of a class into the last task that has any, as blurry CIL needs."""
         last = self.tasks.new_zeros(int(self.labels.max()) + 1)
         last.scatter_reduce_(0, self.labels, self.tasks, "amax")
@@ -55,11 +57,12 @@ class Cells:
         return len(self.labels.unique()) < len(self)
 
     def task_labels(self) -> Tensor:
-        """(tasks, labels) mask of the cells."""
+        """Return the (tasks, labels) mask of the labels that occur in each task."""
         mask = torch.zeros(int(self.tasks.max()) + 1, int(self.labels.max()) + 1, dtype=torch.bool)
         mask[self.tasks, self.labels] = True
         return mask
 
 
 def among(tasks: Tensor, ids: list[int]) -> Tensor:
+    """Return the mask of the rows whose task is one of `ids`."""
     return torch.isin(tasks, torch.tensor(ids, dtype=torch.long))

@@ -8,11 +8,15 @@ from nc_extension.measure.moments import ROUNDING, Moments, squared_distances
 from nc_extension.measure.subspace import Subspace
 from nc_extension.measure.values import Undefined, mean, ratio
 
-NO_SUBSPACE = "the observed means span nothing"
+NO_SUBSPACE = "the observed means span no subspace"
 
 
 def snr(moments: Moments, pairs: Tensor) -> float:
-    """Mean of ‖μ₁ − μ₂‖² / Tr(Σ₁ + Σ₂) over the pairs whose classes both have a variance.
+    """Return the signal-to-noise ratio, averaged over pairs of classes with two samples or more.
+
+    A pair's ratio is the squared distance between its means, relative to its variance:
+
+        ‖μ₁ − μ₂‖² / Tr(Σ₁ + Σ₂).
 
     >>> from nc_extension.measure.moments import class_moments, pairs_within
     >>> x, y = torch.tensor([[0.0], [2.0], [4.0], [6.0]]), torch.tensor([0, 0, 1, 1])
@@ -30,19 +34,22 @@ def snr(moments: Moments, pairs: Tensor) -> float:
 
 
 def variance_ratio(moments: Moments, about_own_mean: Tensor) -> float:
-    """Mean Tr Σ over Tr Cov(μ). `about_own_mean` holds the means, centred among themselves."""
+    """Return the mean of Tr Σ divided by Tr Cov(μ).
+
+    `about_own_mean` holds the class means, centred among themselves.
+    """
     return ratio(nc1_within(moments), float(about_own_mean.square().sum(1).mean()), NO_SPREAD)
 
 
 def projection_norm(centred: Tensor, span: Subspace) -> float:
-    """Mean of ‖P_S μ̃‖."""
+    """Return the mean of ‖P_S μ̃‖, the norm of a centred mean within the active subspace."""
     if span.rank == 0:
         return Undefined(NO_SUBSPACE)
     return float(span.project(centred).norm(dim=1).mean())
 
 
 def inactive_ratio(centred: Tensor, span: Subspace) -> float:
-    """Mean of ‖P_S⊥ μ̃‖ / ‖P_S μ̃‖."""
+    """Return the mean of ‖P_S⊥ μ̃‖ / ‖P_S μ̃‖, a mean's norm outside S over that inside."""
     if span.rank == 0:
         return Undefined(NO_SUBSPACE)
     if span.fills_space:
@@ -55,7 +62,7 @@ def inactive_ratio(centred: Tensor, span: Subspace) -> float:
 
 
 def mixture_weight(means: Tensor, buffer_means: Tensor, pairs: Tensor) -> float:
-    """π, as the mean of ⟨Δμ, Δμ̂⟩ / ‖Δμ̂‖² over pairs of classes."""
+    """Return the mixture weight π, as the mean of ⟨Δμ, Δμ̂⟩ / ‖Δμ̂‖² over pairs of classes."""
     if not pairs.any():
         return Undefined(NO_PAIRS)
     # With Δe = Δμ − Δμ̂, 2⟨Δμ, Δμ̂⟩ = ‖Δμ‖² + ‖Δμ̂‖² − ‖Δe‖², which needs no (pairs, d) array.

@@ -6,9 +6,13 @@ ALL_THE_SAME = "the features are all the same"
 
 
 def cka(a: Tensor, b: Tensor) -> Tensor:
-    """Linear CKA, ‖AᵀB‖² / (‖AᵀA‖ ‖BᵀB‖), of (n, d) and (n, d′) features once they are centred.
+    """Return the linear CKA between (n, d) and (n, d′) features of the same samples.
 
-    A scalar on their device, which is NaN if either's rows are all the same.
+    With A and B the centred features, it is
+
+        ‖AᵀB‖² / (‖AᵀA‖ ‖BᵀB‖).
+
+    The result is a scalar on their device. It is NaN if all rows of either are the same.
 
     >>> import torch
     >>> x = torch.tensor([[1.0, 0], [0, 2], [3, 1]])

@@ -16,15 +16,17 @@ from nc_extension.measure.values import Undefined
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A field that is None was not given, and the metrics that need it are left out. One that is
-    `Undefined` can't be known, and they are undefined for its reason.
+    """One network's features, head and predictions at one moment.
+
+    A field that is None was not given, and the metrics that need it are left out. A field that is
+    `Undefined` can't be known, and the metrics that need it are undefined for the same reason.
     """
 
     train: Samples
     """The population. It may include future tasks."""
     test: Samples | None
     observed: Tensor | Undefined
-    """Mask over `train` of what the model trains on."""
+    """The mask of the rows of `train` that the model trains on."""
     scenario: str = "cil"
     current_task: int = 0
     head_weight: Tensor | Undefined | None = None  # (labels, d)
@@ -36,13 +38,13 @@ class Snapshot:
     sequential: bool = True
     """False for features with no task ids: metrics of past classes then cover every class."""
     train_logits: Tensor | None = None  # (n, labels)
-    """The model's own, where `head_weight` and `head_bias` don't give them."""
+    """The model's own logits, for when `head_weight` and `head_bias` don't give them."""
     layers: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    """Further modules' features of the rows of `train` and `test`."""
+    """For each further layer, its features of the rows of `train` and of `test`."""
     unpaired: dict[int, Undefined] = field(default_factory=dict)
-    """Why a task's test rows can't be paired with those from its end, as in others' files."""
+    """For each task whose test rows can't be paired with those from its end, the reason why."""
     head_accuracy: dict[int, float] | None = None
-    """By task, from the user's own evaluation. It takes the place of what the predictions give."""
+    """Each task's accuracy by the user's own evaluation. It replaces that of the predictions."""
 
     @cached_property
     def cells(self) -> Cells:
@@ -55,7 +57,7 @@ class Snapshot:
 
     @cached_property
     def by_class(self) -> "Snapshot":
-        """Give each class one task, so that the ordinary statistics apply where classes recur.
+        """The snapshot with one task per class, so that the statistics apply where classes recur.
 
         A seen class has its samples so far, and belongs to the last task that had any.
         """
@@ -66,7 +68,7 @@ class Snapshot:
         rows = has_come | ~torch.isin(train.labels, train.labels[has_come])
         return replace(
             self,
-            train=train[rows].with_one_task_a_class(),
+            train=train[rows].with_one_task_per_class(),
             observed=self.observed[rows] if isinstance(self.observed, Tensor) else self.observed,
             train_logits=None if self.train_logits is None else take(self.train_logits, rows),
         )
@@ -81,7 +83,7 @@ class Snapshot:
 
     @cached_property
     def heads(self) -> list[list[int]]:
-        """The seen tasks, grouped by the head that decodes them."""
+        """The seen tasks, grouped by the head that predicts their classes."""
         return [[t] for t in self.seen_tasks] if self.scenario == "til" else [self.seen_tasks]
 
     @cached_property
@@ -96,11 +98,11 @@ class Snapshot:
 
     @property
     def scores(self) -> Tensor | Undefined | None:
-        """What `logits_of` needs."""
+        """The source of `logits_of`: the model's own logits, or else the head's weight."""
         return self.head_weight if self.train_logits is None else self.train_logits
 
     def logits_of(self, rows: Tensor, labels: Tensor) -> Tensor:
-        """For a mask over `train`, and some labels."""
+        """Return these labels' logits for the rows of `train` that the mask `rows` selects."""
         if self.train_logits is not None:
             return take(self.train_logits, rows)[:, send(labels, self.train_logits.device)]
         head = self._head(labels)
@@ -123,19 +125,20 @@ class Snapshot:
 
     @cached_property
     def observed_cells(self) -> Tensor:
-        """The population's cell of each observed mean."""
+        """The index of each observed cell among the population's cells."""
         return self.population_geometry.cells.of_row[self.observed_rows].unique()
 
     @cached_property
     def population_geometry(self) -> Geometry:
-        """Centred on the observed global mean, where that is known."""
+        """The population's classes, centred on the observed global mean where that is known."""
         origin = self.observed_geometry.origin if isinstance(self.observed, Tensor) else None
         return Geometry(self.train, self.scenario, origin)
 
     def gives(self, fields: tuple[str, ...]) -> bool:
+        """Return whether all of these fields were given, even if only as `Undefined`."""
         return all(getattr(self, name) is not None for name in fields)
 
     def lacking(self, fields: tuple[str, ...]) -> Undefined | None:
-        """Why one of these fields is unknown, if one is."""
+        """Return the first of these fields that is `Undefined`, or None if all are known."""
         values = (getattr(self, name) for name in fields)
         return next((value for value in values if isinstance(value, Undefined)), None)

@@ -26,7 +26,7 @@ def tolerance(uncentred: Tensor, precision: torch.dtype = torch.float32) -> floa
 
 
 def centred_rank(points: Tensor, precision: torch.dtype = torch.float32) -> int:
-    """The rank of the points' covariance, from the SVD of the data and never of the covariance.
+    """Return the rank of the points' covariance, from the SVD of the centred points themselves.
 
     >>> centred_rank(torch.eye(3) + 100)
     2
@@ -56,10 +56,10 @@ class Subspace:
 def active_subspace(
     centred: Tensor, uncentred: Tensor, max_rank: int, precision: torch.dtype = torch.float32
 ) -> Subspace:
-    """S, the span of the (K, d) centred means.
+    """Return the active subspace S, which is the span of the (K, d) centred means.
 
-    Centring uses up one direction for each centre, which `max_rank` states. QR and a default
-    pseudo-inverse would keep that direction, made of rounding error alone.
+    Centring removes one direction per centre, and `max_rank` is the number that can remain. QR
+    and a default pseudo-inverse would keep the removed direction, which is only rounding error.
     """
     # LAPACK is faster on the tall matrix.
     directions, values, _ = torch.linalg.svd(centred.T, full_matrices=False)

@@ -1,4 +1,4 @@
-"""The table of metrics. docs/metrics.md has each one's formula, and a test holds it to this."""
+"""The table of metrics. docs/metrics.md has their formulas, and a test checks that both agree."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,11 +14,14 @@ from nc_extension.measure.subspace import centred_rank
 from nc_extension.measure.values import Metrics, Parts, Undefined, mean_of_defined
 
 When = Literal["often", "tracked", "task end"]
-"""Every --nc_every steps; the same under --track_population; or at task ends only."""
+"""When a metric is measured. All are measured at task ends. "often" ones are also measured every
+--nc_every steps, and so are "tracked" ones under --track_population."""
 
 
 @dataclass(frozen=True)
 class Named:
+    """A logged value's name, with its group and label."""
+
     name: str
     group: str
     """Its section in TensorBoard."""
@@ -28,13 +31,15 @@ class Named:
 
 @dataclass(frozen=True)
 class Metric(Named):
+    """A row of the table: a metric's data and function, when it runs and what it needs."""
+
     data: Callable[[Snapshot], Parts[Any]]
-    """The part of a snapshot that each task's value is taken on, and under None the overall one.
-    Without that part, the overall value is the mean over the tasks that have a value."""
+    """Selects the part of a snapshot that each task's value is computed on. The key None holds the
+    part for the overall value. Without it, that is the mean over the tasks that have a value."""
     function: Callable[[Any], Pending]
     when: When = "task end"
     needs: tuple[str, ...] = ("observed",)
-    """Fields of the snapshot."""
+    """The fields of the snapshot that the metric needs."""
 
 
 CLASSES_RECUR = Undefined("classes recur in several tasks, so a task has no classes of its own")
@@ -116,7 +121,11 @@ METRICS = (
 def measure(
     snapshot: Snapshot, when: tuple[When, ...] = get_args(When), names: tuple[str, ...] = ()
 ) -> Metrics:
-    """Every metric that the snapshot allows. Neighbours in the table share their data's parts."""
+    """Compute every metric that is due and that the snapshot has the data for.
+
+    `names` limits this to those metrics. Neighbouring rows of the table that have the same `data`
+    share one call of it.
+    """
     chosen = (m for m in METRICS if m.when in when and (m.name in names or not names))
     due = (metric for metric in chosen if snapshot.gives(metric.needs))
     values: Metrics = {}
@@ -137,7 +146,7 @@ def measure(
 
 
 def _parts(data: Callable[[Snapshot], Parts[Any]], snapshot: Snapshot) -> Parts[Any]:
-    """Where classes recur, statistics are taken by class, and only test data belongs to a task."""
+    """Select a metric's data. Where classes recur, only the test data is split by task."""
     if not snapshot.is_blurry or data is observed.test_tasks:
         return data(snapshot)
     parts = data(snapshot.by_class)

@@ -1,4 +1,4 @@
-"""Theorems 1 to 3. They hold up to constants, so compare shapes and not values.
+"""The curves that Theorems 1 to 3 predict. They hold up to constants, so compare only shapes.
 
 `steps` is t − t₀, the steps since the terminal phase began, and `beta` is the squared norm of
 the centred means in training. Arguments may be numbers or arrays.
@@ -11,7 +11,7 @@ Curve = NDArray[np.float64]
 
 
 def decay_factor(lr: float, weight_decay: float) -> float:
-    """v = 1 − ηλ: what one step of SGD leaves of a component that gets no gradient.
+    """Return v = 1 − ηλ, the factor by which an SGD step shrinks a component with no gradient.
 
     >>> decay_factor(0.1, 0.5)
     0.95
@@ -20,7 +20,7 @@ def decay_factor(lr: float, weight_decay: float) -> float:
 
 
 def ood_mean(initial: ArrayLike, steps: ArrayLike, v: float) -> Curve:
-    """Theorem 1: an out-of-distribution mean is vᵗ times its first component in S⊥.
+    """Return Theorem 1's out-of-distribution mean: vᵗ times its initial component in S⊥.
 
     >>> ood_mean(8, steps=[0, 1, 2], v=0.5).tolist()
     [8.0, 4.0, 2.0]
@@ -29,7 +29,7 @@ def ood_mean(initial: ArrayLike, steps: ArrayLike, v: float) -> Curve:
 
 
 def ood_variance(beta: ArrayLike, steps: ArrayLike, v: float) -> Curve:
-    """Theorem 1: its variance grows as β + v²ᵗ.
+    """Return Theorem 1's variance of an out-of-distribution class, β + v²ᵗ.
 
     >>> float(ood_variance(beta=3, steps=1, v=0.5))
     3.25
@@ -38,7 +38,11 @@ def ood_variance(beta: ArrayLike, steps: ArrayLike, v: float) -> Curve:
 
 
 def snr_without_replay(beta: ArrayLike, steps: ArrayLike, v: float) -> Curve:
-    """Theorem 2: (β / v²ᵗ + 1)⁻¹.
+    """Return Theorem 2's signal-to-noise ratio of a past task that is not replayed.
+
+    It falls as weight decay erases the components outside the active subspace:
+
+        (β / v²ᵗ + 1)⁻¹.
 
     >>> float(snr_without_replay(beta=3, steps=0, v=0.99))
     0.25
@@ -49,7 +53,11 @@ def snr_without_replay(beta: ArrayLike, steps: ArrayLike, v: float) -> Curve:
 def snr_with_replay(
     beta: ArrayLike, steps: ArrayLike, v: float, pi: ArrayLike, delta: ArrayLike = 0.0
 ) -> Curve:
-    """Theorem 3: (r²β + v²ᵗ) / (r²δ + β + v²ᵗ), with r = π / (1 − π).
+    """Return Theorem 3's signal-to-noise ratio of a past task that is replayed.
+
+    With r = π / (1 − π), it is
+
+        (r²β + v²ᵗ) / (r²δ + β + v²ᵗ).
 
     `pi` is the two classes' mean mixture weight, and `delta` the variance of collapsed data.
 

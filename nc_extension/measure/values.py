@@ -1,4 +1,4 @@
-"""How a result is written down, and how it says that there is none."""
+"""The types of measured values, including `Undefined`, and means that keep its reason."""
 
 import math
 from collections.abc import Iterable
@@ -11,11 +11,20 @@ Metrics = dict[tuple[str, int | None], float]
 
 
 class Undefined(float):
-    """A NaN that knows why.
+    """The value of a metric that can't be computed: a NaN that holds the reason why.
 
-    >>> value = Undefined("no class has two samples")
-    >>> math.isnan(value), value.reason
-    (True, 'no class has two samples')
+    It is a `float`, so `math.isnan` finds it. Arithmetic on it gives a plain NaN, with no reason.
+
+    Args:
+        reason: Why the value is undefined.
+
+    Attributes:
+        reason: That text.
+
+    Example:
+        >>> value = Undefined("no class has two samples")
+        >>> math.isnan(value), value.reason
+        (True, 'no class has two samples')
     """
 
     reason: str
@@ -31,15 +40,16 @@ class Undefined(float):
 
 Part = TypeVar("Part")
 Parts = dict[int | None, Part | Undefined]
-"""What a metric is taken on, for each task and under None overall."""
+"""The data that a metric is computed on, by task. The key None is for the overall value."""
 
 
 def mean(values: Tensor, if_empty: str) -> float:
+    """Return the mean of a tensor, or `Undefined(if_empty)` if it has no values."""
     return float(values.mean()) if values.numel() else Undefined(if_empty)
 
 
 def mean_of_all(values: Iterable[float], if_empty: str) -> float:
-    """The mean, or the first undefined value: leaving it out would change the question."""
+    """Return the mean, or the first undefined value, since skipping it would bias the mean."""
     values = list(values)
     for value in values:
         if math.isnan(value):
@@ -48,12 +58,14 @@ def mean_of_all(values: Iterable[float], if_empty: str) -> float:
 
 
 def mean_of_defined(values: Iterable[float], if_empty: str) -> float:
+    """Return the mean of the defined values, or the first undefined one if none is defined."""
     values = list(values)
     defined = [value for value in values if not math.isnan(value)]
     return mean_of_all(defined or values, if_empty)
 
 
 def ratio(numerator: float, denominator: float, if_zero: str) -> float:
+    """Return the quotient, which is undefined if either value is or if the denominator is 0."""
     for value in (numerator, denominator):
         if math.isnan(value):
             return value
@@ -61,12 +73,12 @@ def ratio(numerator: float, denominator: float, if_zero: str) -> float:
 
 
 def reasons(metrics: Metrics) -> dict[str, str]:
-    """Why each undefined value is undefined, under `metric` or `metric/task`."""
+    """Return the reason for each undefined value, under the key `metric` or `metric/task`."""
     return {_key(*key): v.reason for key, v in metrics.items() if isinstance(v, Undefined)}
 
 
 def flat(metrics: Metrics) -> dict[str, float]:
-    """The defined values, under `metric` or `metric/task`.
+    """Return the defined values, under the key `metric` or `metric/task`.
 
     >>> flat({("cka", None): 0.5, ("cka", 0): 0.5, ("cka", 1): Undefined("why")})
     {'cka': 0.5, 'cka/0': 0.5}

@@ -1,4 +1,4 @@
-"""What a readout is."""
+"""The interface of a readout, which is a way to predict labels from features."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,11 +12,19 @@ from nc_extension.measure.values import Undefined
 
 Weights = dict[str, Tensor]
 Source = Literal["population", "probed", "everything", "observed", "inputs"]
-"""The training rows of the seen tasks; the same, or every task's under --probe_classes all; every
-task's; the observed ones; and `Inputs`. In TIL, all but the last hold one task at a time."""
+"""The data that a readout may ask for. In TIL, all but "inputs" hold one task at a time.
+
+- "population": the training rows of the seen tasks.
+- "probed": the same, or those of every task under --probe_classes all.
+- "everything": the training rows of every task.
+- "observed": the observed rows.
+- "inputs": an `Inputs`.
+"""
 
 
-class Rule(Protocol):
+class FittedClassifier(Protocol):
+    """What fitting a readout returns: anything that predicts labels from features."""
+
     def predict(self, features: Tensor, tasks: Tensor | None = None) -> Tensor: ...
 
 
@@ -26,7 +34,7 @@ class Inputs:
 
     samples: Callable[[], Samples]
     features_under: Callable[[Weights], Tensor | Undefined]
-    """The same samples' features, under earlier weights."""
+    """Computes the same samples' features under earlier weights."""
     weights: Callable[[], Weights]
     head: tuple[Tensor, Tensor | None] | None = None
     """The weight and bias of the model's own head, if it is linear."""
@@ -34,11 +42,13 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Context:
+    """What a readout is told about the run, and the state that it keeps between tasks."""
+
     scenario: str
     task: int
     probe: str
     device: torch.device | None = None
-    """Where the features are. Those of `Inputs` are on the CPU all the same."""
+    """The device that the features are on. Those of `Inputs` are always on the CPU."""
     seed: int = 0
     state: dict[str, Weights] = field(default_factory=dict)
     """What readouts keep from one task to the next. Checkpoints hold it."""
@@ -54,21 +64,23 @@ class Context:
 
 @dataclass(frozen=True)
 class Readout:
+    """A row of the table of readouts: how one is fitted, and which data it may see."""
+
     name: str
     label: str
-    fit: Callable[..., Rule | Undefined] | None
-    """Given the context, then each of `sees`, and nothing else. None for the model's own rule."""
+    fit: Callable[..., FittedClassifier | Undefined] | None
+    """Takes the context and the data that `sees` names. It is None for the model's own head."""
     sees: tuple[Source, ...] = ()
     forgetting: str | None = None
-    """That metric's name, for a readout that has an accuracy matrix."""
+    """The name of its forgetting metric. A readout that has one also gets an accuracy matrix."""
     optional: bool = False
-    """It runs only when asked for."""
+    """Whether it runs only when it is asked for."""
     iterative: bool = False
-    """Its rule says whether it has `converged`."""
+    """Whether its fitted classifier has a `converged` attribute, which is then logged."""
 
     @property
     def accuracy(self) -> str:
-        """That metric's name."""
+        """The name of its accuracy metric."""
         return f"{self.name}_accuracy" if self.forgetting else self.name
 
     @property

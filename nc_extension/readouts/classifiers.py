@@ -15,7 +15,9 @@ from nc_extension.readouts.corrected import NOT_KEPT_UP, OTHER_WIDTH
 
 
 @dataclass(frozen=True)
-class ClassifierRule:
+class ClassifierPredictions:
+    """Turns a classifier's scores into predicted labels, one chunk of samples at a time."""
+
     classifier: Classifier
     multi_head: bool
 
@@ -28,7 +30,7 @@ class ClassifierRule:
         return torch.cat(labels)
 
 
-def fit(name: str, context: Context, inputs: Inputs) -> ClassifierRule | Undefined:
+def fit(name: str, context: Context, inputs: Inputs) -> ClassifierPredictions | Undefined:
     """Update the classifier of this name, from the task's training set and the buffer."""
     observed, task, state = inputs.samples(), context.task, context.state
     classifier, previous = CLASSIFIERS[name](), None
@@ -51,4 +53,4 @@ def fit(name: str, context: Context, inputs: Inputs) -> ClassifierRule | Undefin
         device=context.device,
     )
     state[name], state["previous"] = classifier.state_dict(), inputs.weights()
-    return ClassifierRule(classifier, multi_head=context.scenario == "til")
+    return ClassifierPredictions(classifier, multi_head=context.scenario == "til")

@@ -7,8 +7,8 @@ from nc_extension.measure.values import Undefined
 from nc_extension.readouts.base import Context, Inputs, Weights
 
 REMEMBERED = ("means", "covariance", "labels", "tasks")
-"""What checkpoints hold of the classifier, with its drift error where that is above 0."""
-NOT_KEPT_UP = Undefined("it could not be kept up through an earlier task")
+"""The classifier's tensors that checkpoints hold. They also hold its drift error if above 0."""
+NOT_KEPT_UP = Undefined("the classifier could not be updated at the end of an earlier task")
 OTHER_WIDTH = Undefined(
     "the number of features has changed, so the stored statistics no longer fit"
 )

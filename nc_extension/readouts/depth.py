@@ -13,12 +13,16 @@ from nc_extension.readouts.scoring import score
 from nc_extension.readouts.table import PROBE
 
 STATE = "test_features"
-"""Each task's, from its end, under `<task>` or `<task>@<layer>`."""
+"""The key of the state that holds each task's test features from the end of that task. Within it,
+they are under `<task>` or `<task>@<layer>`."""
 
 
 @full_precision()
 def measure_depth(snapshot: Snapshot, context: Context) -> Metrics:
-    """`cka`, and for each further layer `probe_accuracy@`, `nc1_ratio@` and `cka@`."""
+    """Measure `cka`, and for each further layer its probe, `nc1_ratio` and `cka`.
+
+    A layer's metrics are named `<metric>@<layer>`.
+    """
     if snapshot.test is None:
         return {}
     metrics = _drift(snapshot, context, "")
@@ -44,7 +48,7 @@ def _drift(snapshot: Snapshot, context: Context, suffix: str) -> Metrics:
         if task in snapshot.unpaired:
             each[task] = snapshot.unpaired[task]
         elif then is None or len(then) != len(now):
-            each[task] = Undefined("its test features from its own end are not at hand")
+            each[task] = Undefined("the test features from the end of that task are not at hand")
         else:
             each[task] = cka(now, send(then, now.device))
     metrics: Metrics = {}

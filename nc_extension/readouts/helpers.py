@@ -1,6 +1,6 @@
 """Processes that fit scikit-learn's probes, each of which can use only one core.
 
-Threads would not do, since a fit changes the warning filters and the BLAS threads of its process.
+Threads can't be used, since a fit changes the warning filters and the BLAS threads of its process.
 """
 
 import os
@@ -22,11 +22,14 @@ from nc_extension.readouts.base import Context, Readout
 from nc_extension.readouts.table import PROBE
 
 Fit = Future[probes.Probe | None]
-"""Its result is None if its helper has died."""
+"""A probe that is being fitted. The result is None if its helper process has died."""
 
 
 class Helpers:
-    """One process starts at once, to do its imports, and the others when they are needed."""
+    """A pool of up to `count` processes that fit probes.
+
+    One starts at once, so that its imports are done in time. The others start when they are needed.
+    """
 
     def __init__(self, count: int) -> None:
         self.count = count
@@ -36,9 +39,11 @@ class Helpers:
         self._idle = list(self._processes)
 
     def submit(self, features: np.ndarray, labels: np.ndarray, rows: np.ndarray, probe: str) -> Fit:
+        """Start fitting a probe to the rows that the mask `rows` selects."""
         return self._threads.submit(self._fit, features, labels, rows, probe)
 
     def close(self) -> None:
+        """Cancel the waiting fits, and end all of the processes."""
         self._threads.shutdown(wait=False, cancel_futures=True)
         with self._lock:
             self.count = 0
@@ -65,7 +70,7 @@ class Helpers:
             pickle.dump(request, process.stdin, pickle.HIGHEST_PROTOCOL)
             process.stdin.flush()
             fitted = pickle.load(process.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError):  # a scheduler's notice kills it too
+        except (OSError, EOFError, pickle.UnpicklingError):  # a scheduler's signal may kill it
             process.kill()
             return None
         with self._lock:
@@ -74,7 +79,7 @@ class Helpers:
 
 
 def _start() -> subprocess.Popen[bytes]:
-    """Give it a session of its own, so that Ctrl-C reaches only the run."""
+    """Start a helper in a process session of its own, so that Ctrl-C reaches only the run."""
     return subprocess.Popen(
         [sys.executable, "-P", "-m", "nc_extension.readouts.scikit_fit"],
         stdin=subprocess.PIPE,

@@ -12,7 +12,7 @@ from nc_extension.readouts.base import Context
 
 NEIGHBOURS = 20
 SIMILARITIES = 2**24
-"""How many are held at once."""
+"""The number of cosines that are held in memory at once."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Neighbours:
     labels: Tensor  # (n,)
 
     def predict(self, features: Tensor, tasks: Tensor | None = None) -> Tensor:
-        """Each neighbour has one vote, and a tie goes to the lowest label."""
+        """Return the label that most of the neighbours have. A tie goes to the lowest label."""
         count, width = min(NEIGHBOURS, len(self.labels)), int(self.labels.max()) + 1
         labels, winners = send(self.labels, self.directions.device), []
         for chunk in features.split(max(1, SIMILARITIES // len(self.labels))):

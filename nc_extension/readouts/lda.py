@@ -16,10 +16,11 @@ from nc_extension.readouts.base import Context
 
 K_MEANS_ROUNDS = 100
 WIDE = 1024
-"""Beyond this many dimensions, fewer samples than dimensions are worked on within their span."""
+"""With more dimensions than both this and the number of samples, work within the samples' span."""
 
 
 def nearest_mean(context: Context, samples: Samples) -> Linear | Undefined:
+    """Return the classifier that picks the nearest class mean, by Euclidean distance."""
     classes = Geometry(samples, context.scenario).classes
     if not classes.centred.any():
         return Undefined(NO_SPREAD)
@@ -29,12 +30,13 @@ def nearest_mean(context: Context, samples: Samples) -> Linear | Undefined:
 def with_covariance(
     context: Context, samples: Samples, *, ledoit_wolf: bool = False
 ) -> Linear | Undefined:
+    """Return the classifier that picks the nearest class mean under the shared covariance."""
     classes = Geometry(samples, context.scenario).classes
     if not classes.centred.any():
         return Undefined(NO_SPREAD)
     features, means, basis = classes.features, classes.moments.means, None
     n, d = features.shape
-    if d > max(n, WIDE):  # the span holds every mean and residual, so the rule is the same
+    if d > max(n, WIDE):  # the span holds every mean and residual, so no prediction changes
         origin = means.mean(0)
         basis, coordinates = torch.linalg.qr((features.cpu() - origin).T)
         features, means = coordinates.T, (means - origin) @ basis
@@ -44,19 +46,19 @@ def with_covariance(
     precision = precision_of(covariance, classes.moments.means)
     if precision is None:
         return Undefined("the classes have no variance")
-    rule = discriminant(means, classes.labels, precision.cpu())
+    classifier = discriminant(means, classes.labels, precision.cpu())
     if basis is None:
-        return rule
-    weight = rule.weight @ basis.T
-    return Linear(weight, rule.bias - weight @ origin, rule.labels)
+        return classifier
+    weight = classifier.weight @ basis.T
+    return Linear(weight, classifier.bias - weight @ origin, classifier.labels)
 
 
 def with_pseudo_labels(
     context: Context, observed: Samples, population: Samples, *, clustered: bool = False
 ) -> Linear | Undefined:
-    """Label the population by the nearest observed mean, and take the means again.
+    """Label the population by the nearest observed mean, and classify by those labels' means.
 
-    With `clustered`, k-means within the active subspace carries on from those labels.
+    With `clustered`, k-means within the active subspace continues from those labels.
     """
     geometry = Geometry(observed, context.scenario)
     buffer, features = geometry.classes, population.features
@@ -73,7 +75,7 @@ def with_pseudo_labels(
 
 
 def _k_means(points: Tensor, centres: Tensor) -> Tensor:
-    """Each point's cluster. scikit-learn's would move a centre that claims no point."""
+    """Return each point's cluster. scikit-learn's k-means would move a centre with no points."""
     guesses = _nearest(points, centres)
     for _ in range(K_MEANS_ROUNDS - 1):
         centres, before = _means_again(points, guesses, centres), guesses
@@ -87,7 +89,7 @@ def _nearest(points: Tensor, centres: Tensor) -> Tensor:
 
 
 def _means_again(points: Tensor, guesses: Tensor, means: Tensor) -> Tensor:
-    """A class that claims no point keeps its mean."""
+    """Recompute the means from the guessed classes. A class with no point keeps its mean."""
     claimed = guesses.new_zeros(len(means), dtype=torch.bool).index_fill_(0, guesses, True)
     return torch.where(claimed[:, None], group_means(points, guesses, len(means)), means)
 
@@ -95,10 +97,10 @@ def _means_again(points: Tensor, guesses: Tensor, means: Tensor) -> Tensor:
 def shared_covariance(
     features: Tensor, classes: Tensor, means: Tensor, *, ledoit_wolf: bool = False, d: int = 0
 ) -> Tensor | None:
-    """The mean of the class covariances, dividing by n − 1. None if no class has two samples.
+    """Return the mean of the class covariances, or None if no class has two samples.
 
-    A class of one sample has no covariance and takes no part. With `ledoit_wolf`, the result
-    is shrunk towards a multiple of the identity by Ledoit and Wolf's (2004) rule.
+    The covariances divide by n − 1, so a class of one sample is left out. With `ledoit_wolf`, the
+    result is shrunk towards a multiple of the identity by Ledoit and Wolf's (2004) formula.
     `d` is the whole space's dimension, if the features are coordinates in a part of it.
     """
     counts = torch.bincount(classes, minlength=len(means))
@@ -125,7 +127,7 @@ def shared_covariance(
 
 
 def precision_of(covariance: Tensor, means: Tensor) -> Tensor | None:
-    """Σ⁺, without the directions whose variance is rounding error. None if that is all of them."""
+    """Return Σ⁺ without the directions whose variance is rounding error, or None if all are."""
     values, vectors = torch.linalg.eigh(covariance)
     float32_noise = EPSILON**2 * (float(means.square().sum(1).mean()) + covariance.trace())
     float64_noise = torch.finfo(torch.float64).eps * len(values) * values[-1]

@@ -17,10 +17,10 @@ MAX_POINTS = 1000
 
 
 def pictures_of(snapshot: Snapshot) -> dict[str, Tensor]:
-    """Return those that need no readout. `confusions` gives the others."""
+    """Return the arrays of the pictures that need no readout. `confusions` gives the others."""
     pictures: dict[str, Tensor] = {}
     snapshot = snapshot.by_class
-    if isinstance(snapshot.observed, Tensor):  # these are centred on it, or marked by it
+    if isinstance(snapshot.observed, Tensor):  # both pictures need to know the observed rows
         population = snapshot.population_geometry
         pictures |= gram_matrices(population, snapshot)
         pictures |= boundary_plane(population, snapshot.observed)
@@ -28,7 +28,7 @@ def pictures_of(snapshot: Snapshot) -> dict[str, Tensor]:
 
 
 def confusions(snapshot: Snapshot, predictions: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Each readout's task confusion, as `confusion_<readout>`. Only CIL can confuse tasks."""
+    """Return each readout's task confusion, as `confusion_<readout>`. Only CIL has any."""
     if snapshot.scenario != "cil" or snapshot.test is None or snapshot.current_task == 0:
         return {}
     if snapshot.is_blurry:  # a predicted class belongs to no single task
@@ -41,7 +41,7 @@ def confusions(snapshot: Snapshot, predictions: Mapping[str, Tensor]) -> dict[st
 
 
 def gram_matrices(population: Geometry, snapshot: Snapshot) -> dict[str, Tensor]:
-    """⟨μ̃, μ̃'⟩ of the seen classes, as `gram`; in DIL, `gram_task<i>` for each task."""
+    """Return ⟨μ̃, μ̃′⟩ of the seen classes as `gram`, or in DIL as `gram_task<i>` per task."""
     cells = population.cells
     groups = {"gram": snapshot.seen_tasks}
     if snapshot.scenario == "dil":
@@ -51,7 +51,7 @@ def gram_matrices(population: Geometry, snapshot: Snapshot) -> dict[str, Tensor]
 
 
 def boundary_plane(population: Geometry, observed: Tensor) -> dict[str, Tensor]:
-    """The first two classes in the plane of their two principal components.
+    """Project the first two classes onto their two principal components, with two boundaries.
 
     A boundary (a, b, c) is the line a·x + b·y + c = 0 of a converged probe fitted in that plane,
     to the population or to the observed points. It is NaN if a class has no observed point.
@@ -89,5 +89,5 @@ def _boundary(points: Tensor, classes: Tensor) -> Tensor:
 
 
 def _thin(mask: Tensor) -> Tensor:
-    """At most MAX_POINTS of the mask's rows, evenly spaced."""
+    """Return a mask of at most MAX_POINTS of the mask's rows, evenly spaced."""
     return mask & (mask.cumsum(0) % (int(mask.sum()) // MAX_POINTS + 1) == 0)

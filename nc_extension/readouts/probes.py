@@ -19,7 +19,7 @@ from nc_extension.seeds import random_streams_kept
 C = 100.0
 AUTHORS_C, AUTHORS_ITERATIONS = 10.0, 5000
 OPTIONS = {"paper": {"C": C}, "authors": {"C": AUTHORS_C, "max_iter": AUTHORS_ITERATIONS}}
-"""Of the probes that scikit-learn fits."""
+"""The arguments of LogisticRegression, for each probe that scikit-learn fits."""
 SMALL_PROBLEM = 2**20
 """Up to this many feature values the converged probe works in float64, and beyond in float32."""
 
@@ -39,6 +39,7 @@ class Probe(Linear):
 
 
 def fit(context: Context, train: Samples) -> Probe | Undefined:
+    """Fit the probe that the run's --probe names, or return the reason why there is none."""
     if len(train.labels.unique()) < 2:
         return Undefined("a probe needs two classes")
     if context.probe == "paper":
@@ -54,7 +55,7 @@ def fit_authors(context: Context, train: Samples) -> Probe | Undefined:
 
 
 def paper_probe(features: Tensor, labels: Tensor) -> Probe:
-    """Fit the probe of the paper's text: scikit-learn's defaults, but for C = 100."""
+    """Fit the probe of the paper's text: scikit-learn's defaults, except that C = 100."""
     return _fitted(features, labels, "paper")
 
 

@@ -13,16 +13,18 @@ NOT_ON_SEEN = Undefined("the three parts need the probe on seen classes (--probe
 
 @dataclass(frozen=True)
 class Refits:
+    """The results of the probes that are fitted again after the last task."""
+
     accuracy: dict[int, float]
     """The accuracy on each past task."""
     converged: list[bool]
-    """One entry for each probe that had to be fitted."""
+    """Whether each probe that had to be fitted converged."""
 
 
 def refit_probes(
     snapshot: Snapshot, context: Context, measured: Metrics, probe: Readout = PROBE
 ) -> Refits:
-    """Score each past task j with a probe that is fitted on tasks 0 to j, with today's features.
+    """Score each past task j with a probe that is fitted on tasks 0 to j, on the final features.
 
     `measured` holds the ordinary probe's accuracies on this snapshot.
     """
@@ -34,7 +36,7 @@ def refit_probes(
 
     accuracy, converged = {}, []
     for task in past:
-        # This is the very call that scored the task at its end, so features that have not
+        # This is the same call that scored the task at its end, so features that have not
         # changed give that accuracy again, even where the fit does not converge.
         scored = score(probe, replace(snapshot, current_task=task), context)
         accuracy[task] = scored.metrics[PROBE.accuracy, task]

@@ -21,6 +21,7 @@ class Fitted(NamedTuple):
 
 
 def fit(features: np.ndarray, labels: np.ndarray, options: dict[str, float]) -> Fitted:
+    """Fit a logistic regression with these options, and report whether it converged."""
     model = LogisticRegression(**options)
     # A fit that stops short of the minimum amplifies rounding. One thread keeps it repeatable.
     with (
@@ -39,7 +40,7 @@ def _thread_pools() -> ThreadpoolController:
 
 
 def _serve() -> None:
-    """Answer each request on standard input, which ends when the run does, however it ends."""
+    """Answer each request on standard input, until the run ends and so closes it."""
     with suppress(EOFError):
         while True:
             fitted = fit(*pickle.load(sys.stdin.buffer))

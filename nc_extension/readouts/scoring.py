@@ -12,14 +12,16 @@ from nc_extension.measure.samples import Samples, among
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.table import METRICS, measure
 from nc_extension.measure.values import Metrics, Undefined, ratio
-from nc_extension.readouts.base import Context, Inputs, Readout, Rule, Source
+from nc_extension.readouts.base import Context, FittedClassifier, Inputs, Readout, Source
 
 
 @dataclass(frozen=True)
 class Scored:
+    """The metrics of some readouts, with their fitted classifiers and predictions."""
+
     metrics: Metrics
-    rules: dict[str, Rule]
-    """By readout. In TIL, the last head's."""
+    rules: dict[str, FittedClassifier]
+    """Each readout's fitted classifier. In TIL, it is that of the last head."""
     predictions: dict[str, Tensor] = field(default_factory=dict)
     """Each readout's label for each test sample, if it has an accuracy matrix and is defined."""
 
@@ -27,6 +29,7 @@ class Scored:
 def measure_all(
     snapshot: Snapshot, readouts: list[Readout], context: Context, inputs: Inputs | None = None
 ) -> Scored:
+    """Compute every statistic of the snapshot, and score the readouts if it has test data."""
     statistics = measure(snapshot)
     if snapshot.test is None:
         return Scored(statistics, {})
@@ -39,9 +42,9 @@ def joined(statistics: Metrics, each: list[Scored]) -> Scored:
     # The head and the probe lead, in metrics.csv and in analyze's table.
     for values in (*(s.metrics for s in each[:2]), statistics, *(s.metrics for s in each[2:])):
         metrics |= values
-    rules = {name: rule for s in each for name, rule in s.rules.items()}
+    classifiers = {name: fitted for s in each for name, fitted in s.rules.items()}
     predictions = {name: labels for s in each for name, labels in s.predictions.items()}
-    return Scored(metrics, rules, predictions)
+    return Scored(metrics, classifiers, predictions)
 
 
 def head_only(
@@ -64,7 +67,7 @@ def head_only(
 def score(
     readout: Readout, snapshot: Snapshot, context: Context, inputs: Inputs | None = None
 ) -> Scored:
-    """Fit a rule for each head, and take its accuracy on each seen task's test data."""
+    """Fit a classifier for each head, and measure its accuracy on each seen task's test data."""
     if readout.fit is None and snapshot.predictions is None:
         return Scored({}, {})
     test = snapshot.test
@@ -72,38 +75,38 @@ def score(
     accuracy: dict[int, float] = {}
     predicted = torch.full_like(test.labels, -1)
     sizes = test.tasks.bincount(minlength=snapshot.current_task + 1).tolist()
-    rules: list[Rule] = []
-    rule: Rule | Undefined | None = None
+    classifiers: list[FittedClassifier] = []
+    classifier: FittedClassifier | Undefined | None = None
     for tasks in [snapshot.seen_tasks] if "inputs" in readout.sees else snapshot.heads:
         data = [_handed(source, snapshot, tasks, inputs) for source in readout.sees]
-        rule = next((d for d in data if isinstance(d, Undefined)), None)
+        classifier = next((d for d in data if isinstance(d, Undefined)), None)
         if readout.fit is None and isinstance(snapshot.predictions, Undefined):
-            rule = snapshot.predictions
-        if rule is None and readout.fit:
-            rule = readout.fit(context, *data)
-        if isinstance(rule, Undefined):
-            accuracy |= dict.fromkeys(tasks, rule)
+            classifier = snapshot.predictions
+        if classifier is None and readout.fit:
+            classifier = readout.fit(context, *data)
+        if isinstance(classifier, Undefined):
+            accuracy |= dict.fromkeys(tasks, classifier)
             continue
         rows = among(test.tasks, tasks)
-        predicted[rows] = _predictions(rule, snapshot, rows)
+        predicted[rows] = _predictions(classifier, snapshot, rows)
         hits = test.tasks[predicted == test.labels].bincount(minlength=len(sizes)).tolist()
         for task in tasks:
             accuracy[task] = ratio(100.0 * hits[task], sizes[task], "the task has no test data")
-        if rule is not None:
-            rules.append(rule)
+        if classifier is not None:
+            classifiers.append(classifier)
     if readout.fit is None and snapshot.head_accuracy is not None:
         accuracy = snapshot.head_accuracy
     metrics, predictions = with_overall(readout.accuracy, accuracy), {}
     if readout.forgetting:
         pooled = pooled_accuracy([*accuracy.values()], [sizes[task] for task in accuracy])
         metrics[readout.pooled_accuracy, None] = pooled
-        if not isinstance(pooled, Undefined) and not isinstance(rule, Undefined):
+        if not isinstance(pooled, Undefined) and not isinstance(classifier, Undefined):
             predictions[readout.name] = predicted
     if readout.iterative:
-        converged = float(all(getattr(rule, "converged", True) for rule in rules))
+        converged = float(all(getattr(classifier, "converged", True) for classifier in classifiers))
         unfitted = metrics[readout.accuracy, None]
-        metrics[f"{readout.name}_converged", None] = converged if rules else unfitted
-    return Scored(metrics, {readout.name: rules[-1]} if rules else {}, predictions)
+        metrics[f"{readout.name}_converged", None] = converged if classifiers else unfitted
+    return Scored(metrics, {readout.name: classifiers[-1]} if classifiers else {}, predictions)
 
 
 def _handed(
@@ -126,11 +129,11 @@ def _handed(
     return observed
 
 
-def _predictions(rule: Rule | None, snapshot: Snapshot, rows: Tensor) -> Tensor:
-    """Label the test samples that the mask `rows` marks. With no rule, the model labels them."""
-    if rule is None:
+def _predictions(classifier: FittedClassifier | None, snapshot: Snapshot, rows: Tensor) -> Tensor:
+    """Label the test samples that the mask `rows` marks. With None, use the model's labels."""
+    if classifier is None:
         assert isinstance(snapshot.predictions, Tensor)
         return snapshot.predictions[rows]
     assert snapshot.test is not None
     own = snapshot.test[rows]
-    return rule.predict(own.features, own.tasks).cpu()
+    return classifier.predict(own.features, own.tasks).cpu()

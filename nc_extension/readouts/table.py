@@ -50,6 +50,7 @@ FORGETTING = {readout.name: readout.forgetting for readout in READOUTS if readou
 
 
 def chosen(asked: tuple[str, ...] = ()) -> list[Readout]:
+    """Return the readouts that always run, and the optional ones that were asked for."""
     optional = [readout.name for readout in READOUTS if readout.optional]
     if unknown := [name for name in asked if name not in optional]:
         raise InputError(f"--readouts {unknown[0]} is unknown; choose from {', '.join(optional)}")
@@ -85,7 +86,7 @@ NAMES = {
 
 
 def describe(name: str) -> Named:
-    """A logged name's group and label."""
+    """Return the group and the label of a logged metric."""
     plain, _, layer = name.partition("@")
     named = NAMES.get(plain, Named(plain, "train", plain))
     return Named(name, "layers", f"{named.label}, at {layer}") if layer else named
