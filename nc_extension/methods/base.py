@@ -20,7 +20,7 @@ from nc_extension.nets.undisturbed import check_finite, reading_batch_size, undi
 
 @dataclass(frozen=True)
 class NoOptions:
-    """The own settings of a method that has none."""
+    """The options of a method that has no settings of its own."""
 
 
 class Method(ABC):
@@ -37,9 +37,9 @@ class Method(ABC):
     PARTS: ClassVar[tuple[str, ...]] = ()
     """The parts that --ablate can leave out."""
     CLASSIFIER: ClassVar[str] = "head"
-    """What it predicts by without --classifier. A method that trains provides this itself."""
+    """The classifier used without --classifier. A method that trains must provide it itself."""
     TRAINS: ClassVar[bool] = True
-    """If not, it takes no steps, and is given cached features in place of images."""
+    """Whether it trains. If not, it takes no steps, and gets cached features in place of images."""
 
     def __init__(
         self,
@@ -80,21 +80,21 @@ class Method(ABC):
 
     @abstractmethod
     def step(self, index: int) -> Tensor | float:
-        """Take the task's step of this number, counted from 0, and return its loss."""
+        """Take step number `index` of the task, counted from 0, and return its loss."""
 
     def end_task(self, task: int) -> CorrectedHead | None:
         """Finish the task, before it is measured. A head that is returned is saved with the run."""
         return None
 
     def state(self) -> dict[str, Tensor]:
-        """Return what is needed to go on from within a task, beside the weights and `memory`."""
+        """Return what is needed to resume within a task, beside the weights and `memory`."""
         return {}
 
     def restore(self, state: dict[str, Tensor]) -> None:  # noqa: B027  # overriding it is optional
-        """Take back what `state` returned. It is called after `begin_task` for the same task."""
+        """Restore what `state` returned. It is called after `begin_task` for the same task."""
 
     def trains_features(self, task: int) -> bool:
-        """Whether the features may change in this task. If not, the trainer holds them still."""
+        """Return whether the features may change in this task. If not, the trainer freezes them."""
         freeze_after = self.settings.freeze_after
         return self.TRAINS and (freeze_after is None or task < freeze_after)
 

@@ -15,7 +15,7 @@ from nc_extension.measure.samples import Cells
 
 
 class Buffer:
-    """Which training samples are kept. The choice is random, so the seed settles it in advance."""
+    """The training samples that are kept for replay, drawn from the seed before training."""
 
     def __init__(self, train: Split, settings: BufferSettings) -> None:
         classes = Cells.of(train.labels, train.tasks).of_row.numpy()
@@ -28,16 +28,16 @@ class Buffer:
         self._tasks = train.tasks[self._samples]
 
     def __len__(self) -> int:
-        """The size once every task has ended."""
+        """Return the buffer's size once every task has ended."""
         return len(self._samples)
 
     def during(self, task: int) -> Tensor:
-        """The samples held while `task` is learned: those of earlier tasks."""
+        """Return the samples that are held while `task` is learned: those of earlier tasks."""
         return self._samples[self._tasks < task]
 
 
 def quotas(class_sizes: list[int], settings: BufferSettings) -> list[int]:
-    """Each class's slots. A class smaller than its quota keeps all that it has."""
+    """Return how many samples each class keeps. One that is smaller than its share keeps all."""
     if settings.buffer_percent is not None:
         share = Fraction(str(settings.buffer_percent)) / 100  # in floats, 7% of 100 rounds up to 8
         return [math.ceil(share * size) for size in class_sizes]

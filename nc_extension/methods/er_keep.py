@@ -1,6 +1,6 @@
 """`er_keep`: replay little, keep the old features recoverable, and correct the head.
 
-docs/er-keep.md explains each part, and what it earns.
+docs/er-keep.md explains each part, and how much accuracy it adds.
 """
 
 import copy
@@ -28,13 +28,34 @@ from nc_extension.nets.network import Network
 
 @dataclass(frozen=True)
 class KeepOptions:
+    """The settings that only `er_keep` has."""
+
     replay_power: float = option(
-        2 / 3, "a past task that kept a share s weighs s to this power in a batch", least=0, most=10
+        2 / 3,
+        "Sets how much of each batch is replayed. If the buffer holds a share s of a past task, "
+        "that task weighs s to this power, against the new task's 1.",
+        least=0,
+        most=10,
     )
-    recovery_weight: float = option(WEIGHT, "weight of the recovery loss", least=0, most=10**6)
-    shape_rank: int = option(RANK, "principal axes that each class keeps", least=0, most=1024)
+    recovery_weight: float = option(
+        WEIGHT,
+        "The weight of the loss that keeps the old features recoverable from the new ones. "
+        "Recipe 2 sets it to 6 unless you give a value.",
+        least=0,
+        most=10**6,
+    )
+    shape_rank: int = option(
+        RANK,
+        "The number of principal axes that the corrected head keeps for each class, beside a "
+        "covariance that all classes share.",
+        least=0,
+        most=1024,
+    )
     recipe: Literal[1, 2] = option(
-        1, "2 has a quadratic head, and Muon unless the preset has its own optimiser or rate"
+        1,
+        "The version of er_keep: recipe 1 has a linear head, and recipe 2 is more accurate for a "
+        "network that is trained from scratch. Recipe 2 has a quadratic head and a stronger "
+        "recovery loss, and uses Muon unless the preset has its own optimiser or learning rate.",
     )
 
 
@@ -45,16 +66,18 @@ def replay_slots(
     n_new: int,
     power: float = KeepOptions.replay_power,
 ) -> int:
-    """Count the places in a batch that go to stored samples. Old and new get at least one each.
+    """Return how many samples of a batch are replayed. Old and new data get at least one each.
 
-    A past task that kept a share s of its size weighs s^power against the new task's 1. That is
-    `er_nc`'s equal share when everything is kept.
+    A past task of which a share s is stored weighs s^power, against the new task's 1. When
+    everything is stored, that gives each task an equal share, as in `er_nc`.
     """
     weight = past_tasks * (n_stored / past_tasks / n_new) ** power
     return min(max(round(batch_size * weight / (1 + weight)), 1), batch_size - 1)
 
 
 class ErKeep(ErNc):
+    """`er_nc` with less replay, the recovery loss, and the corrected head as its prediction."""
+
     NAME = "er_keep"
     Options = KeepOptions
     PARTS = ("less_replay", "recovery", "shapes", "masking")
@@ -80,7 +103,7 @@ class ErKeep(ErNc):
         self.head = net.classifier
         self.extractor = nn.Sequential(OrderedDict(body=net.body, bottleneck=net.bottleneck))
         self.previous = copy.deepcopy(self.extractor).eval().requires_grad_(False)
-        """The feature extractor as the task began."""
+        """A frozen copy of the feature extractor as it was when the task began."""
         self.recovery = RecoveryLoss(self.head.in_features, self.options.recovery_weight)
         self.recovery.to(self.device)
 
@@ -127,7 +150,7 @@ class ErKeep(ErNc):
 
     def end_task(self, task: int) -> CorrectedHead | None:
         """Correct the class statistics for drift, and predict by a head that is fitted to them."""
-        if self.predictor:  # --classifier has chosen another
+        if self.predictor:  # --classifier replaces the corrected head
             return None
         settings, train, samples = self.settings, self.stream.train, self.observed(task)
         rank = 0 if settings.ablate == "shapes" else self.options.shape_rank
@@ -150,7 +173,7 @@ class ErKeep(ErNc):
             generator=seeds.torch_generator(settings.seed, "corrected", task),
             device=self.device,
         )
-        if settings.scenario != "cil":  # there, so little replay leaves the trained head far weaker
+        if settings.scenario != "cil":  # in CIL, the light replay leaves the trained head too weak
             classifier.blend_with(self.head.weight, self.head.bias, knows_old_classes=True)
         if classifier.drift_error:
             self.memory["drift_error"] = classifier.drift_error.float()

@@ -20,7 +20,7 @@ from nc_extension.nets.heads import start_head
 
 
 class ErNc(Method):
-    """Other methods build on it by overriding `parameters`, `plan` and `loss`.
+    """The paper's replay. Other methods extend it by overriding `parameters`, `plan` and `loss`.
 
     All of a task's batches and crops are drawn when it begins. A step then draws nothing, has
     fixed shapes and reads no value back from the device.
@@ -34,7 +34,7 @@ class ErNc(Method):
         if settings.replays and settings.batch_size < n_tasks:
             raise InputError(
                 f"--batch_size {settings.batch_size} can't hold a sample of each of "
-                f"{n_tasks} tasks; raise it"
+                f"{n_tasks} tasks; raise it to at least {n_tasks}"
             )
         self._batch_loss: Callable[..., Tensor] = self._loss_of_images
         if settings.compile:
@@ -93,7 +93,7 @@ class ErNc(Method):
         return self.cross_entropy(logits, labels)
 
     def precision(self) -> AbstractContextManager[object]:
-        """Enter this around a forward pass, to follow --precision."""
+        """Return the context to enter around a forward pass, so that it follows --precision."""
         if self.settings.precision == "bf16":
             return torch.autocast(self.device.type, torch.bfloat16)
         return nullcontext()
@@ -106,7 +106,7 @@ class ErNc(Method):
         return self.loss(self.preprocess(images, views), labels)
 
     def _logit_mask(self, task: int) -> Tensor:
-        """(labels, labels): 0 for the outputs that compete with each label, and −∞ for the rest."""
+        """Return a (labels, labels) mask: 0 where an output competes with the label, else −∞."""
         cells = Cells.of(self.stream.train.labels, self.stream.train.tasks)
         task_labels = cells.task_labels()
         task_of_label = task_labels.byte().argmax(0)

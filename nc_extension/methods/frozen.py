@@ -4,14 +4,14 @@ from nc_extension.methods.base import Method
 
 
 class NoTraining(Method):
-    """It takes no steps. The trainer updates its classifier, as it does for any method."""
+    """A method that takes no steps. The trainer updates its classifier, as for any method."""
 
     NAME = "frozen"
     CLASSIFIER = "ncm"
     TRAINS = False
 
     def begin_task(self, task: int) -> None:
-        """There is nothing to get ready."""
+        """Do nothing, since there is no training to prepare."""
 
     def step(self, index: int) -> float:
         raise IndexError("a frozen backbone takes no steps")

@@ -6,19 +6,19 @@ from torch import Tensor
 from nc_extension.errors import warn
 
 COLLAPSED = 1 / 4
-"""Features have collapsed if they vary in less than this share of the directions that they have."""
+"""Features have collapsed if they vary in less than this share of the possible directions."""
 FLAT = 1e-9
 """A direction with less than this share of the largest variance counts as not varying."""
 FEW_SAMPLES = 5
-"""A class with fewer training samples than this says next to nothing of its own spread."""
+"""With fewer training samples than this, a class's spread can't be estimated."""
 
 
 def check_task(labels: Tensor) -> None:
-    """Warn of a task whose training labels show that it is too narrow for the method."""
+    """Warn if a task's training labels show only one class, or a class with few samples."""
     sizes = labels.unique(return_counts=True)[1]
     if len(sizes) == 1:
         warn(
-            "A task has only one class, which shows er_keep little of how the other classes' "
+            "A task has only one class, so er_keep can't estimate well how the other classes' "
             "features drift. It may then do worse than er_nc. Use fewer tasks if you can."
         )
     if sizes.min() < FEW_SAMPLES:
@@ -39,7 +39,7 @@ def check_features(features: Tensor, lr: float) -> None:
     varying = int((variances > FLAT * variances.max()).sum())
     if varying < COLLAPSED * possible:
         warn(
-            f"The features have collapsed: most of the {features.shape[1]} no longer vary. The "
-            f"usual cause is too high an --lr, here {lr:g}. er_keep can need a lower one "
-            "than er_nc."
+            f"The features have collapsed: most of their {features.shape[1]} dimensions no longer "
+            f"vary. The usual cause is too high an --lr, here {lr:g}. Try a lower one: er_keep "
+            "can need a lower learning rate than er_nc."
         )

@@ -1,7 +1,7 @@
 """The Muon optimiser (Jordan et al., 2024), whose step is the same size along every direction.
 
-torch's own takes no convolution weights, and both it and timm's compute in bfloat16, which is very
-slow on a processor that has no instructions for it.
+torch's Muon does not take convolution weights. Both it and timm's also compute in bfloat16, which
+is very slow on a processor that has no instructions for it.
 """
 
 from typing import Any
@@ -19,11 +19,11 @@ ADAMW_SHARE = 0.1
 POLYNOMIAL = (3.4445, -4.775, 2.0315)
 """Each iteration turns a singular value s into a·s + b·s³ + c·s⁵. These are the authors' values."""
 ITERATIONS = 4
-"""One fewer than the authors take, since each adds 3% to a step of the small CNN."""
+"""The authors take one more iteration, but each adds 3% to a step of the small CNN."""
 
 
 class Muon(torch.optim.Optimizer):
-    """A weight matrix steps along its momentum, with all the singular values brought close to 1.
+    """An optimiser that steps each matrix along its momentum, with singular values close to 1.
 
     AdamW trains the vectors, and every weight of a group whose `hidden` is False, such as a head.
     The weight decay is decoupled from the gradient, as AdamW's is.
@@ -85,9 +85,9 @@ class Muon(torch.optim.Optimizer):
 def orthogonalised(matrix: Tensor) -> Tensor:
     """Keep a matrix's singular vectors, and bring its singular values to between 0.68 and 1.21.
 
-    One that is under 0.6% of the matrix's Frobenius norm grows less, and 0 stays 0. Each iteration
-    multiplies the matrix by a polynomial in its Gram matrix. That is the smaller of the two, so
-    these factors are gathered first and applied once.
+    A singular value under 0.6% of the matrix's Frobenius norm grows less, and 0 stays 0. Each
+    iteration multiplies the matrix by a polynomial in its Gram matrix. The Gram matrix is the
+    smaller of the two, so these factors are multiplied together first and applied once.
 
     >>> orthogonalised(torch.tensor([[8.0, 0.0, 0.0], [0.0, -0.5, 0.0]])).round()
     tensor([[ 1.,  0.,  0.],

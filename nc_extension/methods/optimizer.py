@@ -21,7 +21,10 @@ OPTIMIZERS: dict[str, Any] = {
 def build_optimizer(
     parameters: list[nn.Parameter], net: Network, settings: TrainingSettings
 ) -> torch.optim.Optimizer:
-    """Muon is for the features' weights alone, so with it the others form a second group."""
+    """Build the optimiser that the settings name.
+
+    Muon is only for the feature extractor's weights, so with it the others form a second group.
+    """
     groups: list[dict[str, Any]] = [{"params": parameters}]
     if settings.optimizer == "muon":
         of_features = {*net.body.parameters(), *net.bottleneck.parameters()}

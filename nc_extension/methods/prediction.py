@@ -10,7 +10,10 @@ from nc_extension.methods.base import Method
 
 
 class Prediction:
-    """It sees what the method may see, and changes nothing in how the features are trained."""
+    """Updates the classifier at the end of each task, and lets it predict.
+
+    It sees only what the method may see, and changes nothing in how the features are trained.
+    """
 
     def __init__(self, method: Method, predictor: Predictor) -> None:
         self._method, self._predictor, self._head = method, predictor, method.net.classifier
@@ -18,13 +21,16 @@ class Prediction:
         """What a checkpoint within a task must hold: the features as the task began."""
 
     def begin_task(self, task: int) -> None:
-        """Call it before the method's own, which expects the trained head."""
+        """Put the trained head back, and record the features before they drift.
+
+        Call it before the method's own `begin_task`, which expects the trained head.
+        """
         self._predictor.hand_back(self._head)
         may_drift = task > 0 and self._method.trains_features(task)
         self.state = {"previous": self._features(task)} if may_drift else {}
 
     def end_task(self, task: int) -> CorrectedHead | None:
-        """Update the classifier and let it answer. A corrected head is returned, to be saved."""
+        """Update the classifier and let it predict. Return any corrected head, to be saved."""
         method, classifier = self._method, self._predictor.classifier
         settings, train, samples = method.settings, method.stream.train, method.observed(task)
         classifier.update(

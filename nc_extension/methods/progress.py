@@ -16,7 +16,7 @@ class TaskProgress:
     def __init__(self, method: Method) -> None:
         self._device, self._seed = method.device, method.settings.seed
         self.losses = torch.zeros(method.steps_per_task, device=method.device)
-        """On the device, so that recording a loss never waits for it."""
+        """Each step's loss. They stay on the device, so that recording one never waits for it."""
         self.steps_done = 0
 
     def begin(self, task: int) -> None:
@@ -40,9 +40,11 @@ class TaskProgress:
         return state
 
     def joined_with(self, of_method: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Return the state beside a method's, as checkpoints hold them."""
+        """Merge this state with a method's, into the form that checkpoints hold."""
         if taken := of_method.keys() & set(PROGRESS_KEYS):
-            raise InputError(f"the trainer saves {min(taken)!r} itself; rename it in state()")
+            raise InputError(
+                f"the trainer saves {min(taken)!r} itself; use another key in your method's state()"
+            )
         return of_method | self.state()
 
     def restore(self, state: dict[str, Tensor]) -> None:

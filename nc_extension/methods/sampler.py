@@ -6,7 +6,7 @@ import numpy as np
 def plan_batches(
     tasks: np.ndarray, labels: np.ndarray, steps: int, batch_size: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """(steps, batch_size) positions in `tasks` and `labels`.
+    """Plan every batch of a task, as (steps, batch_size) indices into `tasks` and `labels`.
 
     Slots are dealt to the tasks in turn, across batch boundaries, so each task has an equal
     share and the remainder rotates. A task's slots go to its classes in shuffled rounds, and a
@@ -25,5 +25,5 @@ def plan_batches(
 
 
 def _rounds(items: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    """The first `count` of an endless run of permutations of `items`."""
+    """Return the first `count` items of an endless sequence of permutations of `items`."""
     return rng.permuted(np.tile(items, (-(-count // len(items)), 1)), axis=1).ravel()[:count]

@@ -26,9 +26,17 @@ from nc_extension.store.stored import read_config, says_complete
 
 
 class TrainedModel:
-    """Images are (n, H, W, C) uint8, as the run stored them. Labels are the head's rows.
+    """The network of a finished run, ready to predict. `load_model` returns one.
 
-    A run that learned from a features file takes (n, d) features in their place.
+    Its methods take (n, H, W, C) uint8 images, as the run stored them, and apply the run's
+    preprocessing without augmentation. For a run that learned from a features file, they take
+    (n, d) features instead. Results are on the CPU.
+
+    Attributes:
+        net: The network, in eval mode.
+        class_names: The classes' names, in the order that they were learned. In CIL and TIL,
+            `class_names[label]` is the name of a predicted label. In DIL, a label stands for one
+            class of each task.
     """
 
     def __init__(
@@ -38,26 +46,45 @@ class TrainedModel:
         self._subject, self._run_dir, self._settings = subject, run_dir, settings
 
     def features(self, images: Any) -> Tensor:
-        """(n, d), the head's input.
+        """Return the features of some images, which are the input of the head.
 
-        >>> load_model(example_run).features(torch.zeros(3, 8, 8, 1, dtype=torch.uint8)).shape
-        torch.Size([3, 128])
+        Args:
+            images: The (n, H, W, C) uint8 images, as a tensor or an array. For a run on a features
+                file, give (n, d) features instead.
+
+        Returns:
+            The (n, d) features.
+
+        Example:
+            >>> load_model(example_run).features(torch.zeros(3, 8, 8, 1, dtype=torch.uint8)).shape
+            torch.Size([3, 128])
         """
         return self._read(images).features
 
     def predict(self, images: Any, tasks: Any = None) -> Tensor:
-        """(n,) labels: the argmax of the network's logits, in TIL within each image's task, (n,).
+        """Return the network's own prediction for each image, the label of its largest logit.
 
-        For a method that predicts by a classifier, these are that classifier's labels.
+        For `er_keep` this is the corrected head's prediction, and with `--classifier` it is that
+        classifier's. In TIL, only the classes of each image's own task compete.
 
-        >>> load_model(example_run).predict(torch.zeros(3, 8, 8, 1, dtype=torch.uint8)).shape
-        torch.Size([3])
+        Args:
+            images: The (n, H, W, C) uint8 images, as a tensor or an array. For a run on a features
+                file, give (n, d) features instead.
+            tasks: The (n,) task of each image, counted from 0. A run in TIL needs it, and other
+                runs ignore it.
+
+        Returns:
+            The (n,) labels.
+
+        Example:
+            >>> load_model(example_run).predict(torch.zeros(3, 8, 8, 1, dtype=torch.uint8)).shape
+            torch.Size([3])
         """
         logits, n_tasks = self._read(images).logits, self._settings.n_tasks
         if self._settings.scenario != "til":
             return logits.argmax(1)
         if tasks is None or np.shape(tasks) != (len(logits),):
-            raise InputError("this network was trained in til; give each image's task")
+            raise InputError("this network was trained in TIL; give each image's task as tasks=")
         sizes = task_sizes(len(self.class_names), self._settings)
         task_of_label = torch.arange(n_tasks).repeat_interleave(torch.tensor(sizes))
         allowed = torch.as_tensor(tasks).cpu()[:, None] == task_of_label
@@ -66,11 +93,23 @@ class TrainedModel:
         return restricted_argmax(logits, allowed)
 
     def predict_corrected(self, images: Any, tasks: Any = None) -> Tensor:
-        """(n,) labels, by the corrected head. A run in TIL needs each image's task, (n,).
+        """Return the corrected head's prediction for each image.
 
-        >>> images = torch.zeros(3, 8, 8, 1, dtype=torch.uint8)
-        >>> load_model(example_run).predict_corrected(images).shape
-        torch.Size([3])
+        The run must have saved a corrected head, as `er_keep` and `--corrected_head on` do.
+
+        Args:
+            images: The (n, H, W, C) uint8 images, as a tensor or an array. For a run on a features
+                file, give (n, d) features instead.
+            tasks: The (n,) task of each image, counted from 0. A run in TIL needs it, and other
+                runs ignore it.
+
+        Returns:
+            The (n,) labels.
+
+        Example:
+            >>> images = torch.zeros(3, 8, 8, 1, dtype=torch.uint8)
+            >>> load_model(example_run).predict_corrected(images).shape
+            torch.Size([3])
         """
         tasks = None if tasks is None else torch.as_tensor(tasks)
         return load_corrected_head(self._run_dir).predict(self.features(images), tasks)
@@ -89,10 +128,21 @@ class TrainedModel:
 
 
 def load_model(run_dir: str | Path, device: str = "cpu") -> TrainedModel:
-    """A complete run's network, rebuilt on `device` with its final weights.
+    """Rebuild the network of a complete run, with its final weights.
 
-    >>> len(load_model(example_run).class_names)
-    4
+    This works for this package's backbones and timm's. For any other network, rebuild it yourself
+    and give its features to the head that `load_corrected_head` returns.
+
+    Args:
+        run_dir: The run folder.
+        device: The device to put the network on.
+
+    Returns:
+        A `TrainedModel`, which has `features`, `predict`, `predict_corrected` and `class_names`.
+
+    Example:
+        >>> len(load_model(example_run).class_names)
+        4
     """
     run_dir = Path(run_dir).expanduser()
     config = read_config(run_dir)
@@ -100,15 +150,15 @@ def load_model(run_dir: str | Path, device: str = "cpu") -> TrainedModel:
         raise InputError(f"{run_dir} is not complete; finish the run first")
     if "recipe" not in config:
         raise InputError(
-            f"{run_dir} holds no network; rebuild it yourself, and give its features to "
-            "load_corrected_head"
+            f"{run_dir} holds no network; rebuild the network yourself, and give its features to "
+            "the head that load_corrected_head returns"
         )
     settings = replace(Settings(**config["settings"]), weights="scratch")
     ours = settings.backbone in OUR_BACKBONES or settings.backbone.startswith("timm:")
     if not ours or (settings.dataset.startswith("seq-") and settings.backbone == "resnet18"):
         raise InputError(
-            f"{settings.backbone} is not our backbone; rebuild it yourself, and give its features "
-            "to load_corrected_head"
+            f"load_model can't rebuild this run's backbone, {settings.backbone}; rebuild it "
+            "yourself, and give its features to the head that load_corrected_head returns"
         )
     weights = Checkpoint.load(run_dir / "checkpoint.safetensors").parts[NET]
     if backbone := SavedBackbone.find(run_dir):

@@ -25,7 +25,7 @@ from nc_extension.store.run_folder import RunFolder
 
 
 class Trainer:
-    """Counts the steps, has them measured, and saves and restores checkpoints."""
+    """Runs a method's steps, has them measured, and saves and restores checkpoints."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class Trainer:
         checkpoint_every: float,
         backbone: SavedBackbone | None = None,
     ) -> None:
-        """`backbone` is what computed the features, if the method was given cached ones."""
+        """Set up the run. `backbone` is the one that computed any cached features."""
         self.method, self._checkpoint_every, self._backbone = method, checkpoint_every, backbone
         subject = Subject(
             method.net, "classifier", method.preprocess, lambda: method.buffer.during(self.task)
@@ -66,10 +66,11 @@ class Trainer:
 
     @property
     def steps_left(self) -> int:
-        """In the current task."""
+        """The number of steps that are left in the current task."""
         return self.method.steps_per_task - self.progress.steps_done
 
     def begin_task(self) -> None:
+        """Begin the next task, or resume it from a checkpoint that was saved within it."""
         if self._prediction:
             self._prediction.begin_task(self.task)
         self.progress.begin(self.task)
@@ -88,6 +89,7 @@ class Trainer:
             self.recorder.losses = [*self.progress.latest(unlogged)]
 
     def take_step(self) -> None:
+        """Take one training step, and save a checkpoint if one is due."""
         loss = self.progress.add(self.method.step(self.progress.steps_done))
         self.recorder.step(loss, last=not self.steps_left)
         if time.monotonic() - self._saved_at >= self._checkpoint_every:
@@ -99,9 +101,12 @@ class Trainer:
             self._saved_at = time.monotonic()
 
     def end_task(self, *, wait: bool = True) -> None:
-        """Without `wait`, the task's results may be recorded only during the next one."""
+        """Finish the current task, and have it measured.
+
+        Without `wait`, its results may not be recorded until the next task is under way.
+        """
         method, recorder = self.method, self.recorder
-        recorder.check_losses()  # name the step that diverged, before its features fail
+        recorder.check_losses()  # report a diverged step before its features cause another error
         stored = method.buffer.during(self.task)
         head = method.end_task(self.task)
         if self._prediction:
