@@ -6,11 +6,12 @@ import numpy as np
 def planted(
     scenario="cil", classes=(3, 3, 3), *, spread=6.0, noise=0.0, bias=0.0, scrambled=0.0, seed=0
 ):
-    """Gaussian classes under the best linear head for their clean features.
+    """Return one features file per task, of Gaussian classes under their best linear head.
 
-    `spread` is the length of the class means, in standard deviations. At each task's end, `noise`
-    is added to the past tasks' features, `bias` to the newest task's logits, and `scrambled`
-    moves the past tasks' head rows at random. With none of them, the features never change.
+    The head is the best one for the features without noise. `spread` is the length of the class
+    means, in standard deviations. At each task's end, `noise` is added to the past tasks'
+    features, `bias` to the newest task's logits, and `scrambled` moves the past tasks' head rows
+    at random. With none of them, the features never change.
     """
     rng = np.random.default_rng(seed)
     task_of = np.repeat(np.arange(len(classes)), classes)

@@ -68,13 +68,16 @@ class Class:
 
     @cached_property
     def covariance(self):
-        """Divided by n. In DIL the cells weigh the same in the mean, and the samples here."""
+        """The covariance, divided by n.
+
+        In DIL the cells weigh the same in the mean, but the samples weigh the same here.
+        """
         residuals = self.samples - self.mean
         return residuals.T @ residuals / len(residuals)
 
     @cached_property
     def sample_covariance(self):
-        """Divided by n − 1."""
+        """The covariance, divided by n − 1."""
         n = len(self.samples)
         return self.covariance * n / (n - 1)
 
@@ -126,12 +129,12 @@ class Case:
         return self.classes(tasks, observed=True)
 
     def stored(self, cell):
-        """What the buffer holds of a population cell, or None."""
+        """Return what the buffer holds of a population cell, or None."""
         held = self.cells([cell.task], observed=True)
         return next((other for other in held if other.label == cell.label), None)
 
     def rivals(self, task):
-        """The tasks whose classes compete for a sample of this one."""
+        """Return the tasks whose classes compete for a sample of this one."""
         return (task,) if self.scenario == "til" else self.seen
 
     @cached_property
@@ -139,7 +142,7 @@ class Case:
         return np.mean([c.mean for c in self.observed(self.seen)], 0)
 
     def centred(self, c, observed=False):
-        """μ̃ of a class of the population, or of the observed data."""
+        """Return the centred mean μ̃ of a class of the population, or of the observed data."""
         if self.scenario == "til":
             return c.mean - np.mean([other.mean for other in self.cells([c.task], observed)], 0)
         return c.mean - self.global_mean
@@ -149,7 +152,7 @@ class Case:
 
     @cached_property
     def projector(self):
-        """P_S, as a d × d matrix."""
+        """The projection P_S onto the active subspace, as a d × d matrix."""
         classes = self.observed(self.seen)
         centred = self.centred_observed(classes)
         basis = np.linalg.svd(centred)[2][: rank(centred, [c.mean for c in classes])]
@@ -192,7 +195,7 @@ def nc2_cos_std(case, classes):
 
 
 def cross_cosines(case, classes):
-    """Of the pairs across tasks that have a class among these."""
+    """Return the cosines of the pairs across tasks that include one of these classes."""
     tasks = {c.task for c in classes}
     return [
         cos(*case.centred_observed([a, b]))
@@ -366,7 +369,7 @@ def head_accuracy(case, task, x):
 
 @cache
 def fit_probe(case, tasks, probe=None):
-    """Its rule, and whether it converged."""
+    """Return the probe's prediction function, and whether the fit converged."""
     every = case.probe_classes == "all" and case.scenario != "til"
     rows = np.isin(case.t, case.tasks if every else tasks)
     x, y = case.features[rows], case.y[rows]  # an unconverged fit depends on their precision
@@ -398,7 +401,7 @@ def shared_covariance(classes):
 
 
 def buffer_classes(case, task):
-    """The observed rivals, or None if one of them has no mean."""
+    """Return the observed classes that compete in this task, or None if one has no mean."""
     classes = case.observed(case.rivals(task))
     return classes if len(classes) == len(case.classes(case.rivals(task))) else None
 
@@ -495,9 +498,9 @@ ACCURACIES = [
 ]
 
 
-def accuracy(case, task, rule):
+def accuracy(case, task, classifier):
     rows = case.test_t == task
-    predictions = rule(case, task, case.test_x[rows])
+    predictions = classifier(case, task, case.test_x[rows])
     return NAN if predictions is None else 100 * mean(predictions == case.test_y[rows])
 
 
@@ -512,7 +515,7 @@ def nc4_agreement(case, task):
 
 
 def forgetting(matrix):
-    """Overall and by past task, where matrix[i][j] is task j's accuracy after task i."""
+    """Return the forgetting overall and by task. matrix[i][j] is task j's accuracy after task i."""
     drops = {j: matrix[j][j] - matrix[-1][j] for j in range(len(matrix) - 1)}
     return drops | {None: mean(drops.values())}
 
@@ -526,26 +529,26 @@ def incremental_accuracy(matrix):
     return mean(mean(row) for row in matrix)
 
 
-def pooled_accuracy(case, rule):
-    """Correct test samples over all test samples of the seen tasks."""
+def pooled_accuracy(case, classifier):
+    """Return the percentage of all test samples of the seen tasks that are labelled correctly."""
     correct = []
     for task in case.seen:
         rows = case.test_t == task
-        if (predictions := rule(case, task, case.test_x[rows])) is None:
+        if (predictions := classifier(case, task, case.test_x[rows])) is None:
             return NAN
         correct += list(predictions == case.test_y[rows])
     return 100 * mean(correct)
 
 
-def task_confusion(case, rule):
-    """[i][j] is the share of task i's test samples that are given a class of task j."""
+def task_confusion(case, classifier):
+    """Return the share of task i's test samples that are given a class of task j, at [i][j]."""
     labels = [set(case.y[case.t == task]) for task in case.seen]
-    given = [rule(case, task, case.test_x[case.test_t == task]) for task in case.seen]
+    given = [classifier(case, task, case.test_x[case.test_t == task]) for task in case.seen]
     return [[mean(label in own for label in row) for own in labels] for row in given]
 
 
 def forgetting_parts(cases):
-    """The three parts by (name, task), from the cases at each task's end."""
+    """Return the three parts by (name, task), from the cases at each task's end."""
 
     def p(f, k, j):
         case, rows = cases[f], cases[f].test_t == j
@@ -564,7 +567,7 @@ def forgetting_parts(cases):
 
 
 def cka(cases):
-    """Overall and by past task, as a normalised HSIC, from the cases at each task's end."""
+    """Return the CKA overall and by past task, as a normalised HSIC, from each task's case."""
 
     def hsic(a, b):
         centring = np.eye(len(a)) - 1 / len(a)
@@ -578,8 +581,10 @@ def cka(cases):
 
 
 def corrected_statistics(cases):
-    """The corrected head's cell means and shared covariance, by docs/er-keep.md, from the
-    features of the same samples at the end of each task."""
+    """Return the corrected head's cell means and shared covariance, as docs/er-keep.md has them.
+
+    The cases hold the features of the same samples at the end of each task.
+    """
     means, covariance, missed = np.zeros((0, cases[0].x.shape[1])), 0, 0
     for task, case in enumerate(cases):
         if task:
@@ -608,7 +613,7 @@ def corrected_statistics(cases):
 
 
 def during_training(arrays):
-    """What a run logs every `nc_every` steps."""
+    """Return the values that a run logs every `nc_every` steps."""
     case, values = Case(arrays), {}
     for metric in OF_OBSERVED + (OF_OBSERVED_IN_TIL if case.scenario == "til" else []):
         for task, tasks in [(None, case.seen), *((task, [task]) for task in case.seen)]:
@@ -621,7 +626,7 @@ def during_training(arrays):
 
 
 def of_any_task(arrays):
-    """What `track_population` adds to that."""
+    """Return the values that `track_population` adds to those of `during_training`."""
     case, values = Case(arrays), {}
     ages = {"past": case.past, "current": [case.current], "future": case.future}
     for metric in OF_ANY_TASK:
@@ -634,7 +639,7 @@ def of_any_task(arrays):
 
 
 def analyze(arrays):
-    """What a run logs at a task's end, but for what needs earlier tasks."""
+    """Return the values that a run logs at a task's end, except those that need earlier tasks."""
     case, values = Case(arrays), during_training(arrays) | of_any_task(arrays)
     values["mean_norm_population", None] = mean_norm_population(case, case.classes(case.seen))
     for task in case.seen:
@@ -643,9 +648,11 @@ def analyze(arrays):
         values[metric.__name__, None] = metric(case, case.cells(case.past))
         for task in case.past:
             values[metric.__name__, task] = metric(case, case.cells([task]))
-    for rule in ACCURACIES:
-        by_task = {(rule.__name__, task): accuracy(case, task, rule) for task in case.seen}
-        values |= by_task | {(rule.__name__, None): mean(by_task.values())}
+    for classifier in ACCURACIES:
+        by_task = {
+            (classifier.__name__, task): accuracy(case, task, classifier) for task in case.seen
+        }
+        values |= by_task | {(classifier.__name__, None): mean(by_task.values())}
     values["head_pooled_accuracy", None] = pooled_accuracy(case, head_accuracy)
     values["probe_pooled_accuracy", None] = pooled_accuracy(case, probe_accuracy)
     for age, tasks in {"past": case.past, "current": [case.current], "future": case.future}.items():
@@ -687,7 +694,7 @@ def ridge_fit(features, targets, penalty):
 
 
 def ridge_penalty(features, labels, order):
-    """Seventeen solves, on the first 80% of one task's rows in this order."""
+    """Choose λ by seventeen solves, each on the first 80% of one task's rows in this order."""
     fitted, held_out = np.split(order, [int(0.8 * len(order))])
     targets, penalties, errors = np.eye(labels.max() + 1)[labels], 10.0 ** np.arange(-8, 9), []
     for penalty in penalties:
@@ -697,7 +704,7 @@ def ridge_penalty(features, labels, order):
 
 
 def ridge_scores(tasks, x, order):
-    """`order` shuffles the last task's rows."""
+    """Return ridge regression's scores. `order` shuffles the last task's rows."""
     features, labels = (np.concatenate(parts) for parts in zip(*tasks, strict=True))
     targets = np.eye(labels.max() + 1)[labels]
     return x @ ridge_fit(features, targets, ridge_penalty(*tasks[-1], order))

@@ -44,7 +44,7 @@ def test_readouts_equal_scikit_learns(seed):
     assert found["nc4_agreement", None] == approx((head == nearest.predict(x_test)).mean())
 
 
-def test_the_authors_probe_has_their_penalty_and_goes_on_past_100_iterations():
+def test_the_authors_probe_has_their_penalty_and_continues_past_100_iterations():
     _, x, y, x_test, _ = overlapping(1, n_tasks=8)
     x, x_test = x * [1, 1, 2, 4], x_test * [1, 1, 2, 4]
     reference = LogisticRegression(C=10, max_iter=5000).fit(x, y)

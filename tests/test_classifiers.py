@@ -1,4 +1,4 @@
-"""`CorrectedClassifier` and `RecoveryLoss`, as a user's own loop meets them."""
+"""`CorrectedClassifier` and `RecoveryLoss`, as they are used in a user's own loop."""
 
 import copy
 import math
@@ -92,7 +92,7 @@ def test_tasks_that_share_labels_have_their_probabilities_summed_or_kept_apart()
 
 
 @pytest.mark.parametrize("options", [{}, {"rank": 0, "equal_shares": True}, {"rank": 20}], ids=str)
-def test_a_new_classifier_loads_the_state_and_goes_on_alike(tmp_path, options):
+def test_a_new_classifier_loads_the_state_and_continues_identically(tmp_path, options):
     whole = nn.Sequential(nn.Identity(), after((0, 1), (2, 3, 4), **options))
     torch.save(whole.state_dict(), tmp_path / "state.pt")
     save_file(whole.state_dict(), tmp_path / "state.safetensors")
@@ -218,7 +218,7 @@ def test_many_classes_are_fitted_without_drawing_features_for_each(monkeypatch):
 
 
 def bent(x):
-    """A drift of two features that no affine map can follow."""
+    """Apply a drift of two features that no affine map can follow."""
     return torch.column_stack([x[:, 0].abs(), x[:, 1] + 3 * x[:, 0].mul(4).sin()])
 
 
@@ -256,8 +256,8 @@ def test_a_trained_head_takes_over_as_the_drift_map_fails(capsys, missed, knows_
     assert ("takes the trained head's rows" in capsys.readouterr().err) == (share == 1)
 
 
-def test_our_backbones_are_wide_enough_to_be_taken_on_trust():
-    """Which is why their results are those of the releases."""
+def test_our_backbones_are_wide_enough_for_the_drift_map_to_be_trusted():
+    """Their drift maps are never checked, so their results stay those of earlier releases."""
     for name in BODIES:
         assert BODIES[name]((3, 32, 32)).eval()(torch.zeros(1, 3, 32, 32)).shape[1] >= WIDE
     classifier, labels = CorrectedClassifier(WIDE), torch.arange(400) % 2

@@ -123,7 +123,7 @@ def test_the_projection_is_standard_normal_fixed_and_may_be_given():
 
 @each_kind
 def test_drift_is_followed(kind):
-    """The features rotate and grow after the first task. Undone, that would change nothing."""
+    """The features rotate and grow after the first task. Correcting that keeps the predictions."""
     tasks, x = problem(spread=2, n=100)
     rotation = 3 * torch.linalg.qr(torch.randn(8, 8, generator=torch.Generator().manual_seed(0))).Q
     (features, labels), x = map(torch.tensor, tasks[1]), torch.tensor(x[:120])
@@ -161,7 +161,7 @@ def test_stored_samples_and_unchanged_features_change_nothing(kind):
 
 @each_kind
 @pytest.mark.parametrize("n_features", [None, 8])
-def test_a_saved_state_loads_into_a_new_one_and_goes_on(kind, n_features):
+def test_a_saved_state_loads_into_a_new_one_and_continues(kind, n_features):
     tasks, x = problem()
     original, loaded = learn(kind(8), tasks[:2]), kind(n_features)
     torch.save(original.state_dict(), "state.pt")

@@ -95,7 +95,7 @@ def test_er_keep_with_narrow_features_keeps_up_with_er_nc(tmp_path):
 
 
 @pytest.mark.parametrize(("scenario", "blends"), [("cil", False), ("til", True)])
-def test_er_keep_leans_on_its_trained_head_only_outside_cil(
+def test_er_keep_blends_in_its_trained_head_only_outside_cil(
     tmp_path, monkeypatch, scenario, blends
 ):
     monkeypatch.setattr("nc_extension.classifiers.corrected.HANDOVER", (-2, -1))  # at any error

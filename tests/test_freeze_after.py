@@ -10,7 +10,7 @@ SMALL |= {"bottleneck_dim": 8, "nc_every": 0}
 
 
 def snapshots(folder, stop=None, **options):
-    """The (features, head) weights at the start and after each task's steps."""
+    """Return the (features, head) weights at the start and after each task's steps."""
     setup = Setup.load(quick(run_dir=str(folder), checkpoint_every=0, **SMALL | options))
     net, taken = setup.network(), []
 
@@ -33,7 +33,7 @@ def snapshots(folder, stop=None, **options):
 
 
 @pytest.mark.parametrize(("model", "after"), [("er_nc", 0), ("er_nc", 1), ("er_keep", 2)])
-def test_the_features_stop_with_their_batch_statistics_and_the_head_goes_on(tmp_path, model, after):
+def test_the_features_stop_with_their_batch_statistics_and_the_head_trains(tmp_path, model, after):
     taken = snapshots(tmp_path, model=model, freeze_after=after, optim_wd=0.01)
     assert any("running_mean" in name for name in taken[0][0])
     for task in range(3):

@@ -121,10 +121,10 @@ def test_the_corrected_classifier_is_saved_as_the_corrected_head(tmp_path):
     assert torch.equal(model.predict_corrected(images), model.predict(images))
 
 
-def test_the_corrected_readout_leans_on_the_trained_head_whatever_predicts(tmp_path):
+def test_the_corrected_readout_blends_in_the_trained_head_whatever_predicts(tmp_path):
     options = SHORT | {"bottleneck_dim": 2, "corrected_head": True, "n_iters": 100}
     plain, chosen = (run(tmp_path / str(c), classifier=c, **options) for c in (None, "ncm"))
-    assert load_file(plain / "checkpoint.safetensors")["memory.drift_error"] > 0.1  # so it leans
+    assert load_file(plain / "checkpoint.safetensors")["memory.drift_error"] > 0.1  # it blends
     assert summary(plain)["accuracy"]["corrected"] == summary(chosen)["accuracy"]["corrected"]
 
 

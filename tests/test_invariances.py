@@ -69,7 +69,7 @@ DEGENERATE = {
     "one stored": ({"stored": 1}, {"cov_gap", "cov_rank_observed"}),
     "one sample": ({"n": 1}, {"nc1_within", "nc1_papyan", "snr", "lda_population", "lda_buffer"}),
     "d < K": ({"d": 2}, {"inactive_ratio"}),
-    "one class a task": ({"per_task": 1}, {"snr", "mixture_weight"}),
+    "one class per task": ({"per_task": 1}, {"snr", "mixture_weight"}),
     "one task": ({"n_tasks": 1}, {"snr", "mean_gap", "projection_norm_past"}),
 }
 

@@ -28,12 +28,12 @@ SHORT = {"n_classes": 6, "n_tasks": 3, "n_iters": 10, "nc_every": 0}
 
 @pytest.fixture(autouse=True)
 def no_drawing(monkeypatch):
-    """TensorBoard's pictures take most of the time."""
+    """Skip TensorBoard's pictures, which take most of the time."""
     monkeypatch.setattr("nc_extension.store.board.Board.pictures", lambda *_: None)
 
 
 def final(folder):
-    """The values after the last task, by (name, task)."""
+    """Return the values after the last task, by (name, task)."""
     rows = metrics(folder).query("step == step.max()")
     tasks = [None if math.isnan(task) else int(task) for task in rows.task]
     return dict(zip(zip(rows.metric, tasks, strict=True), rows.value, strict=True))
@@ -180,8 +180,8 @@ def test_pooled_accuracy_weighs_a_large_first_task_by_its_samples():
     folder = nc.analyze_tasks(files, "run").path
     found, cases = final(folder), [reference.Case(arrays) for arrays in files]
     for readout in ("head", "probe"):
-        rule = getattr(reference, f"{readout}_accuracy")
-        expected = [reference.pooled_accuracy(case, rule) for case in cases]
+        classifier = getattr(reference, f"{readout}_accuracy")
+        expected = [reference.pooled_accuracy(case, classifier) for case in cases]
         assert found[f"{readout}_pooled_accuracy", None] == approx(expected[-1])
         assert found[f"{readout}_pooled_incremental_accuracy", None] == approx(np.mean(expected))
     assert found["head_pooled_accuracy", None] < found["head_accuracy", None] - 3

@@ -34,7 +34,7 @@ def test_a_weight_without_a_gradient_decays_by_lr_times_weight_decay(tmp_path, o
 
 
 def test_replayed_samples_get_fresh_augmentation():
-    """With one image a class, only crops and flips can tell one step's batch from another's."""
+    """With one image per class, only crops and flips can tell one step's batch from another's."""
     images, labels = np.random.default_rng(0).integers(256, size=(4, 8, 8, 1)), np.arange(4)
     np.savez("four.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
     batches = []

@@ -18,7 +18,7 @@ def few_synthetic_features(monkeypatch):
 
 
 def tasks(seed=0, n_tasks=3, noise=0.3, stored=0):
-    """Each task's (features, labels, previous), with two classes of their own shapes."""
+    """Yield each task's (features, labels, previous), with two classes of their own shapes."""
     rng = np.random.default_rng(seed)
     shapes, means = rng.normal(size=(2 * n_tasks, D, D)) / 2, 3 * rng.normal(size=(2 * n_tasks, D))
     for task in range(n_tasks):
@@ -71,7 +71,7 @@ def test_it_adds_half_the_log_density_and_a_bonus_for_what_the_maps_missed(seed,
     assert quadratic.linear_rows() is None
 
 
-def test_stored_samples_take_the_bonuss_place(monkeypatch):
+def test_stored_samples_reduce_the_bonus(monkeypatch):
     stream = list(tasks(noise=0.1, stored=20))
     with_bonus = learned(stream, recipe=2)
     monkeypatch.setattr("nc_extension.classifiers.corrected.BONUS", 0)
@@ -89,12 +89,12 @@ def test_it_tells_classes_apart_by_their_shapes_alone():
     assert (quadratic(x).argmax(1) == labels).double().mean() > 0.8
 
 
-def test_one_sample_a_class_gives_the_nearest_mean():
+def test_one_sample_per_class_gives_the_nearest_mean():
     means = 100 + torch.eye(3)
     assert learned([(means, torch.arange(3))], recipe=2)(means).argmax(1).tolist() == [0, 1, 2]
 
 
-def test_with_one_sample_a_class_no_other_task_is_predicted():
+def test_with_one_sample_per_class_no_other_task_is_predicted():
     means, labels = torch.randn(6, 32, generator=torch.Generator().manual_seed(1)), torch.arange(6)
     classifier = learned([(means[:3], labels[:3]), (means[3:], labels[3:])], recipe=2)
     other_tasks = 1 - labels // 3
@@ -108,7 +108,7 @@ def test_one_that_was_pickled_without_a_recipe_is_linear():
     assert torch.equal(classifier(x), expected)
 
 
-def test_a_saved_one_goes_on_as_it_would_have_and_only_as_its_own_recipe():
+def test_a_saved_one_continues_as_it_would_have_and_only_as_its_own_recipe():
     *earlier, last = tasks()
     whole, saved = learned([*earlier, last], recipe=2), learned(earlier, recipe=2).state_dict()
     resumed = CorrectedClassifier(recipe=2)

@@ -19,9 +19,10 @@ SCENARIOS = ["cil", "til", "dil"]
 
 
 def gaussians(scenario, seed=0, classes=(3, 3, 3), d=12, sizes=(20, 21), stored=(4, 5), **keys):
-    """A features file of overlapping classes, each with a covariance of its own, in shuffled rows.
+    """Return a features file of overlapping classes with different covariances, in shuffled rows.
 
-    `classes` counts each task's. A class's size and buffer share are drawn from those ranges.
+    `classes` holds each task's number of classes. A class's number of samples is drawn from the
+    range `sizes`, and its number of stored samples from the range `stored`.
     """
     rng = np.random.default_rng(seed)
     tasks = np.repeat(np.arange(len(classes)), classes)
@@ -55,7 +56,7 @@ def assert_same(found, expected, tolerance=1e-7):
 
 
 def logged(folder):
-    """metrics.csv, by step and then by (name, task)."""
+    """Read metrics.csv, by step and then by (name, task)."""
     steps = {}
     for row in csv.DictReader((folder / "metrics.csv").read_text().splitlines()):
         key = row["metric"], int(row["task"]) if row["task"] else None
@@ -73,7 +74,7 @@ CASES = {
     "some classes not stored": {"stored": (0, 3)},
     "everything stored": {"stored": (99, 100)},
     "classes of one sample": {"sizes": (1, 4), "stored": (1, 3)},
-    "two classes a task": {"classes": (2, 2, 2)},
+    "two classes per task": {"classes": (2, 2, 2)},
     "the first task": {"current_task": 0},
     "future tasks": {"classes": (3, 3, 3, 3, 3), "current_task": 2},
     "a probe on all classes": {"current_task": 1, "probe_classes": "all"},
@@ -131,12 +132,12 @@ def test_a_run_logs_the_reference_values_of_its_own_features(scenario, tmp_path)
         expected |= {("corrected_accuracy", j): value for j, value in enumerate(corrected)}
         expected["corrected_accuracy", None] = np.mean(corrected)
         probes = (reference.probe_all_accuracy, reference.probe_authors_accuracy)
-        for rule in (reference.knn_accuracy, *probes):
+        for classifier in (reference.knn_accuracy, *probes):
             each = {
-                (rule.__name__, j): reference.accuracy(cases[task], j, rule)
+                (classifier.__name__, j): reference.accuracy(cases[task], j, classifier)
                 for j in range(task + 1)
             }
-            expected |= each | {(rule.__name__, None): np.mean([*each.values()])}
+            expected |= each | {(classifier.__name__, None): np.mean([*each.values()])}
         expected |= {("cka", j): value for j, value in reference.cka(cases[: task + 1]).items()}
         for readout in matrices:
             depth = {"head": "shallow", "probe": "deep"}.get(readout, readout)

@@ -32,7 +32,7 @@ COMMANDS = {COMPLETE: LINES[0].split(), KILLED: LINES[1].split()}
 
 @pytest.fixture
 def runs(tmp_path):
-    """A copy, where the command would look for them."""
+    """Copy the released runs to where the command would look for them."""
     return shutil.copytree(RELEASED / "runs", tmp_path / "runs")
 
 
@@ -47,7 +47,7 @@ def contents(folder):
 
 
 def values(path):
-    """metrics.csv by (step, name, task)."""
+    """Read metrics.csv by (step, name, task)."""
     table = pd.read_csv(path)
     rows = zip(table.step, table.metric, table.task, table.value, strict=True)
     found = {(step, name, None if task != task else int(task)): v for step, name, task, v in rows}
@@ -56,7 +56,10 @@ def values(path):
 
 
 def assert_holds(found, released):
-    """A later release may add values. Shares move by whole test samples, of about 110 a task."""
+    """Check that the released values are still found. A later release may add others.
+
+    Accuracies and other shares move in steps of one test sample, and a task has about 110.
+    """
     assert released
     for key, value in released.items():
         name = key[-2]

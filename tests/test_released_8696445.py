@@ -19,11 +19,13 @@ import nc_extension as nc
 
 RELEASED = Path(__file__).parent / "released" / "8696445"
 FINISHED = Path("runs/er_keep-digits-cil-buf18-seed1000-b04c4890")
-CUT_OFF = Path("runs/er_keep-digits-dil-buf18-seed1000-a13620ff")
-CUT_OFF_READOUT = Path("runs/er_nc-digits-cil-buf18-seed1000-0a9e9444")
-CUT_OFF_NARROW = Path("runs/er_keep-digits-cil-buf18-seed1000-ed3758b3")
+INTERRUPTED = Path("runs/er_keep-digits-dil-buf18-seed1000-a13620ff")
+INTERRUPTED_READOUT = Path("runs/er_nc-digits-cil-buf18-seed1000-0a9e9444")
+INTERRUPTED_NARROW = Path("runs/er_keep-digits-cil-buf18-seed1000-ed3758b3")
 LINES = [line.split() for line in (RELEASED / "commands.txt").read_text().splitlines()]
-COMMANDS = dict(zip((FINISHED, CUT_OFF, CUT_OFF_READOUT, CUT_OFF_NARROW), LINES, strict=True))
+COMMANDS = dict(
+    zip((FINISHED, INTERRUPTED, INTERRUPTED_READOUT, INTERRUPTED_NARROW), LINES, strict=True)
+)
 
 
 @pytest.fixture
@@ -32,7 +34,7 @@ def runs(tmp_path, no_pictures):
 
 
 def assert_same_head(found, released):
-    """By direction, since another processor's rounding moves an unconverged fit a little."""
+    """Compare the rows by direction, since another processor's rounding moves the fit a little."""
     rows = [load_file(path)["head.weight"] for path in (found, released)]
     assert torch.cosine_similarity(*rows).min() > 0.999
 
@@ -57,7 +59,7 @@ def test_the_finished_run_is_found_predicts_and_is_reported(runs, cli):
 
 
 def test_the_same_command_begins_as_the_stored_run_did(cli):
-    """Later on, another processor's rounding has grown, as it does in the fit of the head."""
+    """Mostly early steps are compared, since another processor's rounding grows in training."""
     assert cli(*COMMANDS[FINISHED]).status == 0
     stored = values(RELEASED / FINISHED / "metrics.csv")
     early = {key: value for key, value in stored.items() if key[0] in (10, 30)}
@@ -80,8 +82,10 @@ def test_the_same_command_gives_what_the_releases_code_gives_on_this_machine(cli
     assert_same_head(head, release / head)
 
 
-@pytest.mark.parametrize("folder", [CUT_OFF, CUT_OFF_READOUT], ids=["er_keep", "corrected_head"])
-def test_a_run_that_was_cut_off_resumes_to_the_releases_results(runs, cli, folder):
+@pytest.mark.parametrize(
+    "folder", [INTERRUPTED, INTERRUPTED_READOUT], ids=["er_keep", "corrected_head"]
+)
+def test_an_interrupted_run_resumes_to_the_releases_results(runs, cli, folder):
     result = cli(*COMMANDS[folder])
     assert (result.status, "from step 32" in result.err) == (0, True)
     resumed = RELEASED / "resumed" / folder.name
@@ -90,11 +94,11 @@ def test_a_run_that_was_cut_off_resumes_to_the_releases_results(runs, cli, folde
 
 
 def test_an_ablated_run_with_narrow_features_resumes(runs, cli):
-    result = cli(*COMMANDS[CUT_OFF_NARROW])
+    result = cli(*COMMANDS[INTERRUPTED_NARROW])
     assert (result.status, "from step 32" in result.err) == (0, True)
-    assert summary(CUT_OFF_NARROW)["status"] == "complete"
+    assert summary(INTERRUPTED_NARROW)["status"] == "complete"
     images = np.load(RELEASED / "predictions.npz")["images"]
-    assert nc.load_model(CUT_OFF_NARROW).features(images).shape == (40, 2)
+    assert nc.load_model(INTERRUPTED_NARROW).features(images).shape == (40, 2)
 
 
 def test_its_examples_run_unchanged(no_pictures):
@@ -106,7 +110,7 @@ def test_its_examples_run_unchanged(no_pictures):
 
 
 def broken_names(in_mammoth):
-    """The lines of names.txt that can't be imported, or called with the release's arguments."""
+    """Return the lines of names.txt that can't be imported, or called with those arguments."""
     broken = []
     for line in (RELEASED / "names.txt").read_text().splitlines():
         module, path, arguments = re.fullmatch(r"(\S+) ([\w.]+)(?:\((.*)\))?", line).groups()
@@ -157,13 +161,13 @@ def test_every_name_of_the_mammoth_host_is_still_there(launch, tmp_path):
 
 
 @pytest.mark.parametrize("model", ["er_nc", "er_keep"])
-def test_the_released_trainer_and_learners_give_todays_run(tmp_path, model):
+def test_the_released_trainer_and_learners_give_the_current_run(tmp_path, model):
     from nc_extension.train.setup import Setup
     from nc_extension.train.trainer import LEARNERS, Trainer
 
     options = {"model": model, "n_tasks": 2, "n_iters": 4, "measure": False}
     setup = Setup.load(quick(run_dir=str(tmp_path / "old"), checkpoint_every=0, **options))
-    with Trainer(setup, setup.network()) as active:  # cut off after a step
+    with Trainer(setup, setup.network()) as active:  # interrupted after a step
         active.begin_task()
         active.take_step()
     with Trainer(setup, setup.network()) as active:

@@ -14,14 +14,14 @@ LABELS = np.repeat([0, 1], N)
 
 
 def balanced(*shape, seed):
-    """Noise whose mean in each of the two classes is exactly 0."""
+    """Return noise whose mean in each of the two classes is exactly 0."""
     values = torch.randn(2, N, *shape, generator=torch.Generator().manual_seed(seed)).double()
     return (values - values.mean(1, keepdim=True)).flatten(0, 1)
 
 
 @pytest.fixture(scope="module")
 def history():
-    """(t, β, collapsed means, features of two OOD classes), from the terminal phase on.
+    """Return (t, β, collapsed means, features of two OOD classes), from the terminal phase on.
 
     The head is a simplex in the first K axes. All features are free and all are trained, but the
     OOD ones start in S⊥, and as Theorem 5 assumes they also have fixed coefficients on the means.
