@@ -54,7 +54,8 @@ MOVED_MODULES = {
 MOVED_NAMES: dict[str, dict[str, str]] = {
     "train": {},
     "config.settings": {"LIMITS": "compat.limits", "MAX_SAMPLES_PER_TASK": "config.parts"},
-    "data.images": {"MAX_BYTES": "inputs.limits", "check_size": "inputs.limits"},
+    "data.images": {"MAX_BYTES": "inputs.limits", "check_size": "compat.checks"},
+    "data.labels": {"keep_apart": "compat.checks"},
     "hosts.arguments": {
         "OwnStream": "inputs.tasks",
         "as_tensor": "inputs.tasks",
