@@ -67,9 +67,9 @@ LEARN = {"n_classes": 4, "n_tasks": 2, "n_iters": 200, "nc_every": 100}
 
 
 def learned(folder):
-    """Of a run with `LEARN`: the first task's loss fell, and the head knew each task at its end.
+    """Tell whether a `LEARN` run's first loss fell, and its head knew each task at that task's end.
 
-    A probe or a nearest mean can't tell, since they separate digits on untrained features too.
+    A probe or a nearest mean can't show this, since they separate digits on untrained features too.
     """
     rows, head = metrics(folder), summary(folder)["accuracy"]["head"]
     loss = rows[rows.metric == "train_loss"].set_index("step").value
@@ -89,7 +89,7 @@ def logged(folder, n_bytes):
 
 
 def blobs(seed=0, n_tasks=3, per_task=3, n=30, d=12, scenario="cil", stored=4):
-    """The arrays of a features file: Gaussian classes, with `stored` of each past one observed."""
+    """Make a features file's arrays: Gaussian classes, with `stored` observed per past class."""
     rng = np.random.default_rng(seed)
     n_classes = n_tasks * per_task
     means, mixing = 2 * rng.normal(size=(n_classes, d)), rng.normal(size=(d, d)) / 2
@@ -114,7 +114,7 @@ def save_image(path, pixels, **options):
     (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(path, **options)
 
 
-# Small stand-ins, in the layouts of the official archives.
+# Small mock datasets, in the layouts of the official archives.
 
 
 def write_cifar100(folder, per_class=2):
@@ -133,7 +133,10 @@ def write_cifar100(folder, per_class=2):
 
 
 def write_tiny_imagenet(folder, n_classes=20):
-    """Class c is a flat grey of level 10c, and its first image is a greyscale JPEG."""
+    """Write Tiny ImageNet's layout.
+
+    Class c is a flat grey of level 10c, and its first image is a greyscale JPEG.
+    """
     names = [f"n{c:08}" for c in range(n_classes)]
     for c, name in enumerate(names):
         flat = np.full((64, 64, 3), 10 * c, np.uint8)
@@ -148,7 +151,10 @@ def write_tiny_imagenet(folder, n_classes=20):
 
 
 def write_cub200(folder, n_classes=20):
-    """Class c is a flat grey of level 10c, with two training images and one test image."""
+    """Write CUB-200's layout.
+
+    Class c is a flat grey of level 10c, with two training images and one test image.
+    """
     tables = {name: [] for name in ("images", "image_class_labels", "train_test_split", "classes")}
     for c in range(n_classes):
         name = f"{c + 1:03}.Bird_{c}"
@@ -165,7 +171,7 @@ def write_cub200(folder, n_classes=20):
 
 
 def write_idx(folder, suffix="", n=None):
-    """scikit-learn's digits at 28 pixels, as MNIST's four files. Returns the arrays."""
+    """Write scikit-learn's digits at 28 pixels as MNIST's four files, and return the arrays."""
     from nc_extension.data.official import digits
 
     data = digits()
@@ -186,7 +192,7 @@ def write_idx(folder, suffix="", n=None):
 
 
 def printed(output, scenario):
-    """Mammoth's own accuracy matrix."""
+    """Parse the accuracy matrix that Mammoth printed."""
     column = {"cil": "Class-IL", "til": "Task-IL", "dil": "Domain-IL"}[scenario]
     lines = [line for line in output.splitlines() if line.startswith("\tRaw accuracy")]
     return [approx(ast.literal_eval(re.search(rf"{column} (\[.*?\])", line)[1])) for line in lines]

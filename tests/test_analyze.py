@@ -134,7 +134,7 @@ def test_bad_files(tmp_path):
     np.savez("other.npz", np.eye(2), np.arange(2))
     for name, cause in {
         "absent": "not a file",
-        "text": "not a whole",
+        "text": "not a complete",
         "other": "train_features is missing: other.npz holds 'arr_0', 'arr_1'",
     }.items():
         with pytest.raises(InputError, match=cause):
@@ -144,7 +144,7 @@ def test_bad_files(tmp_path):
 
 
 def fitted(**shape):
-    """Blobs whose head is right about them, so that a row out of place shows."""
+    """Make blobs with a head that classifies them well, so that a misplaced row shows."""
     arrays = blobs(**shape)
     x, y = arrays["train_features"], arrays["train_labels"]
     means = np.stack([x[y == label].mean(0) for label in range(y.max() + 1)])
@@ -216,9 +216,9 @@ def test_a_stray_key_is_named_with_the_nearest(cli):
     result = cli("analyze", "f.npz")
     assert result.status == 0
     assert result.err.splitlines() == [
-        "f.npz has the key 'train_task', which is passed over. Did you mean 'train_tasks'?",
-        "f.npz has the key 'buffer', which is passed over. Did you mean 'observed'?",
-        "f.npz has the key 'epoch', which is passed over. docs/formats.md lists the keys.",
+        "f.npz has the key 'train_task', which is ignored. Did you mean 'train_tasks'?",
+        "f.npz has the key 'buffer', which is ignored. Did you mean 'observed'?",
+        "f.npz has the key 'epoch', which is ignored. docs/formats.md lists the keys.",
     ]
 
 
@@ -277,22 +277,22 @@ def test_row_ids_in_place_of_labels_are_refused_at_once():
         analyze(train_features=np.ones((30_000, 1)), train_labels=np.arange(30_000))
 
 
-def test_few_wide_rows_give_the_same_rules_within_their_span(monkeypatch):
+def test_few_wide_rows_give_the_same_classifiers_within_their_span(monkeypatch):
     snapshot = to_snapshot({key: np.asarray(value) for key, value in blobs(n=4, d=60).items()})
 
-    def fitted_rules():
+    def fitted_classifiers():
         context, test = Context("cil", 2, "paper"), snapshot.test.features
-        rules = [lda.with_covariance(context, snapshot.train, ledoit_wolf=s) for s in (False, True)]
-        return [rule.scores(test) for rule in rules], pictures.pictures_of(snapshot)["plane_points"]
+        fits = [lda.with_covariance(context, snapshot.train, ledoit_wolf=s) for s in (False, True)]
+        return [fit.scores(test) for fit in fits], pictures.pictures_of(snapshot)["plane_points"]
 
-    expected = fitted_rules()
+    expected = fitted_classifiers()
     for module in (lda, pictures):
         monkeypatch.setattr(module, "WIDE", 10)
-    torch.testing.assert_close(fitted_rules(), expected)
+    torch.testing.assert_close(fitted_classifiers(), expected)
 
 
 def test_50_000_dimensions_need_no_square_matrix():
-    """One would take 20 GB."""
+    """A 50,000 × 50,000 matrix would take 20 GB."""
     labels = np.arange(12) % 2
     x = np.random.default_rng(0).normal(size=(12, 50_000)) + labels[:, None]
     arrays = {"train_features": x, "train_labels": labels, "test_features": x[:4]}

@@ -41,7 +41,7 @@ def write_weights(seed):
 
 @pytest.fixture(autouse=True)
 def extracted(monkeypatch):
-    """The number of images of each shard that goes through the backbone."""
+    """Record the number of images in each shard that goes through the backbone."""
     write_images(), write_weights(0)
     sizes, real = [], feature_cache.cached_features
     monkeypatch.setattr(feature_cache, "SHARD", 16)
@@ -54,7 +54,7 @@ def extracted(monkeypatch):
 
 
 def features(**changes):
-    """What a run is given, which must be what its backbone gives now."""
+    """Return the features that a run gets, after checking that its backbone gives the same."""
     setup = Setup.load(quick(**OWN | changes))
     net, train = setup.network(), setup.stream.train
     given = setup.trainer(net).method.stream.train.store.flatten(1)
@@ -98,7 +98,7 @@ def test_a_changed_weights_file_or_image_is_never_served_old_features(extracted)
     assert sum(extracted) == 97
 
 
-def test_a_stopped_extraction_goes_on_where_it_stopped(extracted, monkeypatch):
+def test_a_stopped_extraction_resumes_where_it_stopped(extracted, monkeypatch):
     write = feature_cache._write
 
     def stop_at_the_third(*arguments):
@@ -114,14 +114,14 @@ def test_a_stopped_extraction_goes_on_where_it_stopped(extracted, monkeypatch):
     assert sum(extracted) == 48 - 32
 
 
-@pytest.mark.parametrize("damage", ["cut", "emptied", "flipped"])
+@pytest.mark.parametrize("damage", ["truncated", "emptied", "flipped"])
 def test_a_damaged_shard_is_computed_again(extracted, capsys, monkeypatch, damage):
     monkeypatch.setattr("nc_extension.errors._warned", set())
     features()
     shard = max(Path("data/.cache").glob("features-*/*/*.npz"), key=lambda p: p.stat().st_size)
     content = bytearray(shard.read_bytes())
     content[len(content) // 2] ^= 0xFF
-    shard.write_bytes({"cut": content[:99], "emptied": b"", "flipped": content}[damage])
+    shard.write_bytes({"truncated": content[:99], "emptied": b"", "flipped": content}[damage])
     features()
     assert sum(extracted) == 48 + 16 and f"{shard} is damaged" in capsys.readouterr().err
     features()

@@ -1,4 +1,4 @@
-"""Seeded properties of `inputs/`: an accepted form is read as the plain one, and no other is."""
+"""Seeded tests of `inputs/`: every accepted form equals the plain one, and others are refused."""
 
 import random
 from collections import Counter
@@ -21,17 +21,17 @@ WIDTH = 5
 
 
 def plain(seed):
-    """Eighths, which every float type holds exactly, of classes in two to four tasks."""
+    """Make arrays for two to four tasks. Features are eighths, which are exact in any float."""
     rng = np.random.default_rng(seed)
-    n_tasks, a_task = rng.integers(2, 5), rng.integers(2, 4)
+    n_tasks, per_task = rng.integers(2, 5), rng.integers(2, 4)
     arrays = {}
     for split, count in (("train", 4), ("test", 2)):
-        labels = rng.permutation(np.arange(n_tasks * a_task).repeat(count))
+        labels = rng.permutation(np.arange(n_tasks * per_task).repeat(count))
         features = rng.integers(-64, 64, (len(labels), WIDTH)).astype(np.float32) / 8
-        parts = {"features": features, "labels": labels, "tasks": labels // a_task}
+        parts = {"features": features, "labels": labels, "tasks": labels // per_task}
         arrays |= {f"{split}_{name}": value for name, value in parts.items()}
     return arrays | {
-        "observed": (arrays["train_tasks"] > 0) | (rng.random(4 * n_tasks * a_task) < 0.5)
+        "observed": (arrays["train_tasks"] > 0) | (rng.random(4 * n_tasks * per_task) < 0.5)
     }
 
 
@@ -123,7 +123,7 @@ def as_tensors(arrays):
 
 
 @pytest.mark.parametrize("name", SAVERS)
-def test_a_file_is_read_whole_and_a_cut_one_is_refused(tmp_path, name):
+def test_a_file_is_read_whole_and_a_truncated_one_is_refused(tmp_path, name):
     arrays, path, rng = plain(0), tmp_path / name, random.Random(name)
     SAVERS[name](arrays, path)
     assert content(read_features(path)) == expected(arrays)
@@ -146,7 +146,7 @@ def test_a_changed_byte_of_an_npz_is_refused_or_changes_nothing(tmp_path, name):
             found = read_features(path)
         except InputError:
             outcomes["refused"] += 1
-        else:  # a key whose name has changed is passed over, with a warning
+        else:  # a key whose name has changed is ignored, with a warning
             assert all(np.array_equal(found[key], arrays[key]) for key in found)
     assert outcomes["refused"] > 150
 
@@ -186,7 +186,7 @@ def triple(arrays, split):
 
 
 def by_task(features, labels, tasks, rng):
-    """One dataset for each task, in one of the forms that a loop may hold it in."""
+    """Make one dataset per task, in one of the forms that a user's loop may have."""
     kind = rng.choice(
         (
             lambda dataset: dataset,

@@ -1,4 +1,4 @@
-"""The rulebook: labels and tasks written in any accepted way give the clean ones' result."""
+"""Labels and tasks that are written in any accepted way give the same result as plain ones."""
 
 import numpy as np
 import pandas as pd
@@ -42,7 +42,10 @@ SAME_ORDER = [
 
 
 def drawn(seed):
-    """Shuffled rows of 11 to 30 classes, so that text sorts otherwise, and a way to pick a form."""
+    """Return shuffled labels, and a function that picks a form at random.
+
+    There are 11 to 30 classes, so that the labels sort differently as text.
+    """
     rng = np.random.default_rng(seed)
     labels = rng.permutation(np.repeat(np.arange(rng.integers(11, 31)), 3))
     return labels, lambda forms: forms[rng.integers(len(forms))]
@@ -90,7 +93,7 @@ def test_a_dataset_in_natural_order_reads_any_form(form, tmp_path):
 
 
 def test_a_datasets_ids_stay_as_released(tmp_path):
-    """A seed permutes them, so another order would give a stored run's name to other tasks."""
+    """A seed permutes the ids, so in another order a stored run's name would mean other tasks."""
     x, y = noise(3, 2, 2), np.array(["9", "10", "2"])
     np.savez("set.npz", x_train=x, y_train=y, x_test=x, y_test=y.astype(int))
     images = read_arrays(tmp_path / "set.npz")

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from helpers import flags, noise, save_image, summary
 from numpy.lib import format as npy
 from PIL import Image
@@ -203,6 +204,17 @@ def test_missing_or_ambiguous_keys_are_refused_with_those_found():
         load("two.npz")
 
 
+@pytest.mark.parametrize("name", ["saved.npz", "features.npz"])
+def test_a_torch_file_that_is_named_npz_is_told_its_suffix(name):
+    """torch.save puts the file's name into its keys, so these two reach different readers."""
+    rows, labels = torch.eye(6), torch.tensor(LABELS)
+    arrays = {"train_features": rows, "train_labels": labels}
+    torch.save(arrays | {"test_features": rows, "test_labels": labels}, name)
+    with pytest.raises(InputError, match=r"torch\.save.* \.pt|\.pt if torch\.save"):
+        load(name)
+    assert len(load(Path(name).rename("renamed.pt")).train_labels) == 6
+
+
 def test_too_many_classes_are_refused():
     images = load_arrays(x=noise(25_001, 2), y=np.arange(25_001))
     with pytest.raises(InputError, match="25,001 classes are over the limit"):
@@ -263,4 +275,4 @@ def test_images_in_a_format_that_is_not_read_are_mentioned(capsys):
     write_small("set/train", "set/test")
     Path("set/train/bus/IMG_1.HEIC").touch()
     load("set")
-    assert "Passing over 'IMG_1.HEIC'" in capsys.readouterr().err
+    assert "Skipping 'IMG_1.HEIC'" in capsys.readouterr().err

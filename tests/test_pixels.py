@@ -1,4 +1,4 @@
-"""Pixels of any depth and range give the images of their 8-bit copy, or a word on why not."""
+"""Pixels of any depth and range give the same images as their 8-bit copy, or a message."""
 
 import struct
 import zlib
@@ -21,7 +21,7 @@ def load(path):
 
 
 def pictures(seed, *channels):
-    """Eight images, of which only the first is bright: no image's own range is the dataset's."""
+    """Make eight images with only the first bright, so the others span a narrower range."""
     images = noise(8, 6, 6, *channels, seed=seed) // 4
     images[0, 0, 0], images[0, 0, 1] = 0, 255
     return images
@@ -40,7 +40,7 @@ def as_npz(train, test):
 
 
 def save_48_bit_png(path, pixels):
-    """Pillow can't write one."""
+    """Write a PNG with 16 bits per colour channel, which Pillow can't do."""
 
     def chunk(body):
         return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
@@ -120,9 +120,11 @@ def test_what_8_bits_lose_is_said():
 def test_splits_on_different_scales_are_refused(gain):
     values = noise(8, 6, 6).astype(np.float32) * 3.3
     values[4:] *= gain
-    with pytest.raises(InputError, match=r"x_test spans .* give both one scale"):
+    with pytest.raises(InputError, match=r"x_test spans .* put both splits on the same scale"):
         as_npz(values[:4], values[4:])
-    with pytest.raises(InputError, match=r"the test split spans .* give both one scale"):
+    with pytest.raises(
+        InputError, match=r"the test split spans .* put both splits on the same scale"
+    ):
         as_folder("set", values, "tif")
 
 

@@ -1,4 +1,4 @@
-"""One features file for each task, to a run folder."""
+"""Turning one features file per task into a run folder."""
 
 from pathlib import Path
 
@@ -102,7 +102,7 @@ def test_every_file_that_attach_writes_is_read(tmp_path, kind):
 
 
 def drifting(n_tasks=3):
-    """Each task's file holds every task, in one shuffled order, with features that drift."""
+    """Make one file per task. Each holds every task, in one shuffled order, and features drift."""
     arrays = blobs(n_tasks=n_tasks, per_task=2, n=8, d=6)
     rng = np.random.default_rng(0)
     order = rng.permutation(len(arrays["observed"]))
@@ -219,7 +219,7 @@ def last_with(files, change):
         (lambda f: last_with(f, lambda a: without(a, "train_tasks")), "train_tasks is missing"),
         (lambda f: last_with(f, lambda a: a | {"probe": "paper"}), "differ in probe"),
         (lambda f: last_with(f, lambda a: spelled(a, range(6), [1, 0, 2])), "several tasks"),
-        (lambda f: sorted(f"T{task}.npz" for task in range(11)), "T10.npz stands before T2.npz"),
+        (lambda f: sorted(f"T{task}.npz" for task in range(11)), "T10.npz comes before T2.npz"),
         (lambda f: ["a.npz", "a.npz"], "given twice"),
         (lambda f: "a.npz", "must be a list"),
     ],

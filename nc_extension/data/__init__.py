@@ -1,1 +1,1 @@
-"""Readers, the split into tasks, and batched augmentation."""
+"""Dataset readers, the split into tasks, and batched augmentation."""

@@ -18,21 +18,23 @@ SPLITS = {"train": "train|training", "test": "test|testing", "val": "val|valid|v
 
 
 def read_arrays(path: Path) -> Images:
+    """Read and check an .npz of images and labels, and convert the images to 8 bits."""
     found = npz.keys_of(path)
     x_train, y_train, x_test, y_test = keys = _keys(found)
     arrays = npz.read_npz(path, keys)
     if missing := [key for key in keys if key not in arrays]:
         raise InputError(
-            f"{missing[0]} is missing: {path} holds {some(found, 8)}; "
-            "save x_train, y_train, x_test and y_test"
+            f"{missing[0]} is missing: {path} holds {some(found, 8)}; save x_train, y_train, "
+            "x_test and y_test with np.savez, or, if this is a features file from torch.save, "
+            "rename it to end in .pt"
         )
     train, test = (_channels_last(npz.numbers(arrays[k], k), k) for k in (x_train, x_test))
     if train.shape[1:] != test.shape[1:]:
         raise InputError(
             f"{x_test} has images of shape {test.shape[1:]} and {x_train} of {train.shape[1:]}; "
-            "give both one shape"
+            "give both splits the same image shape"
         )
-    # A seed's class order permutes these ids, so they stay as released: text sorts by letter.
+    # Text labels sort alphabetically. That must not change: a seed's class order permutes the ids.
     train, labels = _labelled(train, arrays[y_train], y_train)
     test, tested = _labelled(test, arrays[y_test], y_test)
     names, train_labels = np.unique(labels, return_inverse=True)
@@ -56,7 +58,10 @@ def _labelled(images: np.ndarray, given: np.ndarray, key: str) -> tuple[np.ndarr
 
 
 def _keys(found: list[str]) -> list[str]:
-    """The file's names for x_train, y_train, x_test and y_test, such as X_train or test_labels."""
+    """Find the file's keys for x_train, y_train, x_test and y_test, which may be named otherwise.
+
+    For example, X_train and test_labels are recognised.
+    """
 
     def named(role: str, split: str) -> list[str]:
         if f"{role}_{split}" in found:
@@ -70,7 +75,9 @@ def _keys(found: list[str]) -> list[str]:
     for split in ("train", "test" if has_test else "val"):
         for role in ROLES:
             if len(matches := named(role, split)) > 1:
-                raise InputError(f"{role}_{split} could be any of {some(matches)}; keep one")
+                raise InputError(
+                    f"{role}_{split} could be any of {some(matches)}; keep only one of them"
+                )
             keys += matches or [f"{role}_{split}"]
     return keys
 
@@ -90,14 +97,16 @@ def _channels_last(images: np.ndarray, key: str) -> np.ndarray:
 
 
 def _scale(splits: dict[str, np.ndarray]) -> tuple[Scale, list[str]]:
-    """One for both splits, from the first."""
+    """Choose one scale for both splits from the training split, and return it with any notes."""
     (key, train), (test_key, test) = splits.items()
     if train.dtype == test.dtype == np.uint8:
         return Scale(0, 255), []
     extents = {name: Extent.of(images) for name, images in splits.items()}
     highs = extents[key].high, extents[test_key].high
     if highs[0] <= 1 < highs[1] / 2 or (train.dtype == np.uint8 and highs[1] <= 1 < highs[0]):
-        raise InputError(f"only one of {key} and {test_key} is in 0..1; give both one scale")
+        raise InputError(
+            f"only one of {key} and {test_key} is in 0..1; put both splits on the same scale"
+        )
     tops = (255,) if train.dtype == np.uint8 else (1, 255) if _whole(train) else (1,)
     if scale := usual_scale(extents[key], tops):
         return scale, losses(scale, extents)

@@ -16,7 +16,7 @@ from nc_extension.errors import InputError, warn
 from nc_extension.files import atomic, locked, read_json, write_json
 
 VERSION = 3
-"""Raise this when a reader starts to decode differently."""
+"""The cache's version. Increase it whenever a reader starts to decode differently."""
 
 _ARRAYS = ("train_images", "train_labels", "test_images", "test_labels")
 
@@ -24,7 +24,10 @@ _ARRAYS = ("train_images", "train_labels", "test_images", "test_labels")
 def cached(
     root: Path, sources: Iterable[Path | str], options: object, read: Callable[[], Images]
 ) -> Images:
-    """The result of `read`, which is called again only if a source file or an option changes."""
+    """Return the cached result of `read`, calling it only if a source file or option is new.
+
+    A source file that has been changed or moved counts as new.
+    """
     folder = root / ".cache" / _key(sources, options)
     if not folder.exists():
         with ExitStack() as stack:
@@ -32,10 +35,13 @@ def cached(
                 folder.parent.mkdir(parents=True, exist_ok=True)
                 alone = stack.enter_context(locked(folder.with_suffix(".lock")))
             except OSError as error:
-                warn(f"Can't cache in {folder.parent} ({error}); decoding afresh.")
+                warn(
+                    f"Can't cache in {folder.parent} ({error}), so every run will decode the "
+                    "images."
+                )
                 return _with_digest(read())
             if alone:
-                for stale in folder.parent.glob(f"{folder.name}.*.partial"):  # of a killed run
+                for stale in folder.parent.glob(f"{folder.name}.*.partial"):  # from a killed run
                     shutil.rmtree(stale)
             if not folder.exists():
                 _write(_with_digest(read()), folder)
@@ -48,7 +54,11 @@ def cached(
 
 
 def _key(sources: Iterable[Path | str], options: object) -> str:
-    """A file's change time moves with every write, even one that restores its size and mtime."""
+    """Hash the options, and each source's path, size and times.
+
+    The change time is included because every write updates it, even a write that restores the
+    file's size and mtime.
+    """
     key, here = hashlib.sha256(repr((VERSION, options)).encode()), str(Path.cwd())
     for source in sources:
         try:

@@ -27,6 +27,8 @@ from nc_extension.files import remembered
 
 @dataclass(frozen=True)
 class Benchmark:
+    """How to download, read and preprocess one of the named datasets."""
+
     readers: tuple[Callable[[Path, Path], Images | None], ...]
     archives: tuple[Archive, ...]
     side: int
@@ -34,7 +36,7 @@ class Benchmark:
     elsewhere: str
     """Where Mammoth or torchvision keep it, under their own data folder."""
     from_folders: Callable[[Listing], Listing] | None = None
-    """Brings a copy as class folders into line with the official files."""
+    """A function that makes a copy stored as class folders match the official files."""
 
 
 _FASHION = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"
@@ -96,11 +98,13 @@ BENCHMARKS = {
 
 
 def load_dataset(settings: DatasetSettings) -> tuple[Images, Recipe]:
-    """The run's images, downloaded if need be."""
+    """Return the run's images and their preprocessing, downloading the images if needed."""
     if settings.dataset == "digits":
         return official.digits(), Recipe((0.0,), (1.0,), crop=(8, 8), padding=1)
     if settings.dataset not in BENCHMARKS and settings.data_path is None:
-        raise InputError(f"{settings.dataset} is Mammoth's own; run it with mammoth/main.py")
+        raise InputError(
+            f"{settings.dataset} is one of Mammoth's own datasets; run it with mammoth/main.py"
+        )
     images, recipe = find_dataset(settings) or _download(settings.dataset, data_root(settings))
     for note in images.notes:
         warn(note)
@@ -108,7 +112,7 @@ def load_dataset(settings: DatasetSettings) -> tuple[Images, Recipe]:
 
 
 def find_dataset(settings: DatasetSettings) -> tuple[Images, Recipe] | None:
-    """The run's images, if they are read from files and those are here."""
+    """Return the run's images and preprocessing from local files, or None if there are none."""
     if settings.data_path is not None:
         return _custom(Path(settings.data_path), data_root(settings), settings.image_size)
     if settings.dataset in BENCHMARKS:
@@ -144,7 +148,8 @@ def _download(name: str, root: Path) -> tuple[Images, Recipe]:
             return images, benchmark.recipe
     raise InputError(
         f"{folder} holds neither the official layout nor train/<class>/ and test/<class>/, but "
-        f"{contents(folder)}; mend it, or move it away to have it downloaded"
+        f"{contents(folder)}; arrange it in one of those layouts, or move the folder away so that "
+        "the dataset is downloaded"
     )
 
 
@@ -169,14 +174,16 @@ def _official(benchmark: Benchmark, place: Path, root: Path) -> Images | None:
     except InputError:
         raise
     except _DAMAGE as error:
-        raise InputError(f"the data in {place} is damaged ({error!r}); replace it") from error
+        raise InputError(
+            f"the data in {place} is damaged ({error!r}); replace it with a fresh copy"
+        ) from error
 
 
 _DAMAGE = (EOFError, LookupError, ValueError, FileNotFoundError, pickle.PickleError, zlib.error)
 
 
 def _holds_only(folder: Path, archives: tuple[Archive, ...]) -> bool:
-    """True if a download would mix with nothing of the user's."""
+    """Tell whether the folder holds only our archives, so a download mixes with no user's files."""
     ours = {name for archive in archives for name in (archive.name, archive.unpacks_to)}
     return all(path.name in ours for path in folder.glob("[!.]*"))
 

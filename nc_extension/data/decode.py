@@ -1,4 +1,4 @@
-"""Image files, in whatever mode and orientation, to 8-bit arrays of one size."""
+"""Decodes image files of any colour mode and orientation to 8-bit arrays of one size."""
 
 import re
 import warnings
@@ -20,13 +20,13 @@ from nc_extension.errors import InputError
 from nc_extension.inputs.limits import check_size
 
 MAX_PIXELS = 150_000_000
-"""Of one image, checked from its header before anything is decoded."""
+"""The most pixels that one image may have. It is checked from the header, before decoding."""
 MAX_DEFAULT_SIDE = 224
 TOPS = {"16-bit": (1, 255, 65535), "float": (1, 255)}
-"""The usual white of each kind of image that has more than 8 bits."""
+"""The usual values of white in each kind of image that has more than 8 bits."""
 
 Size = tuple[int, int]
-"""(width, height)"""
+"""An image's (width, height)."""
 
 
 @dataclass(frozen=True)
@@ -37,15 +37,20 @@ class Listing:
     test: list[tuple[str, int]]
     class_names: list[str]
     grey: bool = False
-    """One channel, not three."""
+    """Whether to decode to one channel instead of three."""
 
     def load(self, cache_root: Path, side: int | None) -> Images:
+        """Return the decoded images, from the cache if it has them."""
         files, labels = zip(*self.train, *self.test, strict=True)
         options = (side, self.grey, self.class_names, len(self.train), labels)
         return cached(cache_root, files, options, lambda: self.decode(side))
 
     def decode(self, side: int | None) -> Images:
-        """To `side` × `side`, or by default to the most common size of the training set."""
+        """Decode every image to `side` × `side` pixels.
+
+        Without `side`, the size is the training set's most common one, scaled down if its longer
+        side exceeds `MAX_DEFAULT_SIDE`.
+        """
         files, n_train = [path for path, _ in self.train + self.test], len(self.train)
         size = (side, side) if side else _common_size(files[:n_train])
         shape = (len(files), size[1], size[0], 1 if self.grey else 3)
@@ -55,7 +60,7 @@ class Listing:
         def store(row: int, image: Image.Image) -> None:
             images[row] = np.atleast_3d(fit(_opaque(image, "L" if self.grey else "RGB"), size))
 
-        deep: dict[str, dict[int, Extent]] = defaultdict(dict)  # these wait for their scale
+        deep: dict[str, dict[int, Extent]] = defaultdict(dict)  # over 8 bits: scaled below
         for row, path in enumerate(tqdm(files, "Decoding", delay=2, leave=False, disable=None)):
             pixels = _read(path)
             if isinstance(pixels, Image.Image):
@@ -76,14 +81,17 @@ class Listing:
 
 
 def fit(image: Image.Image, size: Size) -> np.ndarray:
-    """Scale until `size` is covered, and crop the centre."""
+    """Scale the image until it covers `size`, and crop its centre."""
     if image.size != size:
         image = ImageOps.fit(image, size, Image.Resampling.BICUBIC)
     return np.asarray(image)
 
 
 def _scales(deep: dict[str, dict[int, Extent]], n_train: int) -> tuple[dict[str, Scale], list[str]]:
-    """Each kind's usual scale if every kind fills its own, and otherwise one scale for them all."""
+    """Choose a scale for each kind of image with over 8 bits, and return any notes too.
+
+    Each kind gets its usual scale if every kind fills that scale. Otherwise all share one scale.
+    """
 
     def splits(rows: dict[int, Extent]) -> dict[str, Extent]:
         parts = defaultdict(list)
@@ -105,7 +113,7 @@ def _scales(deep: dict[str, dict[int, Extent]], n_train: int) -> tuple[dict[str,
 
 
 def _read(path: str) -> Image.Image | np.ndarray:
-    """The upright image, or its values if they have more than 8 bits."""
+    """Return the upright image, or an array of its values if they have more than 8 bits."""
     with _opened(path) as image:
         tags = getattr(image, "tag_v2", {})
         planes = tags.get(ExifTags.Base.PlanarConfiguration) == 2 and len(image.getbands()) > 1
@@ -114,7 +122,7 @@ def _read(path: str) -> Image.Image | np.ndarray:
         deep_colour = any(_other_byte(tile.args) != tile.args for tile in image.tile)
         upright = ImageOps.exif_transpose(image)
     assert upright is not None
-    if deep_colour:  # Pillow keeps each value's high byte. In the other byte order, that's the low.
+    if deep_colour:  # Pillow keeps only high bytes. Reversing the byte order gives the low ones.
         with _opened(path) as image:
             image.tile = [tile._replace(args=_other_byte(tile.args)) for tile in image.tile]
             low = np.asarray(ImageOps.exif_transpose(image))
@@ -122,12 +130,14 @@ def _read(path: str) -> Image.Image | np.ndarray:
     if not upright.mode.startswith(("I", "F")):
         return upright
     if not np.isfinite(values := np.asarray(upright)).all():
-        raise InputError(f"{path} holds NaN or infinite values; mend or remove it")
+        raise InputError(
+            f"{path} holds NaN or infinite values; replace those values, or remove the file"
+        )
     return values
 
 
 def _other_byte(decoder_args: Any) -> Any:
-    """A Pillow decoder's arguments, with the byte order of 16-bit colour reversed."""
+    """Return a Pillow decoder's arguments, with the byte order of 16-bit colour reversed."""
     if isinstance(decoder_args, tuple) and decoder_args:
         return (_other_byte(decoder_args[0]), *decoder_args[1:])
     if isinstance(decoder_args, str) and re.fullmatch("RGB[AX]?;16[BLN]", decoder_args):
@@ -161,7 +171,7 @@ def _common_size(paths: list[str]) -> Size:
 
 
 def _upright_size(image: Image.Image) -> Size:
-    """Pillow gives a TIFF's size as it is shown, and any other image's as it is stored."""
+    """Return the size as displayed. Pillow gives that for a TIFF, and else the size as stored."""
     on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
     return (image.height, image.width) if on_its_side and image.format != "TIFF" else image.size
 
@@ -172,7 +182,7 @@ def _opened(path: str) -> Iterator[ImageFile.ImageFile]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            # Given a path, Pillow maps the file into memory, and scrambles a TIFF on its side.
+            # Given a path, Pillow maps the file into memory, and scrambles a rotated TIFF.
             with Path(path).open("rb") as file, Image.open(file) as image:
                 if image.width * image.height > MAX_PIXELS:
                     raise too_large
@@ -182,4 +192,6 @@ def _opened(path: str) -> Iterator[ImageFile.ImageFile]:
     except Image.DecompressionBombError as error:
         raise too_large from error
     except (OSError, SyntaxError, ValueError, EOFError) as error:  # Pillow raises all of these
-        raise InputError(f"{path} is not a readable image ({error}); mend or remove it") from error
+        raise InputError(
+            f"{path} is not a readable image ({error}); replace or remove the file"
+        ) from error

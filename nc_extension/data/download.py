@@ -1,4 +1,4 @@
-"""Fetching and unpacking official archives. A file appears only once it is whole and verified."""
+"""Downloads and unpacks official archives. A file appears only once it is complete and verified."""
 
 import hashlib
 import http.client
@@ -21,7 +21,7 @@ class Archive:
     url: str
     md5: str
     unpacks_to: str | None = None
-    """The folder inside it. None for a file that is read as it is."""
+    """The folder that the archive contains, or None for a file that is read without unpacking."""
 
     @property
     def name(self) -> str:
@@ -29,7 +29,7 @@ class Archive:
 
 
 def provide(archives: tuple[Archive, ...], folder: Path) -> None:
-    """Download what `folder` lacks and unpack it. Of several runs, one does and the rest wait."""
+    """Download and unpack what `folder` lacks. If several runs ask at once, the others wait."""
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder / ".lock"):
         for archive in archives:
@@ -50,7 +50,7 @@ def _md5(path: Path) -> str:
 
 
 def _download(archive: Archive, path: Path) -> None:
-    mend = f"put the file in {path.parent}, or point --data_root at the data"
+    remedy = f"put the file in {path.parent}, or point --data_root at the data"
     request = urllib.request.Request(archive.url, headers={"User-Agent": "nc-extension"})
     digest = hashlib.md5(usedforsecurity=False)
     try:
@@ -62,9 +62,11 @@ def _download(archive: Archive, path: Path) -> None:
                     digest.update(block)
                     bar.update(len(block))
             if digest.hexdigest() != archive.md5:
-                raise InputError(f"{archive.url} arrived with the wrong checksum; retry, or {mend}")
+                raise InputError(
+                    f"{archive.url} arrived with the wrong checksum; retry, or {remedy}"
+                )
     except (OSError, http.client.HTTPException) as error:
-        raise InputError(f"could not download {archive.url} ({error}); {mend}") from error
+        raise InputError(f"could not download {archive.url} ({error}); {remedy}") from error
 
 
 def _unpack(path: Path, inner: str) -> None:

@@ -17,7 +17,7 @@ _USED = (
     *(f"{split}_{part}" for split in ("train", "test") for part in ("features", "labels", "tasks")),
     "scenario",
 )
-"""A file's own tasks and scenario say only which of its labels are one class."""
+"""The keys that are used. A file's tasks and scenario only decide which labels are one class."""
 
 
 def read_embeddings(path: Path) -> Images:
@@ -30,7 +30,9 @@ def read_embeddings(path: Path) -> Images:
     numbering = Numbering.of(arrays, len(snapshot.train), choice(arrays, "scenario"))
     notes = []
     if "train_tasks" in arrays:
-        notes.append(f"The tasks in {path} are not used: --n_tasks and --class_order make them.")
+        notes.append(
+            f"The tasks in {path} are ignored: --n_tasks and --class_order define the tasks."
+        )
     images = Images(
         *_as_images(snapshot.train, "train_features"),
         *_as_images(snapshot.test, "test_features"),
@@ -45,7 +47,7 @@ def _as_images(samples: Samples, key: str) -> tuple[np.ndarray, np.ndarray]:
     if not least < largest < most:
         raise InputError(
             f"{key}'s largest value is {largest:.3g}, and a network needs {least:g} to {most:g}; "
-            "scale it"
+            "multiply the features by a constant that brings them into that range"
         )
     return samples.features.float().numpy()[:, None, :, None], samples.labels.numpy()
 

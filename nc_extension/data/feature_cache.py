@@ -21,10 +21,10 @@ from nc_extension.files import atomic, locked
 from nc_extension.inputs.stream import Split
 
 SHARD = 256
-"""Images in one file. A killed run loses at most this many."""
+"""The number of images per shard. A killed run loses the work on at most this many."""
 
 Extract = Callable[[Tensor], Tensor]
-"""From (n, H, W, C) pixels to (n, d) features."""
+"""A function from (n, H, W, C) pixels to (n, d) features."""
 
 
 def cached_features(folder: Path, splits: list[Split], extract: Extract) -> list[Tensor]:

@@ -41,13 +41,16 @@ def has_splits(folder: Path) -> bool:
 
 
 def contents(folder: Path) -> str:
-    """What a folder holds, for a message."""
+    """Describe what a folder holds, for use in a message."""
     children = sorted(child for child in folder.glob("*") if _visible(child.name))
     return some(f"{child.name}/" if child.is_dir() else child.name for child in children)
 
 
 def unwrapped(folder: Path, keep: Collection[str] = TRAIN_NAMES + TEST_NAMES) -> Path:
-    """Inside any folders that only wrap one other, as an archive unpacks. None is in `keep`."""
+    """Descend through folders that only wrap one other folder, as unpacked archives often do.
+
+    A folder whose name is in `keep` is never entered.
+    """
     while len(inner := _subfolders(folder)) == 1 and _subfolders(inner[0]):
         if {inner[0].name.lower(), _composed(inner[0].name)} & set(keep):
             break
@@ -56,6 +59,7 @@ def unwrapped(folder: Path, keep: Collection[str] = TRAIN_NAMES + TEST_NAMES) ->
 
 
 def list_folder(folder: Path) -> Listing:
+    """List a folder's images by class. If it has no test split, hold out part of each class."""
     folder = unwrapped(folder)
     train_folder, test_folders = _splits(folder)
     train = _by_class(train_folder)
@@ -89,7 +93,7 @@ def list_folder(folder: Path) -> Listing:
 
 
 def _splits(folder: Path) -> tuple[Path, list[Path]]:
-    """The folder of the training classes, and those that may hold the test classes."""
+    """Return the folder of the training classes, and the folders that may hold test classes."""
     children = {child.name.lower(): child for child in _subfolders(folder)}
     tests = [children[name] for name in TEST_NAMES if name in children]
     train = next((children[name] for name in TRAIN_NAMES if name in children), None)
@@ -97,7 +101,10 @@ def _splits(folder: Path) -> tuple[Path, list[Path]]:
     if train and (like_tests or _subfolders(train)):  # else it is a class, as in CIFAR-100
         return unwrapped(train, keep=()), tests
     if any(_subfolders(test) for test in tests):
-        raise InputError(f"{folder} has {tests[0].name}/ but no train/; add or rename it")
+        raise InputError(
+            f"{folder} has {tests[0].name}/ but no train/; put the training images in a folder "
+            "named train/"
+        )
     if like_tests and any(_is_like(name, TRAIN_NAMES) for name in children):
         raise InputError(
             f"{folder} holds {contents(folder)}, which could be splits or classes; "
@@ -107,7 +114,7 @@ def _splits(folder: Path) -> tuple[Path, list[Path]]:
 
 
 def _is_like(name: str, splits: tuple[str, ...]) -> bool:
-    """Such as seg_train or test1."""
+    """Tell whether a name contains one of the splits' names, as seg_train and test1 do."""
     return any(word in splits for word in re.findall("[a-z]+", name))
 
 
@@ -116,7 +123,7 @@ def _labelled(by_class: ByClass, names: list[str]) -> list[tuple[str, int]]:
 
 
 def _by_class(split: Path) -> ByClass:
-    """In an order that depends on neither the file system nor the extensions."""
+    """List each class's images, in an order that depends on neither file system nor suffixes."""
     by_class: ByClass = {}
     unread = []
     for child in _entries(split):
@@ -129,12 +136,12 @@ def _by_class(split: Path) -> ByClass:
         if found:
             by_class.setdefault(_composed(child.name), []).extend(p for *_, p in sorted(found))
     if unread:
-        warn(f"Passing over {some(unread)} in {split}. To use them, convert them to PNG or JPEG.")
+        warn(f"Skipping {some(unread)} in {split}. To use them, convert them to PNG or JPEG.")
     return by_class
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    """Those with an image in them, at any depth."""
+    """Return the subfolders that contain an image, at any depth."""
     return [
         Path(child)
         for child in _entries(folder)
@@ -143,7 +150,7 @@ def _subfolders(folder: Path) -> list[Path]:
 
 
 def _files(folder: str, above: tuple[str, ...] = ()) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """(its folder, file) for every file under `folder`, through symbolic links."""
+    """Yield (parent folder, file) for every file under `folder`, following symbolic links."""
     if (real := os.path.realpath(folder)) in above:
         raise InputError(f"{folder} links back to {real}; remove the link")
     parent = _composed(folder)
@@ -159,7 +166,9 @@ def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
         entries = sorted((entry for entry in found if _visible(entry.name)), key=lambda e: e.name)
     for entry in entries:
         if "." not in entry.name and entry.is_symlink() and not Path(entry).exists():
-            raise InputError(f"{entry.path} links to nothing; mend or remove it")
+            raise InputError(
+                f"{entry.path} links to nothing; point the link at an existing folder, or remove it"
+            )
     return entries
 
 
@@ -168,5 +177,5 @@ def _visible(name: str) -> bool:
 
 
 def _composed(name: str) -> str:
-    """macOS stores é as two code points, and other systems as one."""
+    """Normalise a name, since macOS stores é as two code points and other systems as one."""
     return unicodedata.normalize("NFC", name)

@@ -29,7 +29,7 @@ FASHION_NAMES = (
 
 
 def digits() -> Images:
-    """scikit-learn's 1,797 digits, with one stratified 70/30 split for every seed."""
+    """Load scikit-learn's 1,797 digits, with the same stratified 70/30 split for every seed."""
     with random_streams_kept():  # importing scikit-learn draws a random number
         from sklearn.datasets import load_digits
         from sklearn.model_selection import train_test_split
@@ -43,7 +43,7 @@ def digits() -> Images:
 
 
 def fashion_mnist(folder: Path, cache_root: Path) -> Images | None:
-    """The four IDX files, gzipped or not."""
+    """Read Fashion-MNIST's four IDX files, gzipped or not."""
     stems = [
         f"{s}-{kind}-ubyte" for s in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")
     ]
@@ -54,14 +54,17 @@ def fashion_mnist(folder: Path, cache_root: Path) -> Images | None:
     def read() -> Images:
         x_train, y_train, x_test, y_test = map(_idx, paths)
         if (len(x_train), len(x_test)) != (len(y_train), len(y_test)):
-            raise InputError(f"the images and labels in {folder} differ in number; replace them")
+            raise InputError(
+                f"the numbers of images and labels in {folder} differ; replace the files with "
+                "fresh copies"
+            )
         return Images(x_train[..., None], y_train, x_test[..., None], y_test, [*FASHION_NAMES])
 
     return cached(cache_root, paths, None, read)
 
 
 def as_fashion_mnist(listing: Listing) -> Listing:
-    """Class folders as the IDX files have them: grey, in their order of classes and of images."""
+    """Make class folders match the IDX files: grey, with the same order of classes and images."""
 
     def letters(name: str) -> str:
         return re.sub("[^a-z]", "", name.lower()).removesuffix("top")
@@ -127,7 +130,7 @@ def _unpickle_arrays(path: Path) -> dict[str, Any]:
 
 
 def tiny_imagenet(folder: Path, cache_root: Path) -> Images | None:
-    """The validation split is the test set: the official test images have no labels."""
+    """Read Tiny ImageNet, testing on its validation split, since its test images have no labels."""
     annotations = folder / "val" / "val_annotations.txt"
     if not (annotations.exists() and (folder / "val" / "images").is_dir()):
         return None
@@ -148,7 +151,7 @@ def _text(path: Path) -> str:
 
 
 def tiny_imagenet_mammoth(folder: Path, cache_root: Path) -> Images | None:
-    """processed/{x,y}_{train,val}_NN.npy, with pixels in 0..1."""
+    """Read Mammoth's processed/{x,y}_{train,val}_NN.npy, whose pixels are in 0..1."""
     shards = [sorted(folder.glob(f"processed/x_{split}_*.npy")) for split in ("train", "val")]
     if not all(shards):
         return None
@@ -184,7 +187,7 @@ def cub200(folder: Path, cache_root: Path) -> Images | None:
 
 
 def cub200_mammoth(folder: Path, cache_root: Path) -> Images | None:
-    """{train,test}_data.npz. Its pickled class names and its masks are left unread."""
+    """Read Mammoth's {train,test}_data.npz, skipping its pickled class names and its masks."""
     paths = [folder / "train_data.npz", folder / "test_data.npz"]
     if not all(path.exists() for path in paths):
         return None

@@ -1,4 +1,4 @@
-"""Pixels of any range to 8 bits, by one scale for a whole dataset."""
+"""Converts pixels of any range to 8 bits, with one scale for a whole dataset."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class Extent:
 
 @dataclass(frozen=True)
 class Scale:
-    """`low` becomes 0 and `high` 255."""
+    """A linear map of pixel values that takes `low` to 0 and `high` to 255."""
 
     low: float
     high: float
@@ -51,7 +51,11 @@ class Scale:
 
 
 def usual_scale(extent: Extent, tops: Sequence[float]) -> Scale | None:
-    """The first range from 0 to one of `tops` that the values fill to a quarter, or fit exactly."""
+    """Return the first scale from 0 to one of `tops` that suits the values, or None.
+
+    The values must lie within the range. They must also span at least a quarter of it, fall on its
+    8-bit levels, or be constant.
+    """
     for top in tops:
         if extent.low >= 0 and extent.high <= top:
             levels = np.append(extent.sample, [extent.low, extent.high]) * 255 / top
@@ -62,15 +66,16 @@ def usual_scale(extent: Extent, tops: Sequence[float]) -> Scale | None:
 
 
 def own_scale(extent: Extent, name: str) -> tuple[Scale, str]:
-    """The scale from the least value to the greatest, and a note that says so."""
-    note = f"The values of {name} span {extent}: storing that range in 8 bits."
+    """Return the scale from the least value to the greatest, and a note that says so."""
+    note = f"The values of {name} span {extent}, and that range is scaled to 8 bits."
     return Scale(extent.low, extent.high if extent.span else extent.low + 1), note
 
 
 def losses(scale: Scale, splits: dict[str, Extent]) -> list[str]:
-    """Notes on what `scale` flattens or clips. Refuses a test split on a scale of its own.
+    """Return notes on the values that `scale` flattens or clips.
 
-    `splits` has the training split first.
+    A test split whose scale is very different from the training split's is refused. `splits` has
+    the training split first.
     """
     notes, train = [], next(iter(splits.values()))
     for name, extent in splits.items():
@@ -78,7 +83,7 @@ def losses(scale: Scale, splits: dict[str, Extent]) -> list[str]:
         narrow = 0 < extent.span * MISMATCH < train.span
         if narrow or (clipped > 0.01 and extent.span > train.span * MISMATCH):
             ranges = " but ".join(f"{key} spans {value}" for key, value in splits.items())
-            raise InputError(f"{ranges}; give both one scale, and clip any outliers")
+            raise InputError(f"{ranges}; put both splits on the same scale, and clip any outliers")
         if clipped > 0.01:
             notes.append(
                 f"{clipped:.0%} of the values of {name} lie outside {scale.low:g} to "

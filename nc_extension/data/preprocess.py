@@ -1,4 +1,4 @@
-"""From stored bytes to the network's input, a whole batch at a time and on any device."""
+"""Turns stored bytes into the network's input, a whole batch at a time and on any device."""
 
 from dataclasses import dataclass
 
@@ -10,16 +10,18 @@ from torch.nn import functional as F
 
 @dataclass(frozen=True)
 class Recipe:
+    """How images are cropped, augmented, resized and normalised."""
+
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    """Of pixels in 0..1. Three values turn a grey image into three channels."""
+    """`mean` and `std` are for pixels in 0..1. Three values turn grey into three channels."""
     crop: tuple[int, int]
-    """(height, width) of the window: random when augmenting, else central."""
+    """The (height, width) of the crop, which is random when augmenting and central otherwise."""
     padding: int = 0
-    """Black pixels on each side that a random window may reach into."""
+    """The number of black pixels added on each side before a random crop."""
     flip: bool = True
     resize: tuple[int, int] | None = None
-    """(height, width) of the network's input, if that is not the window's."""
+    """The (height, width) of the network's input, if it differs from the crop's."""
     enlarged: tuple[int, int] | None = None
     """If given, the image is resized to this, and the input is cropped from its centre."""
     interpolation: str = "bilinear"
@@ -37,13 +39,18 @@ class Recipe:
     def draw_views(
         self, rng: np.random.Generator, shape: tuple[int, ...], stored: tuple[int, ...]
     ) -> Tensor:
-        """(*shape, 3) random (top, left, flipped) for images of `stored` height and width."""
+        """Draw a (*shape, 3) tensor of random (top, left, flipped) augmentations.
+
+        `stored` is the height and width of the stored images.
+        """
         rows, columns = (stored[i] + 2 * self.padding - self.crop[i] + 1 for i in (0, 1))
         limits = (rows, columns, 1 + self.flip)
         return torch.from_numpy(rng.integers(limits, size=(*shape, 3), dtype=np.int16))
 
 
 class Preprocess(nn.Module):
+    """Applies a `Recipe` to batches of stored images."""
+
     scale: Tensor
     shift: Tensor
 
@@ -56,7 +63,11 @@ class Preprocess(nn.Module):
         self.register_buffer("shift", -mean / std)
 
     def forward(self, images: Tensor, views: Tensor | None = None) -> Tensor:
-        """(n, H, W, C) pixels in 0..255 to a normalised (n, C, h, w) batch."""
+        """Turn (n, H, W, C) pixels in 0..255 into a normalised (n, C, h, w) batch.
+
+        `views`, from `Recipe.draw_views`, gives each image's crop and flip. Without it, the images
+        are not augmented.
+        """
         recipe, size = self.recipe, self.recipe.input_shape[1:]
         if views is not None:
             images = self._random(images, views.long())

@@ -1,4 +1,4 @@
-"""Cutting a dataset into a sequence of tasks."""
+"""Splits a dataset into a sequence of tasks."""
 
 import re
 from collections import Counter
@@ -15,12 +15,13 @@ from nc_extension.inputs.stream import Split, Stream
 
 
 def split_into_tasks(images: Images, settings: TaskSettings) -> Stream:
-    """Put the classes in the given order, or else the seed's, and cut them into blocks."""
+    """Put the classes in the given order, or else the seed's, and divide them into tasks."""
     available = len(images.class_names)
     n_classes = settings.n_classes or available
     if n_classes > available:
         raise InputError(
-            f"--n_classes {n_classes} is more than the dataset's {available}; lower it"
+            f"--n_classes {n_classes} is more than the dataset's {available}; give at most "
+            f"{available}"
         )
     if n_classes > MAX_CLASSES:
         raise InputError(
@@ -46,13 +47,13 @@ def task_sizes(n_classes: int, settings: TaskSettings) -> list[int]:
     least = 1 if scenario == "cil" else 2
     if n_classes < max(2, least * n_tasks):
         raise InputError(
-            f"{n_classes} classes are too few for --n_tasks {n_tasks} in {scenario}; "
-            f"each task needs {least}"
+            f"{n_classes} classes are too few for --n_tasks {n_tasks} in {scenario}; use more "
+            f"classes or fewer tasks, since each task needs {least} and a run needs at least 2"
         )
     if scenario == "dil" and n_classes % n_tasks:
         raise InputError(
             f"dil needs equal tasks, and --n_tasks {n_tasks} does not divide {n_classes} classes; "
-            "change it or --n_classes"
+            "make --n_classes a multiple of --n_tasks"
         )
     if first is None:
         return _shares(n_classes, n_tasks)
@@ -74,7 +75,7 @@ def _shares(n_classes: int, n_tasks: int) -> list[int]:
 
 
 def _given_order(text: str, names: list[str]) -> np.ndarray:
-    """Ids of the classes in `text`: their names if all are names, and else their ids."""
+    """Return the ids of the classes in --class_order, read as names if all are, or else as ids."""
     if text == "natural":
         is_by_letter = names == sorted(names)  # and not in a dataset's own order
         return np.array(counting_order(names)) if is_by_letter else np.arange(len(names))
@@ -95,7 +96,7 @@ def _given_order(text: str, names: list[str]) -> np.ndarray:
 
 
 def arrange(images: Images, blocks: list[np.ndarray], settings: TaskSettings) -> Stream:
-    """The stream whose task t has the classes `blocks[t]`."""
+    """Build the stream whose task t has the classes `blocks[t]`."""
     order = np.concatenate(blocks)
     position = np.full(len(images.class_names), -1)
     position[order] = np.arange(len(order))

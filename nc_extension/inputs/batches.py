@@ -19,20 +19,20 @@ from nc_extension.seeds import random_streams_kept
 
 LABELS_AT_A_TIME = 64
 AUGMENTED = (
-    "A dataset gives other inputs each time it is read, so its features are those of augmented "
-    "samples. Give attach the datasets without augmentation."
+    "A dataset returns different inputs each time it is read, so its features are those of "
+    "augmented samples. Give attach the datasets without augmentation."
 )
 
 
 def data_changed(name: str) -> InputError:
     return InputError(
         f"the samples of {name} or their order changed after attach read them, so features would "
-        "be matched to the wrong samples; give attach a copy that your loop leaves as it is"
+        "be matched to the wrong samples; give attach a copy that your loop does not modify"
     )
 
 
 class TaskSource(Protocol):
-    """One task's samples, of which any rows can be read."""
+    """One task's samples, which can be read by row in any order."""
 
     @property
     def name(self) -> str: ...
@@ -46,7 +46,7 @@ class TaskSource(Protocol):
 
 @dataclass(frozen=True)
 class TaskDataset:
-    """One task's items, with a loader's own way of putting them together."""
+    """One task's indexable dataset, and how its items are put together into batches."""
 
     name: str
     dataset: Any
@@ -55,11 +55,12 @@ class TaskDataset:
     start_worker: Any = None
     batch: BatchFunction | None = None
     loader: DataLoader | None = None
-    """The user's. Then `dataset` is the subset that it draws."""
+    """The user's DataLoader, if there is one. `dataset` is then the subset that it draws."""
     keeps_order = True
 
     @classmethod
     def of(cls, given: Any, name: str, batch: BatchFunction | None = None) -> "TaskDataset":
+        """Wrap a Dataset or DataLoader. A loader's `collate_fn` and workers are used too."""
         dataset: Any = given.dataset if isinstance(given, DataLoader) else given
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
             raise InputError(f"{name} must be a Dataset, an IterableDataset or a DataLoader")
@@ -76,7 +77,7 @@ class TaskDataset:
         return len(self.dataset)
 
     def read(self, rows: Sequence[int], size: int) -> Iterator[tuple[AnyInputs, np.ndarray]]:
-        """(inputs, labels), in the order of `rows`."""
+        """Yield batches of (inputs, labels), in the order of `rows`."""
         loader = DataLoader(
             Subset(self.dataset, rows),
             1 if self._reorders else size,
@@ -94,7 +95,7 @@ class TaskDataset:
 
     @cached_property
     def _reorders(self) -> bool:
-        """Whether collating changes the samples' order, as sorting them by length does."""
+        """Tell whether collating changes the samples' order, as sorting them by length does."""
         if self.collate is default_collate:
             return False
         rows = np.unique(np.linspace(0, len(self) - 1, LABELS_AT_A_TIME).astype(int)).tolist()
@@ -130,11 +131,14 @@ def joined_labels(batches: list[np.ndarray], name: str) -> np.ndarray:
 
 @dataclass(frozen=True)
 class LazySplit(Split):
-    """`rows` count within each task's source, and `store` is empty."""
+    """A split whose inputs are read from the user's datasets only when they are needed.
+
+    `rows` are indices within each task's source, and `store` is empty.
+    """
 
     sources: list[TaskSource] = field(default_factory=list)
     first_read: list[np.ndarray] = field(default_factory=list)
-    """Each source's labels as it first gave them. Every later batch must have the same."""
+    """Each source's labels as they were first read. Every later read must give the same ones."""
 
     def images(self, samples: Tensor) -> AnyInputs:
         with random_streams_kept():

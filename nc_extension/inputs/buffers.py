@@ -18,8 +18,11 @@ from nc_extension.measure.values import Undefined
 from nc_extension.seeds import random_streams_kept
 
 GivenBuffer = Any
-"""Indices into `train`, a mask over it, the stored inputs, a dataset of the stored items, or None
-for unknown."""
+"""A buffer as a user gives it.
+
+It holds indices into `train`, a mask over `train`, the stored inputs, or a dataset of the stored
+items. None means that the buffer is unknown.
+"""
 Stored = Tensor | Undefined
 """The indices of the training samples that a model has stored, or why they are unknown."""
 
@@ -28,14 +31,17 @@ class BufferReader:
     """Finds which training samples a buffer holds."""
 
     def __init__(self, train: Split, batch: BatchFunction | None = None) -> None:
-        """`train` is as the user gave it. What is returned counts only its labelled samples."""
+        """Take `train` as the user gave it, including any samples with the label −100."""
         self._train, self._batch = train, batch
         self._sources = train.sources if isinstance(train, LazySplit) else []
         # Items are read one at a time, since a batch's padding depends on what else is in it.
         self._index, self._index_of_items = InputIndex(train), InputIndex(train, size=1)
 
     def read(self, buffer: GivenBuffer, task: int) -> Stored:
-        """Interpret the buffer that is in use while `task` is learned."""
+        """Return the samples in the buffer that is used during `task`, or why they are unknown.
+
+        The returned indices count only the labelled samples of `train`.
+        """
         if buffer is None:
             return Undefined("the buffer was given as unknown")
         if isinstance(buffer, Dataset | DataLoader) or is_list_of_items(buffer):
@@ -62,8 +68,8 @@ class BufferReader:
             )
         if task and not all(source.keeps_order for source in self._sources[:task]):
             warn(
-                "An iterable dataset gives its samples in another order each time, so the "
-                "buffer's indices name none of them. Give the stored inputs themselves."
+                "An iterable dataset yields its samples in a different order each time, so the "
+                "buffer's indices do not identify them. Give the stored inputs themselves."
             )
             return Undefined("the buffer's indices point into data with no fixed order")
         return rows
@@ -90,7 +96,7 @@ class BufferReader:
     def _match(self, inputs: Tensor, dtype: torch.dtype, task: int) -> Stored:
         cast = inputs.to(dtype)
         found = self._index.find(cast.split(CHUNK), task)
-        # Cast to bytes, inputs in 0..1 would pass for empty slots.
+        # Casting inputs in 0..1 to bytes gives zeros, which would be mistaken for empty slots.
         survives_cast = cast.is_floating_point() or (cast == inputs).all()
         return found if found is not None and survives_cast else _not_in_train()
 
@@ -108,7 +114,7 @@ class BufferReader:
 
 def _not_in_train() -> Undefined:
     warn(
-        "The buffer holds inputs that train lacks, so its statistics are left out. "
-        "Store them as train has them, or give indices."
+        "The buffer holds inputs that train lacks, so its statistics are left out. Store the "
+        "inputs exactly as they are in train, or give their indices."
     )
     return Undefined("the buffer holds inputs that are not in the training set")

@@ -1,4 +1,4 @@
-"""The keys of a features file, and reading one that a run or a user has saved."""
+"""The keys of a features file, and a reader for one that a run or a user has saved."""
 
 from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
@@ -18,12 +18,12 @@ CHOICES = {
     "probe_classes": ("seen", "all"),
 }
 MAY_BE_UNKNOWN = ("observed", "head_weight", "test_predictions")
-"""`<key>_unknown` stands in for one of these, and holds the reason."""
+"""A file may have `<key>_unknown` in place of one of these keys. It holds the reason."""
 _OF_EVERY_RUN = (
     *(f"{split}_{part}" for split in ("train", "test") for part in ("features", "labels", "tasks")),
     *("head_weight", "test_predictions", "current_task", *CHOICES),
 )
-"""Release 0.1.0 wrote these and no `observed` where it didn't know the buffer."""
+"""The keys that every run saves. Release 0.1.0 left out `observed` if the buffer was unknown."""
 KEYS = (
     *_OF_EVERY_RUN,
     *("observed", "head_bias", "head_labels", "train_logits", "test_ids", "feature_precision"),
@@ -43,27 +43,34 @@ _ALSO_CALLED = {
 
 
 def read_features(path: Path, keys: Collection[str] = KEYS) -> Arrays:
+    """Read those of `keys` that a features file has, and warn about any unknown key."""
     arrays, found = read_arrays(path, keys)
     if not {"train_features", "train_labels"} & set(found):
         raise InputError(
-            f"train_features is missing: {path} holds {some(found, 8)}; "
-            "save arrays named train_features and train_labels"
+            f"train_features is missing: {path} holds {some(found, 8)}; save arrays named "
+            "train_features and train_labels, in a file that ends in .npz if np.savez writes it "
+            "and in .pt if torch.save does"
         )
     for key in found:
         if key not in KEYS:
-            warn(f"{path} has the key {key!r}, which is passed over. {_nearest(key)}")
+            warn(f"{path} has the key {key!r}, which is ignored. {_nearest(key)}")
     lacks_buffer = is_of_a_run(found) and not {"observed", "observed_unknown"} & set(found)
-    if lacks_buffer and str(arrays["current_task"]) != "0":  # the first task has none to know
+    if lacks_buffer and str(arrays["current_task"]) != "0":  # the first task has no buffer
         arrays["observed_unknown"] = np.array("the file's run had not found its model's buffer")
     return arrays
 
 
 def is_of_a_run(keys: Iterable[str]) -> bool:
+    """Tell whether a file with these keys has everything that a run saves."""
     return {key.removesuffix("_unknown") for key in keys} >= set(_OF_EVERY_RUN)
 
 
 def with_given(arrays: Arrays, given: Mapping[str, Any]) -> Arrays:
-    """A caller's values, in place of a file's own and of its reasons for lacking them."""
+    """Return a file's arrays, with the values that the caller has given replacing its own.
+
+    A given value also replaces the file's `<key>_unknown`. Keys that describe a replaced array are
+    dropped, such as `head_labels` when `head_weight` is given.
+    """
     given = {key: value for key, value in given.items() if value is not None}
     if others := [key for key in given if key not in KEYS]:
         raise InputError(f"{others[0]} is not a key of a features file. {_nearest(others[0])}")

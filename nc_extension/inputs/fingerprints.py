@@ -1,4 +1,4 @@
-"""A few samples of each task, hashed, which show whether a user's data have changed since."""
+"""Hashes of a few samples per task, which show whether a user's data have changed."""
 
 import torch
 
@@ -12,6 +12,8 @@ SAMPLES = 16
 
 
 class Fingerprints:
+    """Hashes a few samples of each task in a split, so that later reads can be compared."""
+
     def __init__(self, split: Split, name: str) -> None:
         self._split, self._name = split, name
         tasks = range(int(split.tasks.max()) + 1)
@@ -25,7 +27,7 @@ class Fingerprints:
         return bool(self._augmented)
 
     def check(self) -> None:
-        """Refuse data that now give other samples. Augmented ones can't be compared."""
+        """Raise an error if the data have changed. Augmented tasks can't be compared."""
         for task, first in enumerate(self.of_tasks):
             if task in self._augmented or (now := self._take(task)) == first:
                 continue

@@ -1,4 +1,4 @@
-"""From the arrays of a features file to a snapshot, with each one checked."""
+"""Checks the arrays of a features file, and turns them into a snapshot."""
 
 from dataclasses import replace
 from typing import Any
@@ -19,13 +19,19 @@ from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.values import Undefined
 
 MAGNITUDES = (1e-30, 1e30)
-"""Of an array's largest value. Some metrics sum fourth powers, which float64 must hold."""
+"""The range allowed for an array's largest absolute value.
+
+Some metrics sum fourth powers, which must fit into float64.
+"""
 IN_FLOAT32 = (1e-12, 1e12)
-"""Where float32 holds the sums of squares."""
+"""The range of an array's largest absolute value in which float32 can hold its sums of squares."""
 
 
 def to_snapshot(arrays: Arrays, names: Numbering | None = None) -> Snapshot:
-    """Labels and tasks are numbered from 0, or as in `names`, which several files share."""
+    """Check the arrays of a features file, and build a snapshot from them.
+
+    Labels and tasks are numbered from 0. Give `names` to use one numbering for several files.
+    """
     require(arrays, "train_features", "train_labels")
     options = {key: choice(arrays, key) for key in CHOICES}
     features = as_matrix(arrays["train_features"], "train_features")
@@ -50,7 +56,10 @@ def to_snapshot(arrays: Arrays, names: Numbering | None = None) -> Snapshot:
         features = as_matrix(arrays["test_features"], "test_features", features.shape[1])
         test = Samples(features, *names.encode(arrays, "test", len(features)))
         if not (seen := among(test.tasks, snapshot.seen_tasks)).any():
-            raise InputError("test_features has no row of a task up to current_task; add some")
+            raise InputError(
+                "test_features has no row of a task up to current_task; add test rows of the "
+                "tasks so far"
+            )
         given = names.predictions(arrays, test)[seen] if "test_predictions" in arrays else None
         snapshot = replace(snapshot, test=test[seen], test_predictions=given)
     return replace(snapshot, **_unknown(arrays))
@@ -58,10 +67,14 @@ def to_snapshot(arrays: Arrays, names: Numbering | None = None) -> Snapshot:
 
 def require(arrays: Arrays, *keys: str) -> None:
     if missing := [key for key in keys if key not in arrays]:
-        raise InputError(f"{missing[0]} is missing, among {some(arrays, 8)}; add it")
+        raise InputError(
+            f"{missing[0]} is missing, among the keys {some(arrays, 8)}; add an array with that "
+            "name"
+        )
 
 
 def choice(arrays: Arrays, key: str) -> str:
+    """Return the file's value for one of `CHOICES`, or the default if the file has none."""
     choices = CHOICES[key]
     value = _word(arrays, key).lower() if key in arrays else choices[0]
     if value not in choices:
@@ -70,7 +83,7 @@ def choice(arrays: Arrays, key: str) -> str:
 
 
 def precision_in(arrays: Arrays, features: Tensor) -> torch.dtype:
-    """Take the precision that a file states, or else what its features' type or values show."""
+    """Return the precision that a file states, or else infer it from the features."""
     if "feature_precision" in arrays:
         if (word := _word(arrays, "feature_precision").lower()) not in PRECISIONS:
             raise InputError(f"feature_precision is {word!r}; choose from {', '.join(PRECISIONS)}")
@@ -80,13 +93,16 @@ def precision_in(arrays: Arrays, features: Tensor) -> torch.dtype:
 
 
 def as_matrix(array: np.ndarray, key: str, width: int | None = None) -> Tensor:
-    """(rows, d), also from the (rows, d, 1, 1) that a pooling layer leaves."""
+    """Check an array and return it as a (rows, d) tensor.
+
+    The shape (rows, d, 1, 1), which a pooling layer gives, is accepted too.
+    """
     array = _in_range(array, key)
     if array.ndim > 2 and array[0].size in array.shape[1:]:
         array = array.reshape(len(array), -1)
     if array.ndim != 2 or array.shape[1] != (width or array.shape[1]):
-        mend = ", pooled or flattened" if array.ndim > 2 else ""
-        raise InputError(f"{key} has shape {array.shape}; give (rows, {width or 'd'}){mend}")
+        remedy = ", pooled or flattened" if array.ndim > 2 else ""
+        raise InputError(f"{key} has shape {array.shape}; give (rows, {width or 'd'}){remedy}")
     is_narrow = array.dtype.kind == "f" and array.itemsize <= 4
     dtype = np.float32 if is_narrow and IN_FLOAT32[0] < _largest(array) < IN_FLOAT32[1] else float
     return torch.from_numpy(np.require(array, dtype, ["C", "W"]))
@@ -96,8 +112,8 @@ def _in_range(array: np.ndarray, key: str) -> np.ndarray:
     array, (least, most) = npz.numbers(array, key), MAGNITUDES
     if (largest := _largest(array)) and not least <= largest <= most:
         raise InputError(
-            f"{key}'s largest value is {largest:.3g}, past the limits of {least:g} to {most:g}; "
-            "scale it"
+            f"{key}'s largest value is {largest:.3g}, outside the limits of {least:g} to {most:g}; "
+            "multiply the array by a constant that brings it into that range"
         )
     return array
 
@@ -113,7 +129,10 @@ def _word(arrays: Arrays, key: str) -> str:
 def _unknown(arrays: Arrays) -> dict[str, Any]:
     keys = [key for key in MAY_BE_UNKNOWN if f"{key}_unknown" in arrays]
     if both := [key for key in keys if key in arrays]:
-        raise InputError(f"{both[0]}_unknown stands in for {both[0]}, and both are given; keep one")
+        raise InputError(
+            f"{both[0]}_unknown says that {both[0]} is unknown, but both are given; remove one of "
+            "them"
+        )
     return {key: Undefined(_word(arrays, f"{key}_unknown")) for key in keys}
 
 
@@ -129,7 +148,9 @@ def _observed(arrays: Arrays, train: Samples, current: int) -> Tensor:
         )
     observed = torch.from_numpy(column(mask, "observed", len(train)) == 1)
     if not observed.any() or (observed & ~seen).any():
-        raise InputError("observed must mark some rows, and none of a task after current_task")
+        raise InputError(
+            "observed must mark at least one row, and no row of a task after current_task"
+        )
     return observed
 
 

@@ -1,4 +1,4 @@
-"""Which row of a saved head, or column of saved logits, stands for which class."""
+"""Finds which row of a saved head, or column of saved logits, belongs to which class."""
 
 import numpy as np
 import torch
@@ -10,13 +10,15 @@ from nc_extension.inputs.numbering import Arrays, Numbering
 from nc_extension.measure.samples import Samples
 
 CHECKED_ROWS = 512
+_BY_NUMBER = "as numbered, with 9 before 10"
 
 
 def rows_of(
     arrays: Arrays, key: str, size: int, names: Numbering, train: Samples, current: int
 ) -> Tensor:
-    """The row of each class, among the `size` that `key` has. One that is yet to come may have
-    no row, and gets row 0, which nothing reads.
+    """Return each class's index among the `size` rows or columns of the array `key`.
+
+    A class that has not been seen yet may have no row. It gets index 0, which is never read.
     """
     seen, rows = names.classes_until(current), np.full(names.n_classes, -1)
     counted = (np.arange(names.n_classes), train.labels.unique().numpy(), seen)
@@ -24,7 +26,10 @@ def rows_of(
     if given is not None and (key == "head_weight" or given.size == size):
         own = rules.column(given, "head_labels", size)
         if names.restarts or len(np.unique(own)) < size:
-            raise InputError("head_labels needs each class to have a label of its own; mend them")
+            raise InputError(
+                "head_labels needs each class to have a label of its own; give every class a "
+                "different label, across all tasks, and list each label once"
+            )
         rows = rules.find(names.labels, rules.by_value(own))
         if len(lacking := seen[rows[seen] < 0]):
             raise InputError(f"head_labels lacks {some(names.labels[lacking])}; add their rows")
@@ -34,8 +39,9 @@ def rows_of(
         rows = rules.find(names.labels, np.arange(size))
     if (rows[seen] < 0).any():
         raise InputError(
-            f"{key} is for {size} classes, and there are {names.n_classes}, of which {len(seen)} "
-            "are seen; give one for each in the order of the sorted labels, or give head_labels"
+            f"{key} is for {size} classes, but the data have {names.n_classes}, of which "
+            f"{len(seen)} have been seen; give one for each class in the order of the sorted "
+            "labels, or give head_labels"
         )
     return torch.from_numpy(rows).clamp(min=0)
 
@@ -43,9 +49,11 @@ def rows_of(
 def check_order(
     weight: Tensor, bias: Tensor, names: Numbering, train: Samples, current: int, *, refuse: bool
 ) -> None:
-    """Of a head that was taken to be in sorted order, where another order is as natural.
+    """Check that a head's rows follow the sorted labels, as is assumed without `head_labels`.
 
-    The sign of a mistake is that the other order makes it far more often right on the current task.
+    They could also be in the order of learning, or with c9 before c10. If such an order makes the
+    head far more accurate on the current task, this raises an error, or only warns if `refuse` is
+    False.
     """
     own = (train.tasks == current).nonzero().flatten()
     if names.restarts or not len(own):
@@ -54,7 +62,7 @@ def check_order(
     first_task = (names.numbers[:, seen] >= 0).argmax(0)
     orders = {"as they were learned": seen[first_task.argsort(kind="stable")]}
     if names.labels.dtype.kind == "U":
-        orders["as people count"] = seen[rules.counting_order(names.labels[seen])]
+        orders[_BY_NUMBER] = seen[rules.counting_order(names.labels[seen])]
     own = own[:: len(own) // CHECKED_ROWS + 1]
     rows = torch.from_numpy(seen)
     best = (train.features[own].double() @ weight[rows].double().T + bias[rows]).argmax(1).numpy()
@@ -68,8 +76,8 @@ def check_order(
             if refuse:
                 raise InputError(text)
             warn(f"{text}.")
-    if (orders.get("as people count", seen) != seen).any():
+    if (orders.get(_BY_NUMBER, seen) != seen).any():
         warn(
-            f"head_weight's rows are taken in the order {some(names.labels)}, letter by letter. "
-            "If they are in another, name each row's label in head_labels."
+            f"head_weight's rows are assumed to be in alphabetical order: {some(names.labels)}. If "
+            "they are in another order, name each row's label in head_labels."
         )

@@ -14,7 +14,7 @@ _ONE_FOR_EACH_ROW = {
 
 
 def labelled(labels: np.ndarray, key: str) -> np.ndarray:
-    """Mark the rows of a column of labels that are to be kept, and count the others in a note.
+    """Return a mask of the labels that are not −100, and warn about how many are left out.
 
     >>> labelled(np.array([0, -100, 1]), "labels").tolist()
     [True, False, True]
@@ -31,7 +31,10 @@ def labelled(labels: np.ndarray, key: str) -> np.ndarray:
 
 
 def without_ignored(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Drop those samples from each array of a features file. Other faults are refused later."""
+    """Drop the samples with the label −100 from each array of a features file.
+
+    Any other fault in the arrays is left for later checks to report.
+    """
     arrays = dict(arrays)
     for split, keys in _ONE_FOR_EACH_ROW.items():
         labels = arrays.get(f"{split}_labels", np.empty(0))

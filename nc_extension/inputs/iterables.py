@@ -1,6 +1,7 @@
-"""A dataset that can only be iterated. It is read once, into a temporary file.
+"""Datasets that can only be iterated. Each is read once, into a temporary file.
 
-That fixes its order, which measuring relies on, and leaves the user's own object alone.
+That fixes the order of its samples, which measuring relies on, and leaves the user's own object
+unchanged.
 """
 
 import io
@@ -26,20 +27,20 @@ from nc_extension.inputs.samplers import copy_of
 from nc_extension.seeds import fixed_random_streams
 
 MAX_SAMPLES = 1_000_000
-"""In one task. A dataset that never ends is refused there."""
+"""The most samples that one task may have. This limit stops a dataset that never ends."""
 MAX_DEPTH = 12
-"""Of the nested parts of a dataset that are copied one by one."""
+"""How many levels deep a dataset is copied part by part, if it can't be copied whole."""
 
 
 def is_iterated(given: Any) -> bool:
-    """Whether its samples can't be picked by index, as also in a loader of ready-made batches."""
+    """Tell whether the data can't be indexed by sample, as in a loader of ready-made batches."""
     if isinstance(given, DataLoader):
         return given.batch_sampler is None or isinstance(given.dataset, IterableDataset)
     return isinstance(given, IterableDataset)
 
 
 class IteratedDataset:
-    """One task's batches. It is read as a `TaskDataset` is."""
+    """One task's batches, kept in a temporary file. It has the interface of `TaskDataset`."""
 
     def __init__(self, given: Any, name: str, batch: BatchFunction | None = None) -> None:
         self.name, self._is_loader = name, isinstance(given, DataLoader)
@@ -47,7 +48,7 @@ class IteratedDataset:
         weakref.finalize(self, self._file.close)
         self._offsets: list[int] = []
         self._starts = [0]
-        """The first row of each batch, and after them the number of rows."""
+        """The first row of each batch, followed by the total number of rows."""
         self._labels: list[np.ndarray] = []
         loader = _spare_loader(given, name)
         with fixed_random_streams():
@@ -70,7 +71,7 @@ class IteratedDataset:
         return joined_labels(self._labels, self.name)
 
     def read(self, rows: Sequence[int], size: int) -> Iterator[tuple[AnyInputs, np.ndarray]]:
-        """Yield (inputs, labels) in the order of `rows`. A batch never mixes stored ones."""
+        """Yield (inputs, labels) in the order of `rows`, never joining two stored batches."""
         numbers = np.searchsorted(self._starts, rows, side="right") - 1
         for number, pairs in groupby(zip(numbers, rows, strict=True), key=lambda pair: pair[0]):
             inputs = self._load(number)
@@ -105,14 +106,14 @@ class IteratedDataset:
 
 class _TensorPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """Copy a tensor first, since a slice would be saved with all that it was cut from."""
+        """Copy a tensor first, since pickling a slice would save the whole tensor behind it."""
         if isinstance(value, Tensor):
             return value.detach().clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
         return NotImplemented
 
 
 def _spare_loader(given: Any, name: str) -> DataLoader:
-    """Make the same batches from a copy, which may count epochs and shuffle as it likes."""
+    """Make a loader over a copy, so that the user's epoch count and shuffling are unaffected."""
     if not isinstance(given, DataLoader):
         return DataLoader(_spare(given, name), LABELS_AT_A_TIME)
     if isinstance(given.dataset, IterableDataset):
@@ -124,7 +125,7 @@ def _spare_loader(given: Any, name: str) -> DataLoader:
 
 
 def _spare(value: Any, name: str, depth: int = MAX_DEPTH) -> Any:
-    """Copy all that can be copied. What can't, such as a lock or a connection, is shared."""
+    """Copy everything that can be copied, and share the rest, such as a lock or a connection."""
     with suppress(TypeError, RuntimeError):
         return deepcopy(value)
     if isinstance(value, Iterator) and not isinstance(value, IterableDataset | io.IOBase):

@@ -1,4 +1,4 @@
-"""The one rulebook for labels and task ids, wherever they come from. docs/formats.md states it."""
+"""The rules for labels and task ids from any source. docs/formats.md describes them."""
 
 import re
 from collections.abc import Iterable
@@ -12,18 +12,21 @@ from nc_extension.errors import InputError, one_line, some
 from nc_extension.inputs.npz import numbers
 
 MAX_CLASSES = 25_000
-"""Above ImageNet-21k's. Several matrices have a row and a column for each class."""
+"""The most classes allowed, which is more than ImageNet-21k has.
+
+There is a limit because several matrices have a row and a column for each class.
+"""
 MAX_TASKS = 2_000
 MAX_INDEX = 10**6
-"""Of a label that is taken as a row of a head."""
+"""A label that is used as the index of a head's row must be below this."""
 EVEN_MIX = 2
-"""Tasks have the same mix if each class's share of them differs by no more than this factor."""
+"""Tasks have the same mix of classes if no class's share varies by more than this factor."""
 
 _WHOLE = re.compile(r"\s*([+-]?[0-9]{1,18})(?:\.0*)?\s*")
 
 
 def as_array(value: Any, key: str) -> np.ndarray:
-    """From a tensor on any device, an array, a pandas column, or nested lists of those."""
+    """Convert a tensor on any device, an array, a pandas column or nested lists to NumPy."""
     try:
         if isinstance(value, Tensor):
             value = value.detach().cpu().to_dense()
@@ -40,12 +43,15 @@ def as_array(value: Any, key: str) -> np.ndarray:
         return plain
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(
-            f"{key} must be values of one kind and shape ({one_line(error)[:120]}); mend it"
+            f"{key} must be values of one kind and shape ({one_line(error)[:120]}); give only "
+            "numbers or only text, in rows of equal length"
         ) from error
 
 
 def column(array: np.ndarray, key: str, length: int) -> np.ndarray:
-    """One label or id for each row: whole numbers or text, flat, as a column or one-hot.
+    """Return one label or id per row, as a flat array of whole numbers or text.
+
+    `array` may be flat, a single column or one-hot.
 
     >>> column(np.array([[0, 1, 0], [1, 0, 0]]), "labels", 2).tolist()
     [1, 0]
@@ -71,7 +77,9 @@ def column(array: np.ndarray, key: str, length: int) -> np.ndarray:
 
 
 def by_value(values: np.ndarray) -> np.ndarray:
-    """Text that spells whole numbers, as those numbers. Not if two spellings would become one.
+    """Convert text to integers if every value spells a whole number.
+
+    The text is kept if two different spellings would become the same number.
 
     >>> by_value(np.array(["10", "09"])).tolist(), by_value(np.array(["1", "01"])).tolist()
     ([10, 9], ['1', '01'])
@@ -84,7 +92,7 @@ def by_value(values: np.ndarray) -> np.ndarray:
 
 
 def counting_order(names: Iterable[object]) -> list[int]:
-    """The indices that sort names as people count.
+    """Return the indices that sort names in natural order, with task9 before task10.
 
     >>> counting_order(["task10", "task9", "extra"])
     [2, 1, 0]
@@ -96,18 +104,21 @@ def counting_order(names: Iterable[object]) -> list[int]:
 
 
 def distinct_labels(values: np.ndarray, key: str) -> np.ndarray:
-    """A column's classes in the order of a head's rows: numbers by value, other text by letter."""
+    """Return the classes in the order of a head's rows: numbers by value, text alphabetically."""
     return _at_most(MAX_CLASSES, np.unique(by_value(values)), key)
 
 
 def distinct_tasks(values: np.ndarray, key: str) -> np.ndarray:
-    """A column's tasks in the order that they are learned, with task9 before task10."""
+    """Return the task ids in the order that they are learned, with task9 before task10."""
     ids = _at_most(MAX_TASKS, np.unique(by_value(values)), key)
     return ids[counting_order(ids)] if ids.dtype.kind == "U" else ids
 
 
 def find(values: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """The index of each value in `known`, or −1. The number 7 and the text "7" are one value."""
+    """Return the index of each value in `known`, or −1 if it is not there.
+
+    The number 7 and the text "7" count as the same value.
+    """
     distinct, index = np.unique(values, return_inverse=True)
     places = {name: place for place, name in enumerate(known.tolist())}
 
@@ -121,18 +132,21 @@ def find(values: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 
 def encode(values: np.ndarray, known: np.ndarray, key: str, source: str) -> np.ndarray:
-    """The index of each value in `known`, which `source` gave."""
+    """Return the index of each value in `known`, and refuse a value that is not there.
+
+    `key` and `source` are the names of `values` and `known` in the error message.
+    """
     places = find(values, known)
     if (places < 0).any():
         raise InputError(
             f"{key} holds {some(np.unique(values[places < 0]))}, which {source} lacks: it has "
-            f"{some(known)}; name them alike, or remove those rows"
+            f"{some(known)}; use the same names in both, or remove those rows"
         )
     return places
 
 
 def indices(array: np.ndarray, key: str, length: int) -> Tensor:
-    """Labels that are taken as they are, for the columns of a model's logits."""
+    """Return the labels without renumbering them, checked to be valid indices of logits."""
     values = by_value(column(array, key, length))
     if values.dtype.kind != "i" or values.min() < 0 or values.max() >= MAX_INDEX:
         raise InputError(

@@ -3,7 +3,7 @@
 from nc_extension.errors import InputError
 
 MAX_BYTES = 32 * 2**30
-"""Of a whole decoded dataset, and of an unpacked array. Tiny ImageNet takes 1.3 GiB."""
+"""The largest size of a decoded dataset or an unpacked array. Tiny ImageNet takes 1.3 GiB."""
 
 
 def check_size(n_bytes: int, what: str, mend: str) -> None:

@@ -1,4 +1,4 @@
-"""Finding which training samples a model has stored, from the stored inputs alone."""
+"""Finds which training samples a model has stored, from the stored inputs alone."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -14,15 +14,18 @@ CHUNK = 256
 
 
 class InputIndex:
+    """Looks up training samples by a hash of their inputs."""
+
     def __init__(self, train: Split, size: int = CHUNK) -> None:
-        """`size` is the number of training samples to read at a time."""
+        """Index `train` as it is needed, reading `size` samples at a time."""
         self._train, self._size, self._n_tasks = train, size, 0
         self._samples: dict[bytes, int] = {}
 
     def find(self, chunks: Iterable[AnyInputs], task: int) -> Tensor | None:
-        """The distinct samples among inputs in the dataset's own form. None if any is unknown.
+        """Return the distinct training samples that match the inputs, or None if one has no match.
 
-        They come from `task` or earlier ones. One of all zeros is an empty slot.
+        The inputs must be in the dataset's own form, and come from `task` or an earlier task. An
+        input of all zeros that has no match is taken to be an empty slot, and is skipped.
         """
         found: set[int] = set()
         for chunk in chunks:

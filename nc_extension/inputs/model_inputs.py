@@ -1,4 +1,4 @@
-"""What a model is called with, and how a user's batch divides into that and its labels."""
+"""A model's inputs, and how a user's batch is split into inputs and labels."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,7 +13,7 @@ from nc_extension.errors import InputError, one_line, some, warn
 from nc_extension.inputs.labels import as_array
 
 BatchFunction = Callable[[Any], tuple[Any, Any]]
-"""A user's `batch=`, from one of their batches to (inputs, labels)."""
+"""A user's `batch=` function, which turns one of their batches into (inputs, labels)."""
 LABEL_KEYS = ("labels", "label")
 
 
@@ -60,7 +60,7 @@ def cloned(given: Any) -> Any:
 
 
 def can_be_cut(inputs: AnyInputs) -> bool:
-    """Whether indexing a batch picks its samples. In a time-major or packed one, it does not."""
+    """Tell whether indexing a batch selects samples. In a time-major or packed one it does not."""
     n, parts = len(inputs), _parts_of(as_given(inputs))
     shapes = [part.shape for part in parts if isinstance(part, Tensor | np.ndarray)]
     has_rows = any(shape[:1] == (n,) for shape in shapes) or any(map(_is_text, parts))
@@ -68,7 +68,7 @@ def can_be_cut(inputs: AnyInputs) -> bool:
 
 
 def call_with(model: Callable[..., Any], given: Any) -> Any:
-    """Pass a mapping as keywords, a tuple or list as arguments, and anything else as it is."""
+    """Call the model with a mapping as keywords, a tuple or list as arguments, or one value."""
     if isinstance(given, Mapping):
         return model(**given)
     return model(*given) if _are_arguments(given) else model(given)
@@ -92,7 +92,7 @@ def digest(inputs: AnyInputs) -> bytes:
 def divided(
     batches: Iterable[Any], name: str, function: BatchFunction | None
 ) -> Iterator[tuple[AnyInputs, np.ndarray]]:
-    """Yield each batch as (inputs, labels). A failure of the user's code becomes one clear line."""
+    """Yield each batch as (inputs, labels). An error in the user's code becomes an `InputError`."""
     try:
         for batch in batches:
             given, labels = function(batch) if function else _usual_parts(batch)
@@ -125,7 +125,8 @@ def _usual_parts(batch: Any) -> tuple[Any, Any]:
         if any(_is_mask_of(given, part) for part in (labels, *others)):
             warn(
                 "A batch holds what looks like an attention mask, and the model does not get it. "
-                "Give attach batch=lambda batch: ((ids, mask), labels), with your own order."
+                "Give attach batch=lambda batch: ((ids, mask), labels), picking those three from "
+                "your batch."
             )
     elif others and isinstance(labels, Tensor) and labels.ndim > 1:
         raise ValueError("its items seem to be (index, input, label)")
@@ -138,12 +139,12 @@ def _is_mask_of(tokens: Tensor, part: Any) -> bool:
 
 
 def _is_text(part: Any) -> bool:
-    """Whether this is a batch of strings, which a model or `transform` may tokenise itself."""
+    """Tell whether this is a batch of strings, which a model or `transform` may tokenise."""
     return isinstance(part, tuple | list) and all(isinstance(item, str) for item in part)
 
 
 def _are_arguments(given: Any) -> bool:
-    """A named tuple, such as a PackedSequence, is one argument."""
+    """Tell whether to unpack `given`. A named tuple, such as a PackedSequence, is one argument."""
     return type(given) in (tuple, list) and not _is_text(given)
 
 

@@ -1,4 +1,4 @@
-"""Finding the images that a model has stored, whatever it calls them."""
+"""Finds the images that a model has stored, whichever attributes hold them."""
 
 import math
 from collections import deque
@@ -29,7 +29,10 @@ KEEPS_ALL = Undefined(
 
 
 def is_buffer(value: Any) -> bool:
-    """One of Mammoth's, or one like them, which has `examples` from its first sample on."""
+    """Tell whether `value` is one of Mammoth's buffers, or has the same interface.
+
+    Such a buffer has an `examples` tensor once it has seen its first sample.
+    """
     if not (hasattr(value, "add_data") and hasattr(value, "num_seen_examples")):
         return False
     return isinstance(getattr(value, "examples", None), Tensor) or not value.num_seen_examples
@@ -48,10 +51,14 @@ class Storage:
         return [value for value in self._holders() if is_buffer(value)]
 
     def stored(self, task: int) -> Stored:
-        """Unlike a buffer's get_data, this draws no random number.
+        """Return the training samples that the model has stored, or why they are unknown.
 
-        A tensor beside a buffer, or one shaped like a weight, counts only if it is training images.
-        One with all of them may be a reference to the dataset that is never replayed.
+        Unlike a buffer's `get_data`, this draws no random number.
+
+        If the model also has a buffer, or a tensor is shaped like a weight, that tensor counts only
+        if it holds training images. If the tensors beside a buffer hold as many images as all past
+        tasks have, the result is undefined: they may just refer to the dataset, and never be
+        replayed.
         """
         holders = [*self._holders()]
         sure = [held for held in map(_filled, filter(is_buffer, holders)) if len(held)]
@@ -68,6 +75,7 @@ class Storage:
         return NOT_FOUND if self._rehearses and not sure else self.find(sure, task)
 
     def find(self, examples: list[Any], task: int) -> Stored:
+        """Return the training samples that match these images, or why they are unknown."""
         parts = [self._as_stored(torch.as_tensor(part)) for part in examples if len(part)]
         chunks = (
             self._bytes(chunk) for part in parts if part is not None for chunk in part.split(CHUNK)
@@ -86,7 +94,10 @@ class Storage:
             try:
                 value = attrgetter(name)(self._model)
             except AttributeError:
-                raise InputError(f"--buffer_attr {name} is no attribute of the model") from None
+                raise InputError(
+                    f"--buffer_attr {name} is no attribute of the model; give the name of the "
+                    "attribute that holds its stored images"
+                ) from None
             found = [*self._search(value, DEPTH, set())]
             yield from found if found or _is_empty(value) else [torch.ones(1)]  # it holds no image
 
@@ -109,7 +120,10 @@ class Storage:
         return rows_are_ours or is_one_of_ours or _is_batch_of_images(value.shape)
 
     def _as_stored(self, images: Tensor) -> Tensor | None:
-        """(n, H, W, C), from one image or many, flat or with their channels first or last."""
+        """Reshape one or many images to (n, H, W, C), or return None if their size is wrong.
+
+        They may be flat, or have their channels first or last.
+        """
         height, width, channels = self._shape
         if tuple(images.shape[-3:]) == self._shape:
             return images.reshape(-1, *self._shape)
@@ -123,7 +137,7 @@ class Storage:
 
 
 def _is_batch_of_images(shape: tuple[int, ...]) -> bool:
-    """Whether it is that of grey or colour images of any size, with channels first or last."""
+    """Tell whether the shape fits grey or colour images of any size, channels first or last."""
     if len(shape) != 4:
         return False
     has_channels = shape[1] in (1, 3) or shape[3] in (1, 3)
@@ -157,7 +171,7 @@ def _is_empty(value: Any) -> bool:
 
 
 def _filled(buffer: Any) -> Any:
-    """The slots in use."""
+    """Return the examples in the buffer's occupied slots."""
     examples = getattr(buffer, "examples", ())
     if len(examples) and hasattr(buffer, "filled_space"):
         return examples[buffer.filled_space]

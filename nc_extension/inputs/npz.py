@@ -1,4 +1,4 @@
-"""Reading other people's .npz files: never unpickling, and naming the key that is wrong."""
+"""Reads users' .npz files. Nothing is unpickled, and an error names the key that is wrong."""
 
 import math
 import zipfile
@@ -20,13 +20,13 @@ OTHER_FORMATS = {
     **{suffix: f"a {suffix} pickle" for suffix in (".pkl", ".pickle")},
     **{suffix: f"a {suffix} table" for suffix in (".csv", ".tsv", ".parquet")},
 }
-"""What people save arrays in, by its suffix."""
+"""Descriptions of common array formats that are not supported, by suffix."""
 _OF_A_BROKEN_ARCHIVE = (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError, RuntimeError)
-"""zipfile raises the last for encryption, and for a compression that it lacks."""
+"""What a broken archive raises. RuntimeError is for encryption or an unsupported compression."""
 
 
 def read_npz(path: Path, keys: Iterable[str]) -> dict[str, np.ndarray]:
-    """Those of `keys` that the file has. Every size is checked before anything is unpacked."""
+    """Read those of `keys` that the file has. Sizes are checked before anything is unpacked."""
     with _opened(path) as archive:
         present = [key for key in keys if f"{key}.npy" in archive.namelist()]
         n_bytes = sum(_unpacked_size(archive, key, path) for key in present)
@@ -46,8 +46,8 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
     if path.suffix.lower() != ".npz" and not zipfile.is_zipfile(path):
         kind = OTHER_FORMATS.get(path.suffix.lower(), "a file of another format")
         raise InputError(
-            f"{path} is {kind}, which is not read; save named arrays as .npz, or features also "
-            "as .pt or .safetensors"
+            f"{path} is {kind}, which is not supported; save named arrays as .npz (features may "
+            "also be saved as .pt or .safetensors)"
         )
     try:
         with zipfile.ZipFile(path) as archive:
@@ -57,7 +57,9 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
     except PermissionError:
         raise
     except _OF_A_BROKEN_ARCHIVE as error:
-        raise InputError(f"{path} is not a whole .npz ({error}); write it with np.savez") from error
+        raise InputError(
+            f"{path} is not a complete .npz file ({error}); write it with np.savez"
+        ) from error
 
 
 def _unpacked_size(archive: zipfile.ZipFile, key: str, path: Path) -> int:
@@ -74,10 +76,11 @@ def _unpacked_size(archive: zipfile.ZipFile, key: str, path: Path) -> int:
 
 def require(arrays: dict[str, np.ndarray], *keys: str) -> None:
     if missing := [key for key in keys if key not in arrays]:
-        raise InputError(f"{missing[0]} is missing; the keys {', '.join(keys)} go together")
+        raise InputError(f"{missing[0]} is missing; give all of the keys {', '.join(keys)}")
 
 
 def numbers(array: np.ndarray, key: str) -> np.ndarray:
+    """Return the array, after checking that it is not empty and holds finite real numbers."""
     if array.dtype.kind not in "buif":
         raise InputError(f"{key} holds {array.dtype} values; give real numbers")
     if not array.size:

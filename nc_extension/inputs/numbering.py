@@ -1,4 +1,4 @@
-"""The labels and task ids of feature files, and the numbers that stand for them."""
+"""Maps the labels and task ids of feature files to numbers that count from 0."""
 
 import numpy as np
 import torch
@@ -12,6 +12,8 @@ Arrays = dict[str, np.ndarray]
 
 
 class Numbering:
+    """The number of each class and task, in one features file or a series of them."""
+
     def __init__(
         self,
         labels: np.ndarray,
@@ -21,9 +23,10 @@ class Numbering:
         *,
         may_recur: bool = False,
     ) -> None:
-        """From the training rows' two columns. `ids` may give the tasks another order.
+        """Number the training rows' labels and tasks. `ids` may give the tasks another order.
 
-        Classes `may_recur` in CIL where the user has named that scenario, and it is no default.
+        `may_recur` lets a class be in several tasks in CIL. Set it only if the user chose CIL
+        explicitly, and not if CIL is merely the default.
         """
         self.labels = rules.distinct_labels(labels, "train_labels")
         self.ids = rules.distinct_tasks(tasks, "train_tasks") if ids is None else ids
@@ -43,38 +46,44 @@ class Numbering:
             rules.refuse_domains(self.labels[labels], tasks, "give --scenario dil or til")
         self._is_til = scenario == "til"
         self.restarts = self._shared and self._is_til
-        """Labels start again in each task, and their numbers count on."""
+        """Whether labels start again in each task. Their numbers then continue across the tasks."""
         self.recurs = self._shared and scenario == "cil"
-        """Classes come back in later tasks, as in blurry CIL."""
+        """Whether classes come back in later tasks, as in blurry CIL."""
         numbers = np.arange(len(self.labels))
         if self.restarts:
             numbers = occurs.cumsum().reshape(occurs.shape) - 1
         self.numbers = np.where(occurs, numbers, -1)
-        """(tasks, labels): the number of each pair that occurs, else −1."""
+        """The class number of each (task, label) pair, as a matrix. It is −1 for absent pairs."""
         self.n_classes = int(self.numbers.max()) + 1
 
     @classmethod
     def of(cls, arrays: Arrays, n: int, scenario: str) -> "Numbering":
-        """Of one file with n training rows."""
+        """Build the numbering of a single file that has `n` training rows."""
         labels = rules.column(arrays["train_labels"], "train_labels", n)
         tasks = rules.column(arrays.get("train_tasks", np.zeros(n)), "train_tasks", n)
         return cls(labels, tasks, scenario, may_recur="scenario" in arrays)
 
     def classes_until(self, task: int) -> np.ndarray:
+        """Return the numbers of the classes in tasks 0 to `task`, inclusive."""
         numbers = self.numbers[: task + 1]
         return np.unique(numbers[numbers >= 0])
 
     def encode(self, arrays: Arrays, split: str, n: int) -> tuple[Tensor, Tensor]:
-        """The numbers of a split's labels and tasks."""
+        """Return the class number and the task number of each of a split's `n` rows."""
         key, tasks_key = f"{split}_labels", f"{split}_tasks"
         labels = rules.encode(rules.column(arrays[key], key, n), self.labels, key, "train_labels")
         if tasks_key in arrays and "train_tasks" not in arrays:
-            raise InputError(f"train_tasks is missing, and {tasks_key} needs it; add it")
+            raise InputError(
+                f"train_tasks is missing, and {tasks_key} needs it; add the task of each training "
+                "row"
+            )
         if tasks_key in arrays:
             ids = rules.column(arrays[tasks_key], tasks_key, n)
             tasks = rules.encode(ids, self.ids, tasks_key, "train_tasks")
         elif self._shared:
-            raise InputError(f"{tasks_key} is missing, and tasks share their labels; add it")
+            raise InputError(
+                f"{tasks_key} is missing, and tasks share their labels; add the task of each row"
+            )
         else:
             tasks = self.numbers.argmax(0)[labels]
         # Where classes recur, a task may be tested on any class that has come so far.
@@ -82,12 +91,16 @@ class Numbering:
         if len(astray := labels[numbers[tasks, labels] < 0]):
             raise InputError(
                 f"{tasks_key} puts label {some(self.labels[astray[:1]])} in another task than "
-                "train_tasks does; mend it"
+                "train_tasks does; give each label the same task in both splits"
             )
         return torch.from_numpy(numbers[tasks, labels]), torch.from_numpy(tasks)
 
     def predictions(self, arrays: Arrays, test: Samples) -> Tensor:
-        """A label that no training row has is simply wrong, and becomes −1."""
+        """Return `test_predictions` as class numbers.
+
+        A predicted label that no training row has counts as wrong, and becomes −1. Predictions that
+        look like indices of the head's rows, and not like labels, are refused.
+        """
         given = rules.column(arrays["test_predictions"], "test_predictions", len(test))
         labels = rules.find(given, self.labels)
         is_wider = len(arrays.get("head_weight", ())) > self.n_classes
@@ -110,6 +123,7 @@ class Numbering:
         return torch.from_numpy(np.where(labels < 0, -1, numbers))
 
     def current_task(self, arrays: Arrays) -> int:
+        """Return the number of the file's `current_task`, which by default is the last task."""
         if "current_task" not in arrays or "train_tasks" not in arrays:
             return len(self.ids) - 1
         given = rules.column(arrays["current_task"], "current_task", 1)

@@ -1,4 +1,4 @@
-"""Which rows of its dataset a user's DataLoader draws, found without advancing its sampler."""
+"""Finds which rows of its dataset a user's DataLoader draws, without advancing its sampler."""
 
 from copy import deepcopy
 from itertools import chain, islice
@@ -18,15 +18,18 @@ from nc_extension.errors import InputError, one_line
 from nc_extension.seeds import fixed_random_streams
 
 QUIET_EPOCHS, MAX_EPOCHS = 20, 500
-"""A sampler is run until so many epochs in a row draw no new row, and for at most so many."""
+"""A sampler runs until QUIET_EPOCHS epochs in a row draw no new row, or at most MAX_EPOCHS."""
 LONGEST_EPOCH = 20
-"""In lengths of the dataset. An endless sampler is cut off there."""
+"""The most draws per epoch, as a multiple of the dataset's length. It stops endless samplers."""
 PROCESS_COUNTS = ("num_replicas", "world_size", "num_processes")
 """What distributed samplers call the number of processes."""
 
 
 def rows_drawn(loader: DataLoader, name: str) -> list[int]:
-    """Return the rows in ascending order. Those of all processes count, in a distributed job."""
+    """Return the rows that the loader draws, in ascending order.
+
+    In a distributed job, these are the rows of all processes together.
+    """
     batches = _unsharded(loader)
     sampler = batches.sampler if type(batches) is BatchSampler else None
     if type(sampler) is DistributedSampler:
@@ -38,7 +41,7 @@ def rows_drawn(loader: DataLoader, name: str) -> list[int]:
     if type(sampler) is WeightedRandomSampler:
         return sampler.weights.nonzero().flatten().tolist()
     try:
-        # Without its BatchSampler, a sampler also gives the rows that drop_last would cut off.
+        # Without its BatchSampler, a sampler also gives the rows that drop_last would drop.
         spare = copy_of(batches if sampler is None else sampler, loader)
         return _over_many_epochs(spare, len(loader.dataset), in_batches=sampler is None)  # type: ignore[arg-type]
     except Exception as error:  # a user's sampler can fail in any way
@@ -49,7 +52,7 @@ def rows_drawn(loader: DataLoader, name: str) -> list[int]:
 
 
 def batches_drawn(loader: DataLoader) -> list[list[int]] | None:
-    """Return the rows of each batch of one epoch, or None if processes share the batches out."""
+    """Return the rows of each batch of one epoch, or None if several processes share them."""
     batches = _unsharded(loader)
     if _n_processes(batches) > 1:
         return None
@@ -59,12 +62,12 @@ def batches_drawn(loader: DataLoader) -> list[list[int]] | None:
 
 
 def copy_of(sampler: Any, loader: DataLoader) -> Any:
-    """Copy its generator and its count of epochs, but not the dataset that it may point to."""
+    """Copy a sampler with its generator and epoch count, but not the dataset that it refers to."""
     return deepcopy(sampler, {id(loader.dataset): loader.dataset})
 
 
 def _over_many_epochs(sampler: Any, n_rows: int, *, in_batches: bool) -> list[int]:
-    """A sampler may draw other rows in each epoch, as a class-balanced one does."""
+    """Collect rows over many epochs, since a sampler such as a class-balanced one varies them."""
 
     def share(epoch: int, rank: int) -> set[int]:
         _set_turn(sampler, epoch, rank)
@@ -74,7 +77,7 @@ def _over_many_epochs(sampler: Any, n_rows: int, *, in_batches: bool) -> list[in
     found: set[int] = set()
     quiet, n_processes = 0, _n_processes(sampler)
     with fixed_random_streams():
-        if n_processes > 1 and (own := share(0, 0)) == share(0, 1):  # it keeps to its own rank
+        if n_processes > 1 and (own := share(0, 0)) == share(0, 1):  # it ignores a new rank
             if abs(len(own) * n_processes - n_rows) >= n_processes:
                 raise ValueError("it gives only one process's share of them")
             return list(range(n_rows))
@@ -88,7 +91,7 @@ def _over_many_epochs(sampler: Any, n_rows: int, *, in_batches: bool) -> list[in
 
 
 def _unsharded(loader: DataLoader) -> Any:
-    """Accelerate wraps the batch sampler, to give each process a share of its batches."""
+    """Return the batch sampler, without the wrapper in which Accelerate shards its batches."""
     batches: Any = loader.batch_sampler
     return batches.batch_sampler if type(batches).__name__ == "BatchSamplerShard" else batches
 

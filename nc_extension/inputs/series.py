@@ -1,4 +1,4 @@
-"""One features file for each task, with their labels and tasks numbered alike."""
+"""A series of feature files, one per task, with one numbering of their labels and tasks."""
 
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -49,6 +49,7 @@ class TaskFile:
 
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:
+        """Put this file's name at the start of any `InputError` that does not mention it."""
         try:
             yield
         except InputError as error:
@@ -58,10 +59,13 @@ class TaskFile:
 
 
 class FeatureSeries:
-    """Making one reads the labels and tasks. Features are read a file at a time."""
+    """The feature files of one run, in task order.
+
+    Their labels and tasks are read at once. Their features are read later, one file at a time.
+    """
 
     def __init__(self, files: Sequence[Any], chosen: Mapping[str, Any]) -> None:
-        """`chosen` may hold a scenario and a probe, in place of the files' own."""
+        """Read and check the labels. A scenario or probe in `chosen` overrides the files' own."""
         if not isinstance(files, list | tuple) or not files:
             raise InputError("files must be a list with one path or dict for each task, in order")
         self.sources = [TaskFile.of(given, index) for index, given in enumerate(files)]
@@ -88,14 +92,14 @@ class FeatureSeries:
         last = {"train_labels": labels[-1], "train_tasks": tasks[-1]}
         rows = self.names.encode(last, "train", len(labels[-1]))
         self.last_rows = [numbers[rows[1] < len(self)] for numbers in rows]
-        """The labels and tasks of the last file's training rows, but for tasks yet to come."""
+        """The labels and tasks of the last file's training rows, excluding future tasks."""
         self._test_rows: dict[int, np.ndarray] = {}
 
     def __len__(self) -> int:
         return len(self.sources)
 
     def snapshot(self, task: int) -> Snapshot:
-        """Call it for each task in turn."""
+        """Read one task's file and return its snapshot. Call this for each task, in order."""
         with self.sources[task].named_in_errors():
             own = self.sources[task].read()
             given: dict[str, Any] = self.choices | {"current_task": self.names.ids[task]}
@@ -108,8 +112,8 @@ class FeatureSeries:
             self._check_rows(snapshot)
             if task and not arrays.keys() & {"observed", "observed_unknown"}:
                 warn(
-                    "A file without `observed` counts every row so far as stored, as with a buffer "
-                    "of 100%. Forgetting does not depend on it."
+                    "A file has no `observed` mask, so every training row so far counts as "
+                    "stored, as with a buffer of 100%. This does not affect forgetting."
                 )
             if snapshot.predictions is None:
                 snapshot = replace(snapshot, test_predictions=NO_HEAD)
@@ -121,14 +125,18 @@ class FeatureSeries:
         for task, own in enumerate(places):
             if not len(new := own[first[own] < 0]):
                 raise InputError(
-                    f"{self.sources[task].name} brings no new label, so its task can't be told; "
-                    "give every file train_tasks, and give the files in order"
+                    f"{self.sources[task].name} has no new label, so its task can't be inferred; "
+                    "add train_tasks to every file, and give the files in order"
                 )
             first[new] = task
         return [first[own] for own in places]
 
     def _order(self, small: list[Arrays], tasks: list[np.ndarray]) -> np.ndarray:
-        """Every task's id: as the files bring them, if each adds one, and else as they count."""
+        """Return the task ids in the order of learning.
+
+        If each file adds exactly one task, that gives the order. Otherwise it is the ids' natural
+        order.
+        """
         ids = rules.distinct_tasks(np.concatenate(tasks), "train_tasks")
         held = [set(rules.find(own, ids).tolist()) for own in tasks]
         added = [now - before for now, before in zip(held, [set(), *held], strict=False)]
@@ -145,13 +153,13 @@ class FeatureSeries:
                 own = rules.column(arrays.get("current_task", ids[[task]]), "current_task", 1)
                 if rules.find(own, ids)[0] != task:
                     raise InputError(
-                        f"its current_task is {some(own)}, in the place of {some(ids[[task]])}; "
-                        "give one file for each task, in order from the first"
+                        f"its current_task is {some(own)}, but its position is that of task "
+                        f"{some(ids[[task]])}; give one file for each task, in order from the first"
                     )
         return ids
 
     def _check_rows(self, snapshot: Snapshot) -> None:
-        """Forgetting compares like with like only if no class comes or goes."""
+        """Refuse a file that lacks a seen class or a task's test rows, which forgetting needs."""
         assert snapshot.test is not None
         expected = self.names.numbers[: snapshot.current_task + 1]
         for task, numbers in enumerate(expected):
@@ -160,15 +168,19 @@ class FeatureSeries:
             if (lacking := (numbers >= 0) & ~np.isin(numbers, present)).any():
                 raise InputError(
                     f"it has no training row of {some(self.names.labels[lacking])} in task {name}; "
-                    "the probe needs the features of every task so far"
+                    "include the training features of every task so far, since the probe needs "
+                    "them"
                 )
             if not (snapshot.test.tasks == task).any():
-                raise InputError(f"it has no test row of task {name}; give every task's so far")
+                raise InputError(
+                    f"it has no test row of task {name}; include the test rows of every task so far"
+                )
 
     def _paired(self, snapshot: Snapshot, arrays: Arrays, *, fixed_order: bool) -> Snapshot:
-        """CKA needs a task's test rows as they were at its end. `test_ids` puts them in order.
+        """Sort the test rows by `test_ids`, and mark the tasks whose rows can't be paired.
 
-        Without ids, the same run of labels shows the same order, unless it is sorted by class.
+        CKA needs a task's test rows in the same order as at that task's end. Without ids, the same
+        sequence of labels is taken to mean the same order, unless the rows are sorted by class.
         """
         test, current = snapshot.test, snapshot.current_task
         assert test is not None
@@ -179,7 +191,9 @@ class FeatureSeries:
             ids = rules.by_value(rules.column(arrays["test_ids"], "test_ids", n))[seen].astype(str)
             marks = np.char.add(np.char.add(marks, " "), ids)
             if len(set(zip(test.tasks.tolist(), marks, strict=True))) < len(marks):
-                raise InputError("test_ids repeats within a class; give each row its own")
+                raise InputError(
+                    "test_ids repeats within a class; give each test row a different id"
+                )
             order = torch.from_numpy(marks.argsort())
             test = Samples(test.features[order], test.labels[order], test.tasks[order])
             marks, given = marks[order.numpy()], snapshot.test_predictions
@@ -196,7 +210,7 @@ class FeatureSeries:
 
 
 def _is_sorted_by_class(marks: np.ndarray) -> bool:
-    """Whether each class's rows stand together, and some class has several that could swap."""
+    """Tell whether each class's rows are adjacent, and some class has several that could swap."""
     n_classes, n_blocks = len(set(marks)), 1 + int((marks[1:] != marks[:-1]).sum())
     return n_blocks == n_classes and len(marks) > n_classes
 
@@ -221,6 +235,6 @@ def _check_names(names: list[str]) -> None:
     if names == sorted(names) != counted:
         early, late = next(pair for pair in zip(names, counted, strict=True) if len(set(pair)) > 1)
         raise InputError(
-            f"{early} stands before {late}, as a * sorts them; give the files in the tasks' order, "
-            "such as T{0..11}.npz"
+            f"{early} comes before {late}, which is how a shell sorts the matches of *; give the "
+            f"files in the tasks' order, such as T{{0..11}}.npz"
         )

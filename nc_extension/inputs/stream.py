@@ -11,7 +11,10 @@ from nc_extension.measure.device import take
 
 @dataclass(frozen=True)
 class Split:
-    """n samples. They point into `store`, so that a memory-mapped dataset is never copied."""
+    """The training or test samples of all tasks.
+
+    They are indices into `store`, so that a memory-mapped dataset is never copied.
+    """
 
     store: Tensor  # (N, H, W, C)
     rows: Tensor  # (n,) into the store
@@ -33,14 +36,16 @@ class Split:
 
 @dataclass(frozen=True)
 class Stream:
+    """A training split and a test split, both divided into the same sequence of tasks."""
+
     train: Split
     test: Split
     class_order: list[int]
     """The dataset's own ids of the classes, in the order they are learned."""
     class_names: list[str]
-    """In the same order."""
+    """The names of the classes, in the same order."""
     digest: str | None = None
-    """Of the whole dataset's pixels and labels, if it was read from files."""
+    """A hash of the whole dataset's pixels and labels, if it was read from files."""
 
     @property
     def n_tasks(self) -> int:
@@ -51,11 +56,15 @@ class Stream:
         return int(self.train.labels.max()) + 1
 
     def outputs_of(self, task: int) -> slice:
+        """Return the range of the head's outputs that this task's labels cover."""
         labels = self.train.labels[self.train.tasks == task]
         return slice(int(labels.min()), int(labels.max()) + 1)
 
     def on(self, device: torch.device) -> "Stream":
-        """With the images on `device`, unless they'd take over half of its free memory."""
+        """Return the stream with its images on `device`.
+
+        They stay where they are if they would take over half of a CUDA device's free memory.
+        """
         n_bytes = self.train.store.nbytes + self.test.store.nbytes
         if device.type == "cuda" and n_bytes > torch.cuda.mem_get_info(device)[0] / 2:
             return self

@@ -33,15 +33,17 @@ BLURRY = (
 
 @dataclass(frozen=True)
 class OwnStream(Stream):
+    """A stream that is made from the data of a user's own training loop."""
+
     renumbered: bool = False
-    """Its labels started again in each task, and now count on."""
+    """Whether labels started again in each task, and were renumbered to continue across tasks."""
     given_train: Split | None = None
-    """With the samples that are to be ignored, since a buffer's indices count those too."""
+    """The training split with its ignored samples, since a buffer's indices count those too."""
 
 
 @dataclass(frozen=True)
 class KeywordSplit(Split):
-    """Its `store` is `ModelInputs`, with an array for each keyword of the model."""
+    """A split whose `store` is `ModelInputs`, with one array per keyword argument of the model."""
 
     def images(self, samples: Tensor) -> AnyInputs:
         return self.store[self.rows[samples]]
@@ -82,6 +84,7 @@ def is_list_of_items(value: Any) -> bool:
 def stream_of(
     train: Any, test: Any, scenario: str, batch: BatchFunction | None = None
 ) -> OwnStream:
+    """Check a user's training and test data, and turn them into a stream of tasks."""
     given_train, ids = _split(train, "train", batch)
     splits = _labelled(given_train), _labelled(_split(test, "test", batch, ids)[0])
     for name, split in zip(("train", "test"), splits, strict=True):
@@ -91,7 +94,7 @@ def stream_of(
     names = [str(label) for label in cells.labels.tolist()]
     may_be_tested = cells.task_labels()
     if scenario == "cil" and cells.share_labels:
-        advice = "number them apart, or give scenario='dil' or 'til'"
+        advice = "give each task different labels, or give scenario='dil' or 'til'"
         refuse_domains(splits[0].labels.numpy(), splits[0].tasks.numpy(), advice)
         warn(BLURRY)
         names, may_be_tested = [*dict.fromkeys(names)], may_be_tested.cumsum(0) > 0
@@ -99,7 +102,7 @@ def stream_of(
     for task, label in zip(splits[1].tasks.tolist(), splits[1].labels.tolist(), strict=True):
         if (task, label) not in pairs:
             raise InputError(
-                f"test has label {label} in task {task}, and train has not; give both splits the "
+                f"test has label {label} in task {task}, but train does not; give both splits the "
                 "same labels"
             )
     renumbered = scenario == "til" and cells.share_labels
@@ -119,9 +122,11 @@ def _labelled(split: Split) -> Split:
 def _split(
     data: Any, name: str, batch: BatchFunction | None, ids: np.ndarray | None = None
 ) -> tuple[Split, np.ndarray]:
-    """With its tasks' ids, in the order that numbers them. `ids` are those of `train`."""
+    """Return the split and its task ids, in order. For the test split, pass train's `ids`."""
     if not isinstance(data, list | tuple) or not data:
-        raise InputError(f"{name} must be (inputs, labels, tasks), or a list of one dataset a task")
+        raise InputError(
+            f"{name} must be (inputs, labels, tasks), or a list with one dataset per task"
+        )
     is_array = isinstance(data[0], Tensor | np.ndarray | list | tuple | Mapping)
     is_array |= hasattr(data[0], "to_numpy")  # a pandas table
     if not is_array or is_list_of_items(data[0]):
