@@ -11,19 +11,26 @@ from typing import NoReturn
 
 
 class InputError(ValueError):
-    """Bad settings or files. The message is one line: the cause, then the mend."""
+    """The error that is raised for bad settings, arguments, data or files.
+
+    It is a `ValueError`. Its message is one line that names the cause, and then says what to do.
+    The `nc-extension` command prints that line and exits with status 2.
+    """
 
     exit_status = 2
 
 
 class RunError(RuntimeError):
-    """A run that began and could not finish."""
+    """The error that is raised when a run began and could not finish."""
 
     exit_status = 1
 
 
 class Interrupted(BaseException):
-    """SIGINT or SIGTERM. Not a KeyboardInterrupt or SystemExit, which Mammoth swallows."""
+    """The exception that is raised on SIGINT or SIGTERM.
+
+    It is not a KeyboardInterrupt or a SystemExit, because Mammoth catches and ignores those.
+    """
 
     def __init__(self, number: int) -> None:
         super().__init__(f"interrupted by {signal.Signals(number).name}")
@@ -48,7 +55,11 @@ _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|not enough memo
 
 
 def explained(error: BaseException) -> BaseException:
-    """A `RunError` with the mend, if this is a library's failure that the user can mend."""
+    """Turn a library's error into a `RunError` that says what to do, if the user can avoid it.
+
+    That covers running out of memory, and BatchNorm on a batch of one. Any other error is returned
+    unchanged.
+    """
     if isinstance(error, EXPECTED):
         return error
     text = str(error)
@@ -70,11 +81,12 @@ def explained(error: BaseException) -> BaseException:
 
 
 def one_line(error: BaseException) -> str:
+    """Return an error's message as a single line, or its type's name if it has no message."""
     return " ".join(str(explained(error)).split()) or type(error).__name__
 
 
 def some(names: Iterable[object], count: int = 4) -> str:
-    """The first few of `names`, for a message.
+    """Quote the first `count` of `names` for a message, and say how many more there are.
 
     >>> some("abcdef"), some([])
     ("'a', 'b', 'c', 'd' and 2 more", 'nothing')
@@ -89,7 +101,7 @@ _warned_in_run: ContextVar[set[str] | None] = ContextVar("warned", default=None)
 
 
 def warn(text: str) -> None:
-    """One line on standard error, once in a command or run."""
+    """Print one line on standard error, at most once per command or run."""
     said = _warned_in_run.get()
     said = _warned if said is None else said
     if text not in said:
@@ -99,9 +111,9 @@ def warn(text: str) -> None:
 
 @contextmanager
 def own_warnings(said: set[str] | None = None) -> Iterator[set[str]]:
-    """Around a run, so that it also shows the warnings that an earlier run has shown.
+    """Give a run its own record of warnings, so it also shows those that an earlier run showed.
 
-    A run that is made of several calls gives each of them what the first one yielded.
+    If a run consists of several calls, pass each later one the set that the first one yielded.
     """
     choices = (said, _warned_in_run.get(), set[str]())
     chosen = next(choice for choice in choices if choice is not None)
@@ -119,7 +131,7 @@ def exit_with(error: BaseException) -> NoReturn:
 
 @contextmanager
 def report_errors() -> Iterator[None]:
-    """Around a whole command: an expected failure or a signal ends it with one line."""
+    """Wrap a whole command, so that an expected failure or a signal ends it with one line."""
     raise_on_signals()
     _warned.clear()
     try:

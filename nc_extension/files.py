@@ -1,4 +1,4 @@
-"""Files that a crash or a full disk leaves whole, locks, and looking at inputs only once."""
+"""Writes that survive a crash or a full disk, file locks, and reading input files only once."""
 
 import errno
 import json
@@ -63,7 +63,7 @@ def file_lock(path: Path, timeout: float) -> BaseFileLock:
 
 
 def acquire(lock: BaseFileLock) -> None:
-    """Take the lock, or go on without it where the file system has none, as on some clusters."""
+    """Take the lock, or continue without one if the file system has none, as on some clusters."""
     try:
         lock.acquire()
     except OSError as error:
@@ -74,7 +74,10 @@ def acquire(lock: BaseFileLock) -> None:
 
 @contextmanager
 def locked(path: Path, waiting: str | None = None) -> Iterator[bool]:
-    """Wait for the lock file `path`, saying `waiting` if it is taken. Yields whether it is held."""
+    """Wait for the lock file `path`, printing `waiting` if another process holds it.
+
+    This yields whether the lock is held, which is False on a file system without locks.
+    """
     lock = file_lock(path, timeout=0 if waiting else -1)
     try:
         acquire(lock)
@@ -93,7 +96,7 @@ _memory: ContextVar[dict[Hashable, Any] | None] = ContextVar("memory", default=N
 
 @contextmanager
 def remembering() -> Iterator[None]:
-    """Inside, input files are taken not to change, so `remembered` functions read them once."""
+    """Assume that input files don't change in this block, so `remembered` functions run once."""
     outer = _memory.get()
     token = _memory.set({} if outer is None else outer)
     try:
@@ -103,6 +106,8 @@ def remembering() -> Iterator[None]:
 
 
 def remembered(function: Callable[P, T]) -> Callable[P, T]:
+    """Cache a function's results, other than None, while a `remembering` block is active."""
+
     @wraps(function)
     def recall(*args: P.args, **kwargs: P.kwargs) -> T:
         if (memory := _memory.get()) is None:

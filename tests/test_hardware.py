@@ -1,4 +1,4 @@
-"""Choosing a device and fitting into its memory, with torch's answers about GPUs stood in for."""
+"""Choosing a device and fitting into its memory, with torch's answers about GPUs mocked."""
 
 import os
 import shutil
@@ -53,7 +53,7 @@ def exhaust_a_gpu(_):
         (lambda _: torch.nn.BatchNorm1d(3)(torch.ones(1, 3)), "no last batch of one"),
     ],
 )
-def test_a_failure_that_the_user_can_mend_is_one_line(cli, monkeypatch, failure, cause):
+def test_a_failure_that_the_user_can_avoid_is_one_line(cli, monkeypatch, failure, cause):
     monkeypatch.setattr(builtin, "train", failure)
     result = cli("train", *flags())
     assert (result.status, result.err.count("\n"), cause in result.err) == (1, 1, True)
@@ -74,7 +74,7 @@ def test_a_vits_features_keep_no_other_token_alive():
 def test_the_vit_presets_blocks_are_recomputed_where_they_would_not_fit(
     monkeypatch, free, recomputes
 ):
-    """One of its twelve blocks, at twelve times the batch, on a twelfth of the work."""
+    """One of the twelve blocks at twelve times the batch needs the same memory, and less work."""
     body = timm.create_model("vit_base_patch16_224", num_classes=0, depth=1, weight_init="skip")
     settings, shape = resolve(preset="cifar100-vit", batch_size=12 * 256), (3, 224, 224)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free * GIB, free * GIB))

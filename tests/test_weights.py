@@ -21,7 +21,7 @@ BACKBONES = ["small-cnn", "timm:test_resnet", "timm:test_vit"]
 
 @cache
 def saved(backbone, seed=0, **options):
-    """Tensors that no initialisation gives, BatchNorm's included."""
+    """Make a state dict with values that no initialisation gives, BatchNorm's included."""
     if backbone in BODIES:
         source = BODIES[backbone]((1, 8, 8))
     else:
@@ -105,7 +105,7 @@ def test_a_refusal_is_one_line_and_leaves_no_run(cli, tmp_path, caplog):
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    """The hub serves one model, whose input is 24 pixels, from a folder."""
+    """Mock the hub with a folder that holds one model, whose input is 24 pixels."""
     record = {"input_size": [3, 24, 24], "mean": [0.1, 0.2, 0.3], "std": [0.5, 0.5, 0.5]}
     record |= {"first_conv": "conv1.0", "classifier": "fc"}
     about = {"architecture": "test_resnet", "num_classes": 0, "pretrained_cfg": record}

@@ -25,7 +25,7 @@ def small_cnn(input_shape: tuple[int, int, int]) -> nn.Module:
 
 
 def resnet18(input_shape: tuple[int, int, int]) -> nn.Module:
-    """ResNet-18 for small images: a 3 × 3 stem and no max-pool."""
+    """Build a ResNet-18 for small images, with a 3 × 3 stem and no max-pool."""
     widths = (64, 64, 64, 128, 128, 256, 256, 512, 512)
     return nn.Sequential(
         nn.Sequential(*_conv_bn(input_shape[0], 64, 3, 1), nn.ReLU(inplace=True)),
@@ -45,7 +45,7 @@ def small_resnet(input_shape: tuple[int, int, int]) -> nn.Module:
 
 
 def none(input_shape: tuple[int, int, int]) -> nn.Module:
-    """The inputs are the features, as they are in a features file."""
+    """Build a body that only flattens its inputs, for data that are already features."""
     return nn.Flatten()
 
 

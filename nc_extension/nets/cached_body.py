@@ -1,16 +1,16 @@
-"""What takes a frozen body's place once its outputs are cached."""
+"""The module that replaces a frozen body once its outputs are cached."""
 
 from torch import Tensor, nn
 
 
 class CachedBody(nn.Module):
-    """Takes rows that hold the features, and after them the outputs of any further layers."""
+    """Returns the features from cached rows, which hold them and then any other layers' outputs."""
 
     def __init__(self, n_features: int, layer_widths: dict[str, int]) -> None:
         super().__init__()
         self._widths = [n_features, *layer_widths.values()]
         self.layers: dict[str, nn.Module] = {name: nn.Identity() for name in layer_widths}
-        """Each gives its own columns, so a hook on it sees what one on the real layer saw."""
+        """Each outputs its layer's cached columns, so hooks see what the real layer gave."""
 
     def forward(self, rows: Tensor) -> Tensor:
         features, *outputs = rows.flatten(1).split(self._widths, dim=1)

@@ -11,7 +11,7 @@ from nc_extension.errors import InputError, warn
 
 
 def choose_device(name: str | None) -> torch.device:
-    """The named device. By default the first usable GPU, else Apple's, else the CPU."""
+    """Return the named device, or by default the first usable GPU, else Apple's, else the CPU."""
     if name is None:
         if usable_gpus():
             return torch.device("cuda:0")
@@ -45,7 +45,10 @@ def usable_gpus() -> int:
 
 
 def _cuda_trouble() -> str | None:
-    """torch counts GPUs through the driver, even one that is too old for it to start CUDA."""
+    """Return why CUDA can't start, or None if it can.
+
+    torch counts GPUs through the driver, even if the driver is too old for it to start CUDA.
+    """
     with warnings.catch_warnings(action="ignore"):  # several lines that say the same
         if torch.cuda.is_available():
             return None
@@ -57,7 +60,7 @@ def _cuda_trouble() -> str | None:
 
 
 def _lacking_kernels(index: int) -> str | None:
-    """Say so if torch was built without kernels for this GPU, which is too old or too new."""
+    """Return a message if torch has no kernels for this GPU, which is too old or too new for it."""
     try:
         with warnings.catch_warnings(action="ignore"):  # torch's own, which is many lines long
             major, minor = torch.cuda.get_device_capability(index)
@@ -69,7 +72,7 @@ def _lacking_kernels(index: int) -> str | None:
         # A binary serves its own generation. The driver compiles "compute" code for any later one.
         if is_no_newer and (kind == "compute" or int(built_major) == major):
             return None
-    if not builds:  # AMD's have other names
+    if not builds:  # builds for AMD GPUs have other names
         return None
     return (
         f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(index)}, "
@@ -84,12 +87,18 @@ def available_cores() -> int:
 
 
 def asked_threads(settings: KernelSettings) -> int | None:
-    """--threads, else $OMP_NUM_THREADS, whose first number is for the outermost level."""
+    """Return --threads, or else the first number in $OMP_NUM_THREADS, or else None.
+
+    That variable's first number is for the outermost level of parallelism.
+    """
     return settings.threads or _number_in("OMP_NUM_THREADS")
 
 
 def choose_threads(settings: KernelSettings) -> int:
-    """The same on both hosts, since the thread count sets the order of float sums."""
+    """Choose the number of threads.
+
+    Mammoth and the built-in loop both use this, since the count sets the order of float sums.
+    """
     return asked_threads(settings) or _number_in("SLURM_CPUS_PER_TASK") or min(available_cores(), 8)
 
 
@@ -99,12 +108,12 @@ def _number_in(variable: str) -> int | None:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether the processor has instructions for it. Without them it is slower than float32."""
+    """Tell whether the device has bfloat16 instructions. Without them, float32 is faster."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 def fast_kernels(settings: KernelSettings, device: torch.device) -> bool:
-    """Off by default on a GPU, where they have never been run."""
+    """Tell whether to use the fast kernels. On a GPU they are untested, and so off by default."""
     return settings.fast_kernels == "on" or (settings.fast_kernels, device.type) == ("auto", "cpu")

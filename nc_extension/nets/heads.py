@@ -1,4 +1,4 @@
-"""Starting a task's head rows, and keeping each sample to its own task's rows."""
+"""Initialises a task's head rows, and restricts each sample to its own task's rows."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,9 +13,10 @@ from nc_extension import seeds
 
 @torch.no_grad()
 def start_head(head: nn.Linear, rows: slice, seed: int, *, norm_matched: bool) -> None:
-    """Draw the rows afresh, as `nn.Linear` would, so that their wait leaves no trace.
+    """Initialise the head's `rows` again, as `nn.Linear` would.
 
-    `norm_matched` then gives each the mean norm of the earlier rows.
+    This removes any change that they underwent during earlier tasks. With `norm_matched`, each is
+    then scaled to the mean norm of the earlier rows.
     """
     generator = seeds.torch_generator(seed, "head", rows.start)
     bound = head.in_features**-0.5
@@ -32,12 +33,13 @@ def start_head(head: nn.Linear, rows: slice, seed: int, *, norm_matched: bool) -
 class TaskMask:
     """Makes a single head multi-head, for training code that knows nothing of tasks.
 
-    While it is active, announce each batch of inputs with its tasks. Those rows are recognised in
-    any forward pass, however they were joined or reordered, and their other tasks' logits filled.
+    While it is active, call `announce` with each batch of inputs and its tasks. Those rows are then
+    recognised in any forward pass, however they were joined or reordered, and their logits for
+    other tasks are set to `FILL`.
     """
 
     FILL = -1e4
-    """Finite, since some methods subtract masked logits from each other."""
+    """The value of a masked logit. It is finite, since some methods subtract logits."""
 
     def __init__(self, task_of_output: Tensor) -> None:
         self.task_of_output = task_of_output
@@ -47,6 +49,7 @@ class TaskMask:
         self._followed: WeakSet[nn.Module] = WeakSet()
 
     def follow(self, net: nn.Module, heads: list[nn.Module]) -> None:
+        """Add the hooks that record the network's inputs and mask its heads' logits."""
         # Closures, not methods: a deep copy of the network then follows this same mask.
         if net not in self._followed:
             net.register_forward_pre_hook(lambda _net, inputs: self._note(*inputs[:1]))
@@ -57,9 +60,10 @@ class TaskMask:
 
     @contextmanager
     def active(self, default: int | None, *, without_gradients: bool = False) -> Iterator[None]:
-        """Rows that weren't announced are of the `default` task, or else are left as they are.
+        """Mask the logits of every forward pass within this block.
 
-        With `without_gradients`, the default holds only in passes that don't train.
+        Rows that weren't announced belong to the `default` task, or stay unmasked if that is None.
+        With `without_gradients`, the default applies only to passes that compute no gradients.
         """
         self._known, self._missed = [], []
         self._default, self._without_gradients = default, without_gradients
@@ -69,20 +73,21 @@ class TaskMask:
             self._known = self._inputs = None
 
     def announce(self, inputs: Tensor, tasks: Tensor) -> None:
+        """Record the task of each input, if the mask is active."""
         if self._known is not None:
             device = self.task_of_output.device
             self._known.append((_fingerprints(inputs.to(device)), tasks.to(device).long()))
 
     def ran(self) -> bool:
-        """Whether a head has given logits since the mask last became active."""
+        """Tell whether a head has given logits since the mask last became active."""
         return bool(self._missed)
 
     def missed(self) -> bool:
-        """Whether a row has been left as it was."""
+        """Tell whether a row was left unmasked because its task was unknown."""
         return any(rows.any() for rows in self._missed)
 
     def masked(self, logits: Tensor, tasks: Tensor) -> Tensor:
-        """A task of −1 keeps every logit."""
+        """Return the logits with those of other tasks masked. A task of −1 keeps every logit."""
         if logits.shape[1] > len(self.task_of_output):
             return logits
         others = self.task_of_output[: logits.shape[1]] != tasks[:, None]
@@ -107,7 +112,7 @@ class TaskMask:
 
 
 def _fingerprints(inputs: Tensor) -> Tensor:
-    """(n,) hashes of the rows' bits. Sums of whole numbers don't depend on the batch."""
+    """Hash the bits of each row. Integer sums make a hash independent of the rest of the batch."""
     bits = inputs.detach().float().flatten(1).contiguous().view(torch.int32).long()
     places = torch.arange(1, bits.shape[1] + 1, device=bits.device)
     return (bits * (places**3 % 65_521 * places + 1)).sum(1)

@@ -1,4 +1,4 @@
-"""What a training step holds in memory, and holding less."""
+"""Estimates the memory that a training step needs, and reduces it by gradient checkpointing."""
 
 import math
 
@@ -10,9 +10,9 @@ from nc_extension.errors import InputError
 from nc_extension.nets.bodies import batch_norms
 
 MAX_BATCH_BYTES = 8 * 2**30
-"""Of one batch of float32 inputs. 4,096 images of 224 × 224 take 2.3 GiB."""
+"""The largest size of one batch of float32 inputs. 4,096 images of 224 × 224 take 2.3 GiB."""
 ASSUMED_MEMORY = 16 * 2**30
-"""Of a device that isn't CUDA's."""
+"""The free memory that is assumed for a device other than a CUDA GPU."""
 
 
 def check_batch(batch_size: int, input_shape: tuple[int, int, int]) -> None:
@@ -30,9 +30,11 @@ def save_memory(
     input_shape: tuple[int, int, int],
     device: torch.device,
 ) -> None:
-    """Have a body, still on the CPU, recompute its blocks in the backward pass if that is wanted.
+    """Turn on gradient checkpointing if it is asked for, or on "auto" if memory is short.
 
-    The gradients stay the same. BatchNorm would count each batch twice, so it rules this out.
+    The body must still be on the CPU. It will recompute its blocks in the backward pass, and the
+    gradients stay the same. A body with BatchNorm is excluded, since that would count each batch
+    twice.
     """
     switch = getattr(body, "set_grad_checkpointing", None)
     if switch is None or batch_norms(body):
@@ -44,7 +46,7 @@ def save_memory(
     wanted = settings.grad_checkpointing == "on"
     if settings.grad_checkpointing == "auto":
         free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else ASSUMED_MEMORY
-        # Half, since a stock model adds a replayed batch, and the weights and optimiser need room.
+        # Allow half: Mammoth's models add a replayed batch, and weights and optimiser need memory.
         wanted = settings.batch_size * activation_bytes(body, input_shape) > free / 2
     if wanted:
         try:
@@ -57,7 +59,7 @@ def save_memory(
 
 
 def activation_bytes(body: nn.Module, input_shape: tuple[int, int, int], n: int = 1) -> int:
-    """What a forward pass of `n` images keeps for the backward pass, beyond the weights."""
+    """Count the bytes, beyond the weights, that a forward pass of `n` images keeps for backward."""
     weights = {weight.untyped_storage().data_ptr() for weight in body.parameters()}
     kept: dict[int, torch.UntypedStorage] = {}
 

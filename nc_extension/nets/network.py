@@ -19,13 +19,16 @@ from nc_extension.nets.weights import load_body
 
 
 class Network(nn.Module):
-    """The head holds every task's rows from the start, so shapes never change."""
+    """A body, a bottleneck and a linear head.
+
+    The head holds every task's rows from the start, so shapes never change.
+    """
 
     def __init__(self, body: nn.Module, bottleneck: nn.Module, classifier: nn.Linear) -> None:
         super().__init__()
         self.body, self.bottleneck, self.classifier = body, bottleneck, classifier
         self.body_precision = "fp32"
-        """A frozen body may run in bf16."""
+        """The precision that the body runs in: "fp32", or "bf16" for some frozen bodies."""
 
     def features(self, inputs: Tensor) -> Tensor:
         if self.body_precision == "fp32":
@@ -44,7 +47,10 @@ class Network(nn.Module):
 
 
 def fit_recipe(recipe: Recipe, settings: NetworkSettings) -> Recipe:
-    """A dataset's recipe, with the backbone's own normalisation and input size if it has them."""
+    """Adapt a dataset's preprocessing to the settings and the backbone.
+
+    A timm backbone supplies its own normalisation and input size.
+    """
     if not recipe.pixels:
         _check_takes_features(settings)
         return recipe
@@ -73,13 +79,15 @@ def _check_takes_features(settings: NetworkSettings) -> None:
         )
     for name, default in FOR_IMAGES.items():
         if getattr(settings, name) != default:
-            raise InputError(f"--{name} is for images, and --data_path holds features; drop it")
+            raise InputError(
+                f"--{name} is for images, and --data_path holds features; leave the flag out"
+            )
 
 
 def build_network(
     settings: NetworkSettings, recipe: Recipe, n_outputs: int, body: nn.Module | None = None
 ) -> Network:
-    """A seeded network on the CPU. A given `body` takes the place of `settings.backbone`."""
+    """Build a seeded network on the CPU. A given `body` takes the place of `settings.backbone`."""
     check_batch(settings.batch_size, recipe.input_shape)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seeds.torch_seed(settings.seed, "weights"))
@@ -109,13 +117,13 @@ def _body(settings: NetworkSettings, input_shape: tuple[int, int, int]) -> nn.Mo
 def _output_width(
     body: nn.Module, input_shape: tuple[int, int, int], settings: NetworkSettings
 ) -> int:
-    """From one trial image, which also shows whether the body can train on such batches."""
+    """Find the body's output width from one trial image, and check that it can train on them."""
 
     def refuse_lone_value(_norm: nn.Module, inputs: tuple[Tensor]) -> None:
         if settings.batch_size * inputs[0][0, 0].numel() == 1:
             raise InputError(
                 f"--batch_size 1 leaves a BatchNorm of {settings.backbone} one value to normalise; "
-                "raise it or --image_size"
+                "raise --batch_size or --image_size"
             )
 
     try:
@@ -126,7 +134,7 @@ def _output_width(
     except (RuntimeError, AssertionError) as error:
         raise InputError(
             f"--backbone {settings.backbone} can't take images of shape {input_shape} "
-            f"({one_line(error)[:120]}); change it or --image_size"
+            f"({one_line(error)[:120]}); choose another --backbone or --image_size"
         ) from error
     finally:
         body.train()

@@ -1,4 +1,4 @@
-"""timm's models. timm is slow to import, so that waits until here."""
+"""Backbones from timm. It is slow to import, so each function imports it only when called."""
 
 import logging
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from nc_extension.nets.weights import check_loaded, misfit, read_backbone
 
 
 def timm_config(name: str) -> Any:
-    """timm's record of a model's input size and normalisation."""
+    """Return timm's record of a model's input size and normalisation."""
     import timm
 
     try:
@@ -48,6 +48,7 @@ def _config_by_building(name: str) -> Any:
 
 
 def timm_body(name: str, weights: str, size: tuple[int, int]) -> nn.Module:
+    """Build a timm model without its head. `weights` is "scratch", "pretrained" or a path."""
     options: dict[str, Any] = {"num_classes": 0}
     if timm_config(name).fixed_input_size:
         options["img_size"] = size
@@ -60,7 +61,7 @@ def timm_body(name: str, weights: str, size: tuple[int, int]) -> nn.Module:
 
 
 def fetch_weights(name: str) -> None:
-    """Into the hub's cache, where runs on offline nodes find them."""
+    """Download pretrained weights into the hub's cache, where runs on offline nodes find them."""
     _create(name, "pretrained", {"num_classes": 0})
 
 
@@ -77,12 +78,12 @@ def _create(name: str, weights: str, options: dict[str, Any]) -> nn.Module:
 
 
 def _from_file(name: str, path: Path, options: dict[str, Any]) -> nn.Module:
-    """Through timm's loader, which resizes position embeddings and knows other libraries' keys."""
+    """Load weights through timm, which resizes position embeddings and translates foreign keys."""
     import timm
 
     with torch.random.fork_rng(devices=[]):
         keys = set(_create(name, "scratch", options).state_dict())
-    # With a source, timm would load the hub's weights and pass over these.
+    # With a source, timm would load the hub's weights and ignore these.
     overlay = {"state_dict": read_backbone(path, keys), "custom_load": False, "source": ""}
     try:
         with _unmatched_keys() as (missing, unused):
@@ -96,7 +97,7 @@ def _from_file(name: str, path: Path, options: dict[str, Any]) -> nn.Module:
 
 @contextmanager
 def _unmatched_keys() -> Iterator[tuple[list[str], list[str]]]:
-    """The missing and unused keys of a model that is built and loaded inside."""
+    """Collect the missing and unused keys of a model that is built and loaded in this block."""
     missing: list[str] = []
     unused: list[str] = []
 
@@ -116,5 +117,5 @@ def _unmatched_keys() -> Iterator[tuple[list[str], list[str]]]:
 
 
 def _own_storage(_body: nn.Module, _inputs: Any, features: Tensor) -> Tensor:
-    """A ViT returns its class token as a view, which would keep every other token alive."""
+    """Copy the features. A ViT's class token is a view, which keeps all other tokens in memory."""
     return features.clone()

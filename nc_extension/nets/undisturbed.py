@@ -1,4 +1,4 @@
-"""Running a model so that its training goes on as if nothing had happened."""
+"""Runs a model for measuring, without affecting its training."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,10 +13,13 @@ from nc_extension.seeds import random_streams_kept
 
 @contextmanager
 def undisturbed(net: nn.Module, device: torch.device) -> Iterator[None]:
-    """Eval mode and full precision, with no gradients or compiling. Then all is put back."""
+    """Run a block in eval mode and full precision, without gradients or compilation.
+
+    Afterwards the modules' modes, their buffers and the random streams are restored.
+    """
     modes = [(module, module.training) for module in net.modules()]
-    # A forward pass may count in a buffer. An own train() may fold an adapter into the weights,
-    # and taking it out again leaves rounding behind.
+    # A forward pass may update a counter in a buffer. A custom train() may merge an adapter into
+    # the weights, and unmerging it leaves rounding errors. So both are saved and restored.
     switching = (module for module, _ in modes if type(module).train is not nn.Module.train)
     exposed = {*net.buffers(), *(p for module in switching for p in module.parameters())}
     kept = [(t, t.detach().clone()) for t in exposed if not nn.parameter.is_lazy(t)]
@@ -25,7 +28,7 @@ def undisturbed(net: nn.Module, device: torch.device) -> Iterator[None]:
         torch.no_grad(),
         full_precision(),
         torch.autocast(device.type, enabled=False),
-        torch.compiler.set_stance("force_eager"),  # compiled code would pass over our hooks
+        torch.compiler.set_stance("force_eager"),  # compiled code would skip our hooks
     ):
         try:
             net.eval()

@@ -1,4 +1,4 @@
-"""Finding a backbone's tensors in a checkpoint, whatever wraps them or prefixes their keys."""
+"""Finds a backbone's tensors in a checkpoint, whatever wraps them or prefixes their keys."""
 
 import pickle
 from collections import defaultdict
@@ -22,7 +22,7 @@ MAIN_COPY = {"state_dict", "model_state_dict", "model", "net", "body", "backbone
 
 
 def read_backbone(path: Path, keys: Collection[str]) -> State:
-    """The tensors under the prefix that has the most of `keys`, with that prefix taken off."""
+    """Return the tensors under the prefix that matches the most `keys`, without that prefix."""
     tensors = _read(path)
     matches: dict[str, list[str]] = defaultdict(list)
     for name in tensors:
@@ -47,7 +47,7 @@ def read_backbone(path: Path, keys: Collection[str]) -> State:
 
 
 def check_loaded(body: nn.Module, path: Path, missing: list[str], unused: list[str]) -> None:
-    """Refuse weights that leave a tensor random, or that are of a deeper network."""
+    """Refuse weights that leave a tensor random, come from a deeper network, or are not finite."""
     if missing:
         raise InputError(
             f"--weights {path} lacks {len(missing)} of the backbone's {len(body.state_dict())} "
@@ -58,13 +58,16 @@ def check_loaded(body: nn.Module, path: Path, missing: list[str], unused: list[s
     inside = [k for k in unused if k.split(".")[0] in parts and k.endswith((".weight", ".bias"))]
     if inside:
         raise InputError(
-            f"--weights {path} is of a larger network, with {some(inside)}; "
+            f"--weights {path} comes from a larger network, with {some(inside)}; "
             "give weights of this --backbone"
         )
     if broken := [name for name, value in body.named_parameters() if not value.isfinite().all()]:
-        raise InputError(f"--weights {path} has NaN or infinity in {some(broken)}; give others")
+        raise InputError(
+            f"--weights {path} has NaN or infinity in {some(broken)}; give a checkpoint with "
+            "finite weights"
+        )
     if unused:
-        warn(f"The backbone is loaded whole. It has no use for {some(unused)} of {path}.")
+        warn(f"The whole backbone was loaded from {path}. Ignoring the file's {some(unused)}.")
 
 
 def load_body(body: nn.Module, path: Path) -> None:
@@ -77,7 +80,8 @@ def load_body(body: nn.Module, path: Path) -> None:
 
 def misfit(path: Path, error: Exception) -> InputError:
     return InputError(
-        f"--weights {path} does not fit the backbone ({one_line(error)[:240]}); check both"
+        f"--weights {path} does not fit the backbone ({one_line(error)[:240]}); give weights that "
+        "were saved from this --backbone"
     )
 
 
