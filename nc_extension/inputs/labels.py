@@ -156,11 +156,11 @@ def indices(array: np.ndarray, key: str, length: int) -> Tensor:
     return torch.from_numpy(values)
 
 
-def keep_apart(labels: np.ndarray, tasks: np.ndarray, mend: str) -> None:
+def keep_apart(labels: np.ndarray, tasks: np.ndarray, remedy: str) -> None:
     """Refuse a label that is in several tasks."""
     _, first, index = np.unique(labels, return_index=True, return_inverse=True)
     if len(shared := labels[tasks != tasks[first][index]]):
-        raise InputError(f"label {shared[0].item()!r} is in several tasks; {mend}")
+        raise InputError(f"label {shared[0].item()!r} is in several tasks; {remedy}")
 
 
 def refuse_domains(labels: np.ndarray, tasks: np.ndarray, advice: str) -> None:
