@@ -1,1 +1,1 @@
-"""What is measured, and when. Nothing here knows who trains."""
+"""Decides what is measured and when. Nothing here depends on which loop trains the model."""

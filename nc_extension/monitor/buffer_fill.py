@@ -1,4 +1,4 @@
-"""Noticing a model that keeps far fewer samples than its buffer's size suggests."""
+"""Detects a model that keeps far fewer samples than its buffer's size suggests."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,8 +7,8 @@ from torch import Tensor
 
 SHORT = 1 / 2
 """A buffer is short if it holds less than this share of what its size suggests."""
-TELLING = 10
-"""Below so many samples, chance can leave a reservoir that short."""
+MIN_EXPECTED = 10
+"""If fewer samples than this are expected, reservoir sampling can fall that short by chance."""
 
 
 def short_buffer(observed: Tensor, is_past: Tensor, settings: Mapping[str, Any]) -> str:
@@ -27,6 +27,6 @@ def short_buffer(observed: Tensor, is_past: Tensor, settings: Mapping[str, Any])
     else:
         share = min((settings["buffer_size"] or 0) / len(is_past), 1)
     held, expected = int((observed & is_past).sum()), round(share * int(is_past.sum()))
-    if expected < TELLING or held >= SHORT * expected:
+    if expected < MIN_EXPECTED or held >= SHORT * expected:
         return ""
     return f"it holds {held:,} samples of past tasks, where its size suggests {expected:,}"

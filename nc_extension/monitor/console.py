@@ -178,9 +178,9 @@ def _parts_text(results: Results) -> list[str]:
     if not results.parts:
         return ["This run was stored without the three parts of forgetting."]
     meanings = {
-        "features": "accuracy that the probe lost because the features changed",
-        "competition": "accuracy that the probe lost because later classes or domains compete",
-        "head": "shallow minus deep forgetting: the head lost this much more than the probe",
+        "features": "what the probe lost because the features changed",
+        "competition": "what the probe lost because later classes or domains compete",
+        "head": "shallow minus deep forgetting: what the head lost beyond the probe",
     }
     lines = ["The three parts of shallow forgetting, in percentage points:"]
     for part, name in PARTS.items():

@@ -1,4 +1,4 @@
-"""Finding where a user's model takes its features, by watching a few samples pass through it."""
+"""Finds the head of a user's model, by watching a few samples pass through the model."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -19,11 +19,13 @@ from nc_extension.monitor.subject import Batch, Subject, logits_in
 from nc_extension.nets.undisturbed import undisturbed
 
 MAX_CANDIDATES = 8
-"""So many modules are tried as the head: the last to run, and first those as wide as the logits."""
+"""How many modules are tried as the head. Those as wide as the logits and run last come first."""
 
 
 @dataclass(frozen=True)
 class ModuleCall:
+    """One call of a module during a forward pass."""
+
     name: str
     module: nn.Module
     n_outputs: int | None
@@ -32,14 +34,17 @@ class ModuleCall:
 
 @dataclass(frozen=True)
 class ForwardPass:
+    """What was observed during one forward pass of a model."""
+
     calls: list[ModuleCall]
-    """In the order in which they returned."""
+    """The calls, in the order in which they returned."""
     precision: torch.dtype
     """The coarsest format of any module's output."""
     n_logits: int
 
     @classmethod
     def of(cls, subject: Subject, batch: Batch) -> "ForwardPass":
+        """Pass one batch through the model, and record the call of each module."""
         (inputs, tasks), device = batch, subject.device
         calls: list[ModuleCall] = []
         formats: set[torch.dtype] = set()
@@ -61,16 +66,17 @@ class ForwardPass:
             output = subject.call(subject.preprocess(send(inputs, device)), send(tasks, device))
         try:
             n_logits = logits_in(output, [], len(tasks)).shape[1]
-        except InputError:  # it returns several tensors, which only its head tells apart
+        except InputError:  # it returns several tensors, and we need its head to choose one
             n_logits = 0
         return cls(calls, coarsest(*formats), n_logits)
 
     def runs_of(self, modules: Sequence[nn.Module]) -> Counter[nn.Module]:
+        """Count how often each of these modules was called."""
         return Counter(call.module for call in self.calls if call.module in modules)
 
 
 def gives_the_logits(subject: Subject, batches: list[Batch], n_labels: int) -> bool:
-    """Whether the head's weights turn the features into what the model returns."""
+    """Return whether the head's weights turn the features into the model's output."""
     try:
         reading = subject.read(batches)
     except InputError:
@@ -80,7 +86,11 @@ def gives_the_logits(subject: Subject, batches: list[Batch], n_labels: int) -> b
 
 
 def find_head(subject: Subject, seen: ForwardPass, batches: list[Batch], n_labels: int) -> str:
-    """Name the smallest module whose weights give the logits, or else a last one of their width."""
+    """Return the name of the smallest module whose weights give the logits.
+
+    If there is none, take the last module with weights, or its innermost last part, that has
+    one output per logit.
+    """
     weighted = [call for call in seen.calls if any(t.ndim > 1 for t in _tensors(call.module))]
     last = weighted[::-1][:MAX_CANDIDATES]
     wide_enough = [call for call in weighted[::-1] if (call.n_outputs or 0) >= n_labels]

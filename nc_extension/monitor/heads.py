@@ -1,4 +1,4 @@
-"""A head's weights, found by what it computes and not by its type."""
+"""Finds a head's weights from what the head computes, whatever its type."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,34 +14,36 @@ from nc_extension.measure.values import Undefined
 from nc_extension.monitor.subject import logits_in
 from nc_extension.nets.undisturbed import undisturbed
 
-NOT_LAST = Undefined("the model's logits are no linear or cosine function of its head's input")
+NOT_LAST = Undefined("the model's logits are not a linear or cosine function of its head's input")
 MASKED = -1e3
-"""A logit at or below this has been switched off."""
+"""A logit at or below this value counts as masked."""
 MILD_MASK = -50
 CHECKED_ROWS = 512
 TOLERANCE = 1e-3
-"""Relative to the spread of the logits."""
+"""The error that is allowed in the logits, relative to their spread."""
 HALF_TOLERANCE = 3e-2
-"""For a model that computes in half precision."""
+"""The tolerance for a model that computes in half precision."""
 REACH = 64
-"""How far along an axis a head is tried, so that rounding its bias hardly shows in its weight."""
+"""The length of the axis vectors that are fed to a head. Long ones reduce the rounding error."""
 Block = tuple[Tensor, Tensor | None]
-"""Some (rows, d) weights, with their bias."""
+"""A (rows, d) weight matrix and its bias."""
 
 
 @dataclass(frozen=True)
 class HeadWeights:
+    """A head's weight and bias, or the reason why it has no weight."""
+
     weight: Tensor | Undefined  # (labels, d); a cosine head's rows have norm 1
     bias: Tensor | None = None
     exact: bool = False
-    """They give the model's own probabilities, and not only its ranking of the classes."""
+    """Whether they give the model's probabilities, and not only its ranking of the classes."""
 
 
 @full_precision()
 def head_weights(heads: list[nn.Module], features: Tensor, logits: Tensor) -> HeadWeights:
-    """The heads' rows, if they give the model's logits for these (n, d) features, up to a scale."""
+    """Return the heads' weights, if they map these (n, d) features to the logits up to a scale."""
     stride, d = max(1, len(features) // CHECKED_ROWS), features.shape[1]
-    # On the CPU, since each of the checks would wait for a GPU.
+    # Work on the CPU, since on a GPU each of the checks would wait for the device.
     x, logits = features[::stride].cpu().double(), _masks_marked(logits[::stride].cpu().double())
     stored = _if_they_fit([block for head in heads for block in _blocks(head, d)], x, logits)
     # In DIL, a KeptHead predicts by several rows for each label, and its weight is their mean.
@@ -55,7 +57,7 @@ def head_weights(heads: list[nn.Module], features: Tensor, logits: Tensor) -> He
 
 
 def _masks_marked(logits: Tensor) -> Tensor:
-    """Recognise a milder mask, such as −100, by its standing as the lowest value in every row."""
+    """Set a milder mask, such as −100, to −inf. It shows as the same minimum in every row."""
     lowest = logits.masked_fill(logits <= MASKED, torch.inf).amin(1)
     is_mask = len(lowest) > 1 and lowest[0] <= MILD_MASK and bool((lowest == lowest[0]).all())
     return logits.masked_fill(logits == lowest[0], -torch.inf) if is_mask else logits
@@ -90,7 +92,7 @@ def _if_they_fit(blocks: list[Block], x: Tensor, logits: Tensor) -> HeadWeights:
 
 
 def _is_plain(head: nn.Module) -> bool:
-    """Whether its stored weights are all that it applies. A hook may add an adapter's output."""
+    """Return whether the head applies only its stored weights. A hook may add an adapter."""
     return type(head) is nn.Linear and not head._forward_hooks and "forward" not in vars(head)
 
 
@@ -125,7 +127,7 @@ def _outputs(head: nn.Module, x: Tensor) -> Tensor:
 
 
 def _blocks(module: nn.Module, width: int) -> list[Block]:
-    """Each (rows, width) matrix in a module, with its bias."""
+    """Return each (rows, width) matrix in a module, with its bias."""
     weight, bias = getattr(module, "weight", None), getattr(module, "bias", None)
     if isinstance(weight, Tensor) and weight.ndim >= 2 and weight[0].numel() == width:
         return [(weight.flatten(1), bias if isinstance(bias, Tensor) else None)]
@@ -135,7 +137,7 @@ def _blocks(module: nn.Module, width: int) -> list[Block]:
 
 
 def _spread(values: Tensor, live: Tensor) -> Tensor:
-    """(n, 1) range of each row's live values."""
+    """Return the range of each row's unmasked values, as (n, 1)."""
     high = values.masked_fill(~live, -torch.inf).amax(1, keepdim=True)
     return (high - values.masked_fill(~live, torch.inf).amin(1, keepdim=True)).clamp(min=0)
 
@@ -146,10 +148,11 @@ def _differ_by_a_shift(scores: Tensor, logits: Tensor, tolerance: float) -> bool
 
 
 def _differ_by_a_scale(scores: Tensor, logits: Tensor, tolerance: float, lengths: Tensor) -> bool:
-    """And a shift. Each row may have its own, as when the features are normalised.
+    """Return whether the scores equal the logits up to a scale and a shift.
 
-    Any two logits differ by some scale and shift. So with two classes, the scale must be one
-    number, or one number over the `lengths` of the features.
+    Each row may have its own scale, as it does when the features are normalised. But any two
+    logits fit some scale and shift. So with two classes, the scale must be one constant, or one
+    constant divided by the `lengths` of the features.
     """
     live = logits > MASKED
     tiny = torch.finfo(scores.dtype).tiny

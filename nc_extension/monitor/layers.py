@@ -1,4 +1,4 @@
-"""Finding a model's modules by name, and reading the output of inner ones."""
+"""Finds a model's modules by name, and reads the outputs of its inner layers."""
 
 from collections import Counter
 from difflib import get_close_matches
@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from nc_extension.errors import InputError, some
 
 BULK = 0.8
-"""A module that holds this share of its parent's weights is opened, and its own blocks count."""
+"""A module that holds this share of its parent's weights is split into its own blocks."""
 POOLINGS = (nn.MaxPool2d, nn.AvgPool2d)
 
 
 def find_module(net: nn.Module, name: str, what: str) -> nn.Module:
+    """Return the module with this name. The error says that it was wanted as `what`."""
     modules = dict(net.named_modules(remove_duplicate=False))
     if name not in modules:
         near = get_close_matches(name, modules, cutoff=0.5) or [*filter(None, modules)][::-1]
@@ -25,7 +26,7 @@ def find_module(net: nn.Module, name: str, what: str) -> nn.Module:
 
 
 def main_blocks(module: nn.Module, heads: list[nn.Module], prefix: str = "") -> list[str]:
-    """The names of a backbone's stages, such as a ResNet's layers or a ViT's blocks."""
+    """Return the names of a backbone's stages, such as a ResNet's layers or a ViT's blocks."""
     of_heads = {id(p) for head in heads for p in head.parameters()}
 
     def sizes(parent: nn.Module) -> dict[str, int]:
@@ -61,7 +62,7 @@ def _ends_of_stages(module: nn.Module) -> list[str]:
 
 
 def _wraps_a_stack(module: nn.Module) -> bool:
-    """Whether it holds a list of like blocks at any depth, as a transformer's encoder does."""
+    """Return whether the module holds a list of blocks of one type, as a transformer does."""
     for inner in module.modules():
         blocks = [*inner.children()]
         is_list = isinstance(inner, nn.ModuleList | nn.Sequential) and len(blocks) > 1
@@ -76,9 +77,10 @@ def _has_children(module: nn.Module) -> bool:
 
 
 def pooled(module: nn.Module, output: Any, n: int) -> Tensor | None:
-    """(n, d): the mean over the positions of (n, d, H, W), or over the tokens of (n, T, d).
+    """Average a layer's output to (n, d), or return None if it has no row for each sample.
 
-    The width of the module's last weight tells Swin's (n, H, W, d) and Conv1d's (n, d, T) apart.
+    An (n, d, H, W) output is averaged over positions, and an (n, T, d) one over tokens. Swin's
+    (n, H, W, d) and Conv1d's (n, d, T) are recognised by the width of the module's last weight.
     """
     if isinstance(output, tuple | list) and output:
         output = output[0]

@@ -1,4 +1,4 @@
-"""Which samples are passed through the subject, to make a snapshot."""
+"""Chooses the samples to pass through a model, and makes a snapshot of their features."""
 
 import time
 from collections.abc import Iterator
@@ -24,13 +24,15 @@ from nc_extension.readouts.base import Inputs, Weights
 
 
 class Monitor:
+    """Reads the features, logits and head of a model on the data of one run."""
+
     def __init__(self, subject: Subject, stream: Stream, settings: MeasuringSettings) -> None:
         self.subject, self.stream, self.settings = subject, stream, settings
         self._batch_size = subject.batch_size(stream.train.images(torch.arange(1)))
         self._task_labels = Cells.of(stream.train.labels, stream.train.tasks).task_labels()
 
     def observed(self, task: int, stored: Stored) -> Stored:
-        """A mask over the training set: this task, and what is stored of the earlier ones."""
+        """Return a mask of the observed training samples: this task's, and the stored ones."""
         tasks = self.stream.train.tasks
         if isinstance(stored, Undefined):
             return stored if task else tasks == 0
@@ -38,22 +40,24 @@ class Monitor:
         return (tasks == task) | (held & (tasks < task))
 
     def in_training(self, task: int, observed: Tensor) -> Snapshot:
+        """Make a snapshot for the metrics that are logged during a task."""
         train, test = self.stream.train, self.stream.test
         rows = observed = self._capped(train, observed)
         if self.settings.track_population:
             rows = observed | self._capped(train, torch.ones_like(observed))
-        # A model's own rule may not exist before its task has ended, so NC4 waits until then.
+        # A model's own classifier may not exist until its task has ended, so NC4 waits for that.
         scored = None if self.subject.rule else self._capped(test, test.tasks <= task)
         return self._snapshot(task, rows, observed[rows], scored)
 
     def at_task_end(self, task: int, observed: Stored) -> Snapshot:
+        """Make a snapshot of all training data, and of the test data of the tasks so far."""
         everything = torch.ones(len(self.stream.train), dtype=torch.bool)
         return self._snapshot(
             task, everything, observed, self.stream.test.tasks <= task, self.settings.layer_names
         )
 
     def inputs(self, task: int, observed: Tensor) -> Inputs:
-        """It reaches the observed samples, and no others."""
+        """Return a readout's access to the network, which covers only the observed samples."""
 
         def samples(weights: Weights | None = None) -> Samples:
             return self._read(self.stream.train, observed, task, weights=weights)[0]
@@ -80,7 +84,7 @@ class Monitor:
         return 100 * float(is_right.double().mean())
 
     def seconds_an_image(self) -> float:
-        """Of a forward pass: the faster of two batches, since the first is slow."""
+        """Time a forward pass per image. It takes the faster of two, since the first is slow."""
         samples, seconds = self.stream.train.of_task(0)[: min(self._batch_size, 64)], []
         for _ in range(2):
             start = time.monotonic()
@@ -89,7 +93,7 @@ class Monitor:
         return min(seconds) / len(samples)
 
     def _capped(self, split: Split, mask: Tensor) -> Tensor:
-        """At most `nc_samples` of each class: the same ones at every step."""
+        """Keep at most `nc_samples` samples of each class, and the same ones at every step."""
         if self.settings.nc_samples is None:
             return mask
         order = torch.from_numpy(seeds.stream(self.settings.seed, "cap").permutation(len(split)))
@@ -136,7 +140,7 @@ class Monitor:
         )
 
     def _head_weights(self, reading: Reading, task: int) -> HeadWeights:
-        """Weights that lack a row for some label so far belong to only a part of the head."""
+        """Find the head's weights. If they lack a label's row, they are only part of the head."""
         with self.subject.guard():
             head = head_weights(self.subject.heads, reading.features, reading.logits)
         if isinstance(head.weight, Tensor) and len(head.weight) <= self._highest_label(task):
@@ -147,12 +151,15 @@ class Monitor:
         return int(self._task_labels[: task + 1].nonzero()[:, 1].max())
 
     def _check_width(self, reading: Reading, task: int) -> None:
-        """Of the network's logits. A model's own rule may lack a class that it never met."""
+        """Refuse a network that has too few logits for the labels so far.
+
+        A model's own classifier is not checked, since it may lack a class that it never saw.
+        """
         highest = self._highest_label(task)
         if reading.logits.shape[1] <= highest:
             raise InputError(
                 f"the model gives {reading.logits.shape[1]} logits after task {task}, whose labels "
-                f"reach {highest}; labels must index the logits"
+                f"reach {highest}; labels must index the logits, so widen the head or renumber them"
             )
 
     def _read(
@@ -170,7 +177,7 @@ class Monitor:
         return Samples(reading.features, labels, tasks, self.subject.precision), reading
 
     def _batches(self, split: Split, samples: Tensor, task: int) -> Iterator[Batch]:
-        """A future task has no head yet, so its samples are taken for the current task's."""
+        """Yield inputs and tasks. A future task has no head yet, so it uses the current task's."""
         groups = [samples]
         if self.subject.task_labels is not None:
             groups = [*samples.split(split.tasks[samples].unique(return_counts=True)[1].tolist())]

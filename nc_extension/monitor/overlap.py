@@ -1,7 +1,7 @@
-"""The recorder of our own methods, which has the probe fitted on other cores.
+"""The recorder for our own methods, which fits the probe in helper processes.
 
-Where a core is free, the next task trains meanwhile. Every file still gets the same content in
-the same order: what that task logs waits until the end before it has been recorded.
+If a core is free, the next task trains in the meantime. Every file still gets the same content
+in the same order, because that task's logs are held back until the previous task is recorded.
 """
 
 import os
@@ -28,10 +28,10 @@ from nc_extension.store.checkpoint import Checkpoint
 from nc_extension.store.run_folder import RunFolder
 
 SWITCH = "NC_PROBE_HELPERS"
-"""The environment variable that, at 0, keeps every fit in the run's own process."""
+"""Setting this environment variable to 0 keeps every fit in the run's own process."""
 MOST_HELPERS = 4
 WORTHWHILE = 50_000
-"""Training samples × tasks. Below this, starting a helper takes about as long as the fits."""
+"""Below this number of training samples × tasks, a helper takes as long to start as the fits."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,10 @@ class _Unrecorded:
 
 
 class OverlappingRecorder(Recorder):
+    """A recorder that lets training continue while the previous task's probe is fitted."""
+
     def __init__(self, subject: Subject, stream: Stream, folder: RunFolder, origin: Origin) -> None:
-        # First, so that a helper's imports go on beside torch's own later ones.
+        # Start the helpers first, so that their imports overlap with torch's lazy imports.
         self._helpers = _helpers_for(MeasuringSettings.of(folder.identity.settings), stream)
         self._unrecorded: _Unrecorded | None = None
         super().__init__(subject, stream, folder, origin, resumable=True)
@@ -57,7 +59,7 @@ class OverlappingRecorder(Recorder):
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        """A failure in the next task keeps the one before. A signal doesn't wait for the fit."""
+        """Record the previous task even if this one has failed, but don't wait after a signal."""
         try:
             if error is None or isinstance(error, Exception):
                 self.catch_up()
@@ -71,7 +73,7 @@ class OverlappingRecorder(Recorder):
             super().__exit__(kind, error, trace)
 
     def begin_task_end(self, seen: Stored, parts: dict[str, Weights]) -> None:
-        """Do as `end_task` does, but where a core is free, return before the probe is fitted."""
+        """Do as `end_task` does, but return before the probe is fitted if a core is free."""
         self.catch_up()
         if self._helpers is None:
             self.end_task(seen, parts=parts)
@@ -90,7 +92,7 @@ class OverlappingRecorder(Recorder):
                 self.catch_up()
 
     def catch_up(self) -> None:
-        """Wait for the fits of the last task that ended, and record it and what has come since."""
+        """Wait for the probe of the task that ended last. Then record it and the held-back logs."""
         ended, self._unrecorded = self._unrecorded, None
         if ended is None:
             return
@@ -135,7 +137,7 @@ def _helpers_for(settings: MeasuringSettings, stream: Stream) -> Helpers | None:
 
 @contextmanager
 def _at_most(threads: int) -> Iterator[None]:
-    """Torch's threads wait for each other, so one that shares its core slows them all."""
+    """Limit torch's threads. They wait for each other, so one that shares a core slows all."""
     before = torch.get_num_threads()
     if before <= threads:
         yield

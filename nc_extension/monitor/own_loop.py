@@ -1,4 +1,4 @@
-"""The recorder of a user's own loop, which checks what it measures and can continue at a task."""
+"""The recorder for a user's own loop, which runs the self-check and can resume at any task."""
 
 import math
 from dataclasses import replace
@@ -28,13 +28,15 @@ from nc_extension.store.checkpoint import Checkpoint
 from nc_extension.store.run_folder import RunFolder
 
 AGREEMENT = 1.0
-"""The user's accuracy is ours if they are this many points apart, or one sample."""
-OWN_RULE = Undefined("your own evaluation does not predict the class with the largest logit")
+"""The user's accuracy agrees with ours if they differ by at most this many points or one sample."""
+OWN_CLASSIFIER = Undefined("your own evaluation does not predict the class with the largest logit")
 LIVE = "live_corrected"
 """The part of a task's state that holds `monitor.corrected`."""
 
 
 class OwnLoopRecorder(Recorder):
+    """A recorder that checks the user's model and data before it measures them."""
+
     def __init__(
         self,
         subject: Subject,
@@ -48,14 +50,14 @@ class OwnLoopRecorder(Recorder):
         if start_task and start_task > (ended := task_states.n_ended(folder.path)):
             raise InputError(
                 f"start_task is {start_task}, but only {ended} of the tasks in {folder.path} have "
-                f"ended; give start_task={ended} or less, or the folder that holds the "
+                f"ended; give a start_task of at most {ended}, or the folder that holds the "
                 "earlier run's results"
             )
         self._start_task = start_task
         self._self_check = SelfCheck(subject, stream, finds_head=finds_head)
         self._checked_task, self._found = -1, CheckResult()
         self.given_accuracy: dict[int, float] | None = None
-        """By task, from the user's own evaluation at the end of the current task."""
+        """The accuracy on each task, from the user's own evaluation as the current task ends."""
 
     def _open_folder(self) -> None:
         folder, start = self.folder, self.task or self._start_task  # it may be opened again
@@ -87,7 +89,7 @@ class OwnLoopRecorder(Recorder):
             head = corrected.as_head(multi_head=self.settings.scenario == "til")
             self.folder.save_rules({"corrected": head})
         if state.notes.get("test_fingerprints") != self._self_check.data[1].of_tasks:
-            self._state[TEST_FEATURES] = {}  # CKA can't pair these rows with today's
+            self._state[TEST_FEATURES] = {}  # CKA can't pair the saved rows with the present ones
 
     def _save_task_end(self, parts: dict[str, Weights]) -> None:
         notes = self._notes() | {
@@ -100,7 +102,7 @@ class OwnLoopRecorder(Recorder):
         task_states.save(self.folder.path, self.task - 1, Checkpoint(self._state | parts, notes))
 
     def _class_sizes(self) -> list[list[list[int]]]:
-        """For each split, the task, label and number of samples of each class."""
+        """Return the task, label and number of samples of each class, for each split."""
         each = (Cells.of(s.labels, s.tasks) for s in (self.stream.train, self.stream.test))
         return [torch.stack([c.tasks, c.labels, c.of_row.bincount()]).tolist() for c in each]
 
@@ -139,11 +141,11 @@ class OwnLoopRecorder(Recorder):
         snapshot = replace(snapshot, head_accuracy=accuracy)
         if not found.depends_on_batch and (found.is_random or self._agrees(snapshot, accuracy)):
             return snapshot
-        reason = BY_BATCH if found.depends_on_batch else OWN_RULE
+        reason = BY_BATCH if found.depends_on_batch else OWN_CLASSIFIER
         return replace(snapshot, test_predictions=reason, head_weight=reason, train_logits=None)
 
     def _users_accuracy(self) -> dict[int, float] | None:
-        """Return the user's own accuracy, if it is given or if their batches decide it."""
+        """Return the accuracy that the user gave, or that in their batches if batching matters."""
         if self.given_accuracy is not None or not self._found.depends_on_batch:
             return self.given_accuracy
         assert self.monitor is not None
@@ -175,8 +177,8 @@ class OwnLoopRecorder(Recorder):
         if max(given.values()) <= 1 and match(100):
             raise InputError("accuracy is given in fractions of 1; give it in percent")
         warn(
-            "Your own evaluation gives another accuracy than the model's largest logit does, as a "
-            "nearest-mean rule or a bias correction would. Yours is recorded as the head's, and "
-            "NC3, NC4 and the entropies are undefined."
+            "Your own evaluation gives a different accuracy from predicting the largest logit. "
+            "This is expected with a nearest-mean classifier or a bias correction. Your accuracy "
+            "is recorded as the head's, and NC3, NC4 and the entropies are undefined."
         )
         return False

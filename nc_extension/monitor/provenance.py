@@ -1,4 +1,4 @@
-"""Which data and code produced a run."""
+"""Records which data and code produced a run."""
 
 import platform
 from dataclasses import asdict, dataclass
@@ -15,7 +15,7 @@ PACKAGES = ("nc-extension", "torch", "torchvision", "timm", "numpy", "scikit-lea
 
 @dataclass(frozen=True)
 class Origin:
-    """What a host knows of its run."""
+    """What the training loop knows about its run."""
 
     host: str
     device: str | None = None
@@ -23,11 +23,11 @@ class Origin:
     recipe: Recipe | None = None
     mammoth: Path | None = None
     feature_precision: str | None = None
-    """Of a frozen backbone."""
+    """The precision in which a frozen backbone computed its features."""
 
 
 def about(origin: Origin, stream: Stream) -> dict[str, Any]:
-    """For config.json."""
+    """Return the facts about a run's data and code that go into config.json."""
     known = {k: v for k, v in asdict(origin).items() if v is not None and k != "mammoth"}
     has_label = Cells.of(stream.train.labels, stream.train.tasks).task_labels()
     if has_label.sum() > len(stream.class_names):  # a class that recurs counts in its first task
@@ -54,7 +54,7 @@ def _versions() -> dict[str, str]:
 
 
 def _commits(mammoth: Path | None) -> dict[str, str]:
-    """Ours and Mammoth's, each only if it runs from a git checkout."""
+    """Return our commit and Mammoth's, each only if that code runs from a git checkout."""
     checkouts = {"nc-extension": Path(__file__).parents[2], "mammoth": mammoth}
     found = {name: _commit(path) for name, path in checkouts.items() if path is not None}
     return {name: commit for name, commit in found.items() if commit}

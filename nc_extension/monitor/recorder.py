@@ -1,4 +1,4 @@
-"""Starts a run, records each step and task, and closes it, whoever takes the steps."""
+"""Starts a run, records each step and task, and closes it. Every training loop uses this."""
 
 from dataclasses import replace
 from types import TracebackType
@@ -33,14 +33,15 @@ from nc_extension.store.results import Results
 from nc_extension.store.run_folder import RunFolder
 
 LOSS_EVERY = 100
-"""Steps between looks at the loss. Looking waits for the device, so it isn't done at each step."""
+"""The loss is read once in this many steps, since reading it waits for the device."""
 
 
 class Recorder:
-    """A context manager. Leaving it by an exception, or too early, marks the run as failed.
+    """A context manager that measures a run and writes its run folder.
 
-    A host that tells its steps a task gets a progress bar, and its weights saved. One that has
-    no model gives no subject, and ends each task with a snapshot.
+    Leaving it through an exception, or before the last task has ended, marks the run as failed.
+    If `origin` has the number of steps per task, a progress bar is shown and the weights are saved.
+    A caller that has no model passes None as `subject`, and ends each task with a snapshot.
     """
 
     def __init__(
@@ -59,14 +60,14 @@ class Recorder:
         self._readouts = chosen(self.settings.further_readouts)
         self.results = Results({r.name: [] for r in self._readouts if r.forgetting})
         self.steps = 0
-        """Taken so far, over all tasks."""
+        """The number of steps taken so far, over all tasks."""
         self.task = 0
         """The task being learned, or the next to begin."""
         self.resumed: Checkpoint | None = None
         self.losses: list[Tensor | float] = []
-        """Since the loss was last logged."""
+        """The losses of the steps since the loss was last logged."""
         self.classifiers: dict[str, nn.Module] = {}
-        """By readout. A classifier that is put here is brought up to date at each task's end."""
+        """Classifiers by the name of their readout. Each is updated at every task's end."""
         self.saves_corrected_head = True
         """A method with a corrected head of its own saves that one, and switches this off."""
         self._state: dict[str, Weights] = {}
@@ -80,7 +81,7 @@ class Recorder:
             self.folder.save_summary("running", self.results)
             shown = ProgressSettings.of(self.folder.identity.settings)
             self._progress = Progress(shown, self.stream, self._origin, self.steps)
-            if self.monitor and self._resumable:  # another's model may not run before its task
+            if self.monitor and self._resumable:  # other models may not run before training
                 self._progress.before_first_step(self.monitor.seconds_an_image)
         except BaseException:
             self.folder.release()
@@ -100,7 +101,10 @@ class Recorder:
         return self.task >= self.stream.n_tasks
 
     def step(self, loss: Tensor | float | None = None, *, last: bool = False) -> None:
-        """After each optimiser step. A host that knows a task's `last` step spares measuring it."""
+        """Record one optimiser step, and measure if a measurement is due.
+
+        Pass `last=True` for a task's last step if it is known, since `end_task` measures that one.
+        """
         self._log_held()
         self.steps += 1
         self._progress.step(self.steps, self.task)
@@ -124,7 +128,7 @@ class Recorder:
     ) -> Metrics:
         """Measure and log the task that has just been learned.
 
-        `seen` is what was stored while it was learned, since models change that as it ends.
+        `seen` is the buffer as it was during the task, since models change it as the task ends.
         `parts` are further tensors for the checkpoint.
         """
         if untrained:
@@ -145,6 +149,7 @@ class Recorder:
         Checkpoint(self._checkpoint_parts(parts), self._notes()).save(self.folder.checkpoint)
 
     def check_losses(self) -> Tensor:
+        """Return the losses that are not logged yet. Raise `RunError` if one is not finite."""
         losses = torch.stack([*map(torch.as_tensor, self.losses)]) if self.losses else torch.ones(0)
         if len(bad := (~losses.isfinite()).nonzero()):
             loss, step = float(losses[bad[0]]), self.steps - len(losses) + int(bad[0]) + 1
@@ -160,12 +165,12 @@ class Recorder:
             return
         if self.folder.summary is not None and not self._resumable:
             model = self.folder.identity.settings["model"]
-            say(f"{model} can't be resumed: restarting its unfinished run.")
+            say(f"{model} can't be resumed, so its unfinished run is restarting.")
         self.folder.start_over()
 
     def _close_steps(self) -> Metrics:
         """End the task's steps, and return their loss since it was last logged."""
-        if self.steps == self._ended_at:  # a task with no steps counts as one, to keep them apart
+        if self.steps == self._ended_at:  # count one step, so that each task ends at its own
             self.steps += 1
         self._ended_at = self.steps
         loss, self._held = self._mean_loss(), {}
@@ -196,7 +201,10 @@ class Recorder:
         self.folder.log(self.steps, self.task, metrics)
 
     def _log_held(self) -> None:
-        """A step's values wait until it is known not to be its task's last, which has its own."""
+        """Log the previous step's values.
+
+        They are held back in case that step is a task's last, whose values `end_task` logs.
+        """
         if self._held:
             self._log(self._held)
             if ("train_loss", None) in self._held:
@@ -245,7 +253,7 @@ class Recorder:
         is_last = task == self.stream.n_tasks - 1
         end = TaskEnd(snapshot, context, self._readouts, inputs, is_last=is_last)
         if self.saves_corrected_head:
-            self.folder.save_rules(end.rules)
+            self.folder.save_rules(end.classifiers)
         self.folder.save_features(snapshot, is_last=is_last)
         return end
 

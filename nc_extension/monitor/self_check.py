@@ -1,4 +1,4 @@
-"""Testing what the numbers rest on, for a model and data that are someone else's.
+"""Checks that a user's model and data meet the assumptions behind the metrics.
 
 A few samples pass through the model, in ways that should all give the same features. Nothing
 here changes the model, its data or a random stream.
@@ -21,35 +21,40 @@ from nc_extension.monitor.subject import Batch, Reading, Subject
 from nc_extension.seeds import fixed_random_streams
 
 PLACES, NEIGHBOURS = 4, 6
-"""The check reads this many neighbouring samples at each of so many places in the data."""
+"""The check reads NEIGHBOURS consecutive samples at each of PLACES places in the data."""
 NOTICEABLE = 0.01
 """Two readings differ if they are this far apart, relative to the spread between samples."""
 ROUNDING = 1e-4
-"""Float32 kernels may differ by this share of the values. Half precision may by a few steps."""
+"""The relative rounding error that is allowed in float32. In half precision it is 4 × eps."""
 
 Chosen = tuple[Tensor, AnyInputs]
 """The indices of some training samples, and their inputs."""
 
 BY_BATCH = Undefined("the model's output depends on the other samples in the batch")
 SEVERAL_CALLS = Undefined("the head runs on several inputs, and none alone gives the logits")
-AT_RANDOM = Undefined("the model gives other features each time that it reads a sample")
+AT_RANDOM = Undefined("the model gives different features each time that it reads a sample")
 
 
 @dataclass(frozen=True)
 class CheckResult:
+    """What the self-check found."""
+
     features_unusable: Undefined | None = None
     """Why a sample has no features of its own. Only the head's accuracy can then be measured."""
     depends_on_batch: bool = False
-    """Then the head's accuracy has a meaning only in the user's own batches."""
+    """If this is true, the head's accuracy is meaningful only in the user's own batches."""
     is_random: bool = False
 
 
 class SelfCheck:
+    """The self-check of one run. docs/own-loop.md lists what it asks."""
+
     def __init__(self, subject: Subject, stream: Stream, *, finds_head: bool) -> None:
         self._subject, self._train, self._finds_head = subject, stream.train, finds_head
         self.data = Fingerprints(stream.train, "train"), Fingerprints(stream.test, "test")
 
     def check_data(self) -> None:
+        """Raise `InputError` if the data or their order have changed since they were first read."""
         for fingerprints in self.data:
             fingerprints.check()
 
@@ -59,7 +64,7 @@ class SelfCheck:
         together, apart = self._batches(task)
         unusable = self._check_head(together, task)
         subject = self._subject
-        # In one reading, since each starts from the same state of the random streams.
+        # Read them in one call, since every call starts from the same random state.
         reading = subject.read([*together, *together, *apart])
         first, again, regrouped = map(Reading, reading.features.chunk(3), reading.logits.chunk(3))
         subject.precision = coarsest(subject.precision, shown_by_values(first.features))
@@ -67,8 +72,8 @@ class SelfCheck:
         noise = self._differences(first, again)
         if is_random := max(noise) > 1:
             warn(
-                "The model gives other outputs each time that it reads a sample in eval mode, so "
-                "the numbers are those of one random draw, and CKA is undefined. Switch off its "
+                "The model gives different outputs each time that it reads a sample in eval mode, "
+                "so the numbers are those of one random draw, and CKA is undefined. Switch off its "
                 "dropout or sampling when self.training is False."
             )
         changes = self._differences(first, regrouped)
@@ -80,7 +85,7 @@ class SelfCheck:
                 "head's accuracy is therefore taken in your own test batches, and is undefined if "
                 f"those are unknown. {lost} undefined. The usual causes are BatchNorm with "
                 "track_running_stats=False, padding that no attention mask hides, and prompts that "
-                "are chosen for a whole batch. Remove the cause to get every number."
+                "are chosen for a whole batch. Remove the cause to get every metric."
             )
         unusable = BY_BATCH if in_features else unusable
         return CheckResult(unusable, in_features or in_logits, is_random)
@@ -102,9 +107,9 @@ class SelfCheck:
             other = replace(subject, head_call=call).read(batches).features
             if other.shape != last.shape or self._difference(last, other) > 1:
                 warn(
-                    "The head runs on several inputs in one forward pass, so no single one is the "
-                    "feature. Only the head's accuracy is measured. To get the rest, give attach "
-                    "logits= with a plain forward pass."
+                    "The head runs on several inputs in one forward pass, so a sample has no "
+                    "single feature vector. Only the head's accuracy is measured. To get the other "
+                    "metrics, give attach a logits= function that calls the head once."
                 )
                 return SEVERAL_CALLS
         warn(
@@ -114,7 +119,7 @@ class SelfCheck:
         return None
 
     def _batches(self, task: int) -> tuple[list[Batch], list[Batch]]:
-        """Return the same samples in as few batches as can be, and then in pairs."""
+        """Return the same samples twice: in as few batches as possible, and in pairs."""
         train = self._train
         starts = torch.arange(PLACES) * len(train) // PLACES
         places = (starts[:, None] + torch.arange(NEIGHBOURS)).clamp(max=len(train) - 1)
@@ -128,7 +133,7 @@ class SelfCheck:
             for rows in torch.arange(len(own)).tensor_split(max(len(own) // 2, 1)):
                 if self.data[0].is_augmented and can_be_cut(inputs):
                     pairs.append((own[rows], inputs[rows]))
-                else:  # reading them again also pads them in another way
+                else:  # reading them again also pads them differently
                     pairs += self._read(own[rows])
 
         def with_tasks(batches: list[Chosen]) -> list[Batch]:
@@ -142,7 +147,7 @@ class SelfCheck:
         return list(zip(samples.split([*map(len, batches)]), batches, strict=True))
 
     def _mixed(self, batches: list[Chosen]) -> list[Chosen]:
-        """Put the tasks into one batch if possible, since a batch may vote on its task."""
+        """Put all tasks into one batch if possible, since some models pick a task per batch."""
         samples, inputs = zip(*batches, strict=True)
         shapes = {part.shape[1:] if isinstance(part, Tensor) else None for part in inputs}
         if self._subject.task_labels is not None or None in shapes or len(shapes) > 1:
@@ -155,7 +160,7 @@ class SelfCheck:
         return self._difference(a.features, b.features), self._difference(*logits)
 
     def _difference(self, a: Tensor, b: Tensor) -> float:
-        """Measure how far apart two readings are, where 1 is the most that goes unnoticed."""
+        """Return the distance between two readings, scaled so that more than 1 is a difference."""
         precision = self._subject.precision
         rounding = 4 * torch.finfo(precision).eps if precision in HALF else ROUNDING
         allowed = max(NOTICEABLE * float((a - a.mean(0)).norm()), rounding * float(a.norm()))

@@ -1,4 +1,4 @@
-"""What is measured: a model, read without disturbing its training."""
+"""The model that is measured, and how to read it without disturbing its training."""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -19,13 +19,15 @@ from nc_extension.nets.undisturbed import check_finite, reading_batch_size, undi
 from nc_extension.readouts.base import Weights
 
 Batch = tuple[Tensor, Tensor]
-"""Inputs as the dataset holds them, and the task that each is to be taken for."""
+"""Inputs as the dataset holds them, and the task to give the model for each."""
 KEYWORD_BATCH = 64
-"""Samples in a batch whose inputs are not one tensor."""
+"""The batch size for inputs that are not a single tensor."""
 
 
 @dataclass(frozen=True)
 class Reading:
+    """The features, logits and inner layers' outputs of some samples."""
+
     features: Tensor  # (n, d)
     logits: Tensor  # (n, labels)
     layers: dict[str, Tensor] = field(default_factory=dict)
@@ -33,27 +35,30 @@ class Reading:
 
 @dataclass
 class Subject:
-    """Features are the input of the module `head_name` within `net`, in eval mode and float32."""
+    """A model that is being measured.
+
+    Its features are the input of the module `head_name` within `net`, in eval mode and float32.
+    """
 
     net: nn.Module
     head_name: str
     preprocess: Callable[[Tensor], Tensor]
     stored: Callable[[], Stored] = lambda: Undefined("what the model has stored is unknown")
     rule: Callable[[Tensor], Tensor] | None = None
-    """The model's own way from inputs to logits, if that passes by its head."""
+    """The model's own classifier, from inputs to logits, if that bypasses its head."""
     call: Callable[[Tensor, Tensor], Any] | None = None
-    """From inputs and tasks to what the model returns, if that isn't `net(inputs)`."""
+    """A function from inputs and tasks to the model's output, if that isn't `net(inputs)`."""
     task_labels: list[Tensor] | None = None
-    """The labels that compete in each task. Given these, a batch has one task, and the model may
-    give only their logits."""
+    """The labels that compete in each task. If they are set, each batch holds one task, and the
+    model may return the logits of these labels alone."""
     backbone_name: str = ""
     """The part of `net` whose weights a run saves, and within which layers are named."""
     guard: Callable[[], AbstractContextManager[Any]] = nullcontext
-    """Puts back any further state that a forward pass changes."""
+    """A context manager that restores any further state that a forward pass changes."""
     known_layers: dict[str, nn.Module] | None = None
-    """The modules that give the asked layers' outputs, if `net` does not hold those layers."""
+    """The modules that give the requested layers' outputs, if `net` does not hold those layers."""
     trained_head: Callable[[], tuple[Tensor, Tensor]] | None = None
-    """Gives the trained weight and bias, if a classifier has their place at a task's end."""
+    """Returns the trained weight and bias, if a classifier replaces them at a task's end."""
     precision: torch.dtype = torch.float32
     """The coarsest format that the network is known to compute in."""
     head_call: int = -1
@@ -65,7 +70,7 @@ class Subject:
 
     @property
     def heads(self) -> list[nn.Module]:
-        """Looked up each time, since some methods replace their head as it grows."""
+        """The head modules. They are looked up each time, since some methods replace their head."""
         head = find_module(self.net, self.head_name, "its head")
         return [*head.children()] if isinstance(head, nn.ModuleList | nn.ModuleDict) else [head]
 
@@ -75,6 +80,7 @@ class Subject:
         return next(weights, torch.empty(0)).device
 
     def layers(self, names: tuple[str, ...]) -> dict[str, nn.Module]:
+        """Return the backbone's modules with these names, or its main blocks for `("auto",)`."""
         if names and self.known_layers is not None:
             return self.known_layers
         chosen = main_blocks(self.backbone, self.heads) if names == ("auto",) else names
@@ -89,13 +95,15 @@ class Subject:
         layers: tuple[str, ...] = (),
         n_rows: int | None = None,
     ) -> Reading:
-        """On the CPU, or on the network's device if `n_rows` is given and that many fit there.
+        """Pass the batches through the model, and return their features, logits and `layers`.
 
-        `weights` stands in for the network's own, for this call only.
+        The results are on the CPU, or on the network's device if `n_rows` is given and that many
+        rows fit there. `weights` replaces the network's own weights for this call only. With
+        `by_rule`, the logits come from the model's own classifier, if it has one.
         """
         device, heads, modules = self.device, self.heads, self.layers(layers)
         forward: Callable[[Tensor, Tensor], Any] = _Call(self.net, self.call)
-        if weights is not None:  # onto the network's device, and into its memory layout
+        if weights is not None:  # copy them to the network's device and memory layout
             own = {k: v for k, v in self.weights().items() if k in weights}
             given = {f"net.{k}": v.copy_(weights[k]) for k, v in own.items()}
             forward = partial(_call_with, _Call(self.net, self.call), given)
@@ -142,25 +150,27 @@ class Subject:
             if len(parts) == len(features):
                 reading.layers[name] = torch.cat(parts)
             elif layers != ("auto",):
-                raise InputError(f"the layer {name!r} gives no output for each sample; drop it")
+                raise InputError(
+                    f"the layer {name!r} gives no output for each sample; remove it from the layers"
+                )
         return reading
 
     def weights(self) -> Weights:
-        """A copy of the network as it is now, for `read`."""
+        """Return a copy of the network's present weights, which `read` can use later."""
         named = (*self.net.named_parameters(), *self.net.named_buffers())
         return {name: tensor.detach().clone() for name, tensor in named}
 
     def fitting(self, weights: Weights) -> Weights | Undefined:
-        """Those of some earlier weights that `read` can still use. A head may have grown."""
+        """Return those of some earlier weights that `read` can still use. A head may have grown."""
         now = dict((*self.net.named_parameters(), *self.net.named_buffers()))
         changed = {k for k, v in weights.items() if k in now and now[k].shape != v.shape}
         of_heads = {id(t) for head in self.heads for t in (*head.parameters(), *head.buffers())}
         if any(id(now[k]) not in of_heads and now[k].requires_grad for k in changed):
-            return Undefined("the network has changed its shape, so the earlier one is lost")
+            return Undefined("the network has changed shape, so its earlier weights no longer fit")
         return {k: v for k, v in weights.items() if k not in changed}
 
     def batch_size(self, images: Tensor) -> int:
-        """As many as keep a batch's activations in a CPU's cache, or a GPU busy."""
+        """Return a batch size whose activations fit a CPU's cache, or that keeps a GPU busy."""
         if not isinstance(images, Tensor):  # tokens, whose number says little of the activations
             return KEYWORD_BATCH
         with undisturbed(self.net, self.device):
@@ -175,13 +185,13 @@ class Subject:
             taken = _at_deciding_token(taken, scores, output, n)
         if not isinstance(taken, Tensor) or taken.ndim < 2 or taken.numel() != n * taken.shape[1]:
             raise InputError(
-                f"the network does not pass one vector a sample to {self.head_name!r}; "
+                f"the network does not pass one vector per sample to {self.head_name!r}; "
                 "name the module that takes the features"
             )
         return taken.flatten(1)
 
     def _placed(self, logits: Tensor, tasks: Tensor) -> Tensor:
-        """One task's own logits, among those of all labels."""
+        """Place one task's logits among those of all labels, with −inf for the others."""
         if self.task_labels is None:
             return logits
         labels = self.task_labels[int(tasks[0])]
@@ -192,7 +202,7 @@ class Subject:
         if logits.shape[1] <= labels.max():
             raise InputError(
                 f"the model gives {logits.shape[1]} logits where {len(labels)} classes compete; "
-                "give one for each of them, or for each label"
+                "return one logit for each of those classes, or one for every label"
             )
         placed[:, : logits.shape[1]] = logits[:, :width]
         return placed
@@ -227,7 +237,10 @@ def _at_deciding_token(tokens: Any, scores: Any, output: Any, n: int) -> Tensor:
 
 
 def logits_in(output: Any, of_heads: list[Any], n: int) -> Tensor:
-    """Out of what a model returns: a tensor, one for each head, or logits among other things."""
+    """Extract the (n, classes) logits from a model's output.
+
+    The output may be a tensor, a list with one for each head, or a tuple or mapping that has them.
+    """
     if isinstance(output, Mapping):
         output = output["logits"] if "logits" in output else [*output.values()]
     parts = output if isinstance(output, tuple | list) else [output]
@@ -238,14 +251,14 @@ def logits_in(output: Any, of_heads: list[Any], n: int) -> Tensor:
         parts = [p for p in parts if p.shape == getattr(of_heads[-1], "shape", None)]
     if len(parts) != 1:
         raise InputError(
-            "can't tell the (n, classes) logits in what the model returns; give attach a "
+            "can't tell which of the model's outputs is the (n, classes) logits; give attach a "
             "logits(model, inputs, tasks) function"
         )
     return parts[0].float()
 
 
 def _log_of_shares(scores: Tensor) -> Tensor:
-    """Logits, also where the model ends in a softmax."""
+    """Return logits. If the model ends in a softmax, take the log of its probabilities."""
     live = scores.nan_to_num(neginf=0)
     are_shares = (live >= 0).all() & ((live.sum(1) - 1).abs() < 1e-2).all()  # bf16's rounding
     if scores.is_cpu and not are_shares:  # elsewhere, asking would wait for the device

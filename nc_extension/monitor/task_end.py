@@ -1,4 +1,4 @@
-"""Measuring a task's end in stages, so that the probe can be fitted elsewhere meanwhile."""
+"""Measures a task's end in stages, so that another process can fit the probe meanwhile."""
 
 from torch import Tensor
 
@@ -16,7 +16,10 @@ from nc_extension.store.run_folder import RunFolder
 
 
 class TaskEnd:
-    """Making one does all that needs the network. The later stages need only its features."""
+    """The measurement at the end of one task.
+
+    The constructor does everything that needs the network. The later stages need only features.
+    """
 
     def __init__(
         self,
@@ -35,12 +38,12 @@ class TaskEnd:
         self._pictures: dict[str, Tensor] = {}
 
     @property
-    def rules(self) -> dict[str, Rule]:
-        """Those of the readouts that have been fitted so far."""
+    def classifiers(self) -> dict[str, Rule]:
+        """The classifiers of the readouts that have been fitted so far, by name."""
         return joined({}, [*self._scored.values()]).rules
 
     def take_statistics(self) -> None:
-        """Measure the rest, but for the probe."""
+        """Compute all remaining metrics except those of the probe."""
         self._statistics = measure(self.snapshot)
         for readout in self._readouts:
             if not readout.optional and readout is not PROBE:

@@ -1,1 +1,1 @@
-"""The run folder, feature files and TensorBoard."""
+"""Reads and writes the run folder, and logs to TensorBoard and Weights & Biases."""

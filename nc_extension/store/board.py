@@ -1,7 +1,7 @@
 """The TensorBoard view of a run. It holds nothing that the run folder's other files don't.
 
 TensorBoard colours and names a line by its folder. So the lines that are meant to share a chart
-are written once more, each to a sub-folder of its own, under one tag.
+are written a second time, each to a sub-folder of its own, under one tag.
 """
 
 import io
@@ -34,18 +34,19 @@ CURVES = ("nc1_ratio", "nc2_cos_mean", "nc2_cos_std", "nc3_distance", "nc4_agree
 GLANCE, EACH_TASK = "At a glance", "Each task"
 _BY_TASK = (*HEADLINES[:2], *CURVES, "projection_norm")
 _SHOWN = ("model", "scenario", "buffer_percent", "buffer_size", "seed")
-"""The hyperparameters that the table starts with."""
+"""The hyperparameters that TensorBoard's table shows at first."""
 _NUMBERS = {f.name for f in fields(Settings) if f.type in (int, float, int | None, float | None)}
 
 
 @cache
 def tag(name: str, task: int | None) -> str:
+    """Return the TensorBoard tag of a metric, overall or for one task."""
     group = describe(name).group
     return f"{group}/{name}" if task is None else f"{group}_by_task/{name}/{task}"
 
 
 def _shared_charts() -> Iterator[tuple[str, tuple[str, str]]]:
-    """Each readout's metrics, with the folder and the tag that put them beside the others'."""
+    """Yield each metric that shares a chart, with its sub-folder and the chart's tag."""
     for readout in READOUTS:
         if readout.forgetting:
             yield readout.accuracy, (f"readout/{readout.name}", f"{GLANCE}/accuracy")
@@ -60,13 +61,16 @@ _OVERALL = dict(_shared_charts())
 
 
 class Board:
-    """Writes at once, not from a thread, so a full disk is an error where it happens."""
+    """The writer of a run's TensorBoard files.
+
+    It writes at once and not from a thread, so a full disk raises an error where it happens.
+    """
 
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
-        """Start from nothing: a resumed run writes its history again, with one value a step."""
+        """Start with empty files. A resumed run writes its history again, one value per step."""
         self._folder, self._name = folder, f"events.out.tfevents.{time.time_ns()}.nc-extension"
         for old in folder.rglob("events.out.tfevents.*.nc-extension"):
-            # Emptied and not deleted, since a TensorBoard that loses its file stops reading.
+            # Empty it rather than delete it, since TensorBoard stops reading if a file vanishes.
             old.write_bytes(b"")
         self._write("", *(Event(summary=s) for s in (*_hyperparameters(settings), _layout())))
 
@@ -106,7 +110,7 @@ class Board:
 
 
 def _hyperparameters(settings: dict[str, Any]) -> tuple[Summary, Summary]:
-    """The table's columns, and this run's row. An unset number leaves its cell empty."""
+    """Return the hyperparameter table's columns and this run's row. None leaves a cell empty."""
     values = {k: v for k, v in settings.items() if k not in ("tags", "method_settings")}
     values |= settings.get("method_settings") or {}
     values |= {f"tags.{name}": value for name, value in dict(settings.get("tags") or {}).items()}
@@ -144,7 +148,7 @@ def _cell(value: object) -> float | str:
 
 
 def _layout() -> Summary:
-    """The Custom Scalars tab."""
+    """Return the layout of the Custom Scalars tab."""
     charts = {GLANCE: ("accuracy", "forgetting", "parts", "lda"), EACH_TASK: _BY_TASK}
     return summary.custom_scalars(
         {

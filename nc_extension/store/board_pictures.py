@@ -1,4 +1,4 @@
-"""A task's pictures for TensorBoard. They are plain pixels, since matplotlib would slow a run."""
+"""Draws a task's pictures for TensorBoard. It uses PIL, since matplotlib would slow a run."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,7 @@ from PIL import Image, ImageColor, ImageDraw
 from nc_extension.store.colours import BLUE, GREEN, ORANGE
 
 SIDE = 320
-"""In pixels. A matrix fills as much of it as whole cells do."""
+"""The side of a picture in pixels. A matrix is scaled by a whole factor to about this size."""
 _SIGNED = ("#053061", "#4393C3", "#F7F7F7", "#D6604D", "#67001F")
 _SHARE = ("#F7FBFF", "#6BAED6", "#08306B")
 """The colours of evenly spaced values, from ColorBrewer's RdBu and Blues as in the report."""
@@ -18,6 +18,7 @@ _CANVAS, _MARGIN, _DASH = _FINER * SIDE, 0.05, 8 * _FINER
 
 
 def images_of(arrays: Mapping[str, np.ndarray]) -> dict[str, Image.Image]:
+    """Draw the arrays of one pictures-task<i>.npz, and return the images by name."""
     images = {}
     for name, matrix in arrays.items():
         if name.startswith("gram"):
@@ -41,7 +42,7 @@ def _cells(shares: np.ndarray, colours: tuple[str, ...]) -> Image.Image:
 
 
 def _plane(arrays: Mapping[str, np.ndarray]) -> Image.Image:
-    """Draw two classes and their boundaries. Once they are past, stored samples are ringed."""
+    """Draw two classes and their boundaries. For past classes, the buffer's samples are ringed."""
     points, observed = arrays["plane_points"].astype(float), arrays["plane_observed"]
     spans = np.ptp(points, axis=0)
     middle = points.min(axis=0) + spans / 2

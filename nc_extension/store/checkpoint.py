@@ -20,6 +20,8 @@ NET, WITHIN_TASK, METHOD_MEMORY, FOR_CLASSIFIER = "net", "learner", "method", "c
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """Groups of tensors, with notes that can be written as JSON."""
+
     parts: dict[str, dict[str, Tensor]]
     """Tensors by owner, such as `net` and `learner`. The file's keys are `<owner>.<name>`."""
     notes: dict[str, Any]
@@ -45,5 +47,7 @@ class Checkpoint:
         except (SafetensorError, KeyError) as error:
             raise InputError(f"{path} is damaged ({error}); delete it to start over") from error
         if notes["format"] > FORMAT:
-            raise InputError(f"{path} is of format {notes['format']}; upgrade nc-extension")
+            raise InputError(
+                f"{path} has format {notes['format']}, from a later release; upgrade nc-extension"
+            )
         return cls(parts, notes)

@@ -1,4 +1,4 @@
-"""corrected_head.safetensors."""
+"""Saves and loads a run's corrected head, as corrected_head.safetensors."""
 
 from pathlib import Path
 
@@ -17,10 +17,24 @@ def save_corrected_head(head: CorrectedHead, run_dir: Path) -> None:
 
 
 def load_corrected_head(run_dir: str | Path) -> CorrectedHead:
-    """A run's corrected head, which predicts from (n, d) features of any backbone.
+    """Load the corrected head that a run has saved.
 
-    >>> load_corrected_head(example_run).weight.shape  # classes × d
-    torch.Size([4, 128])
+    The corrected head is a classifier fitted to class statistics that have been corrected for
+    feature drift. It predicts from features, so it works with any backbone. A run saves one with
+    `--corrected_head on` or `--classifier corrected`, and `er_keep` always does.
+
+    Args:
+        run_dir: The run folder.
+
+    Returns:
+        The head. Its `predict(features)` maps (n, d) features to (n,) labels, and its
+        `probabilities(features)` maps them to (n, labels). In TIL, give both each sample's task,
+        (n,), as a second argument. Its `weight` has a row for each class, or in DIL for each
+        class in each task.
+
+    Example:
+        >>> load_corrected_head(example_run).weight.shape  # classes × d
+        torch.Size([4, 128])
     """
     path = Path(run_dir, FILE).expanduser()
     if not path.is_file():

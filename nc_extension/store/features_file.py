@@ -1,4 +1,4 @@
-"""Writing a snapshot as features.npz. inputs/features_file.py reads it."""
+"""Writes a snapshot as features.npz, which inputs/features_file.py reads."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""Drawing a task's stored pictures on the axes of a figure."""
+"""Draws a task's stored pictures on the axes of a matplotlib figure."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,20 +10,23 @@ from nc_extension.store.colours import BLUE, GREEN, ORANGE
 
 
 def draw_gram(axes: Axes, matrix: np.ndarray) -> AxesImage:
-    """Red for positive, blue for negative and white for 0."""
+    """Draw a Gram matrix: red for positive, blue for negative and white for 0."""
     limit = np.abs(matrix).max() or 1
     return axes.imshow(matrix, cmap="RdBu_r", vmin=-limit, vmax=limit)
 
 
 def draw_confusion(axes: Axes, shares: np.ndarray) -> AxesImage:
-    """White for none of a task's test samples, and dark blue for all of them."""
+    """Draw a task confusion matrix, from white for 0% of a task's samples to blue for 100%."""
     return axes.imshow(100 * shares, cmap="Blues", vmin=0, vmax=100)
 
 
 def draw_boundary(
     axes: Axes, arrays: Mapping[str, np.ndarray], names: Sequence[str] = ("0", "1")
 ) -> None:
-    """Two classes in a plane. Once they are past, their stored samples are ringed."""
+    """Draw two classes in a plane, with the boundaries fitted to population and observed data.
+
+    For past classes, the buffer's samples are ringed.
+    """
     points, observed = arrays["plane_points"], arrays["plane_observed"]
     for index, (colour, marker) in enumerate(((BLUE, "o"), (ORANGE, "^"))):
         own, name = arrays["plane_classes"] == index, f"class {names[index]}"

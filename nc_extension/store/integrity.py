@@ -1,4 +1,4 @@
-"""The one check of a stored run: its values are final only if all of its files agree."""
+"""Checks a stored run. Its values are final only if all of its files agree."""
 
 import math
 import zipfile
@@ -11,11 +11,11 @@ from nc_extension.store.metrics_file import Row, read_rows
 from nc_extension.store.stored import Damaged, read_config, read_summary
 
 Entry = tuple[int, str, int | None]
-"""The trained task, the metric, and the task that it is of."""
+"""The task that was being trained, the metric, and the task that was measured."""
 
 
 def is_complete(folder: Path) -> bool:
-    """False for a run that is still to be made or finished. Raises `Damaged` if it can't tell."""
+    """Return whether the run has finished. Raise `Damaged` if its files can't be trusted."""
     if not (folder / "config.json").exists():
         return False
     config, log = read_config(folder), folder / "metrics.csv"
@@ -26,38 +26,40 @@ def is_complete(folder: Path) -> bool:
         return False
     check_final(folder, config["settings"], summary, read_rows(log))
     for path in broken_pictures(folder):
-        warn(f"{path} can't be read. The run's values are whole, and reports omit its pictures.")
+        warn(f"{path} can't be read. The run's values are intact, but reports omit its pictures.")
     return True
 
 
 def check_final(
     folder: Path, settings: dict[str, Any], summary: dict[str, Any], rows: list[Row]
 ) -> None:
-    """Raise unless the rows of metrics.csv reach the end that a complete summary describes."""
+    """Raise `Damaged` unless metrics.csv has all the rows that a complete summary implies."""
     log, last = folder / "metrics.csv", settings["n_tasks"] - 1
     if len(rows) != (count := summary.get("metrics_rows", len(rows))):
         raise Damaged(log, f"has {len(rows)} rows, where the run wrote {count}")
     ends = {row.trained_task: row.step for row in rows}
     if missing := set(range(last + 1)) - ends.keys():
-        raise Damaged(log, f"is cut short: it has nothing of task {min(missing)}")
+        raise Damaged(log, f"is truncated: it has no rows for task {min(missing)}")
     if not settings.get("measure", True):
         return
     logged = {row[1:4]: row.value for row in rows if row.step == ends[row.trained_task]}
     for key, value in _summarised(folder, summary, last).items():
         if key not in logged:
-            raise Damaged(log, f"is cut short: it has no {key[1]} after task {key[0]}")
-        # Loosely, since a spreadsheet rounds what it saves.
+            raise Damaged(log, f"is truncated: it has no {key[1]} after task {key[0]}")
+        # Compare loosely, since a spreadsheet rounds what it saves.
         if value is not None and not math.isclose(logged[key], value, abs_tol=1e-3):
             raise Damaged(log, f"and summary.json disagree on {key[1]}")
     earlier = [key for key in logged if key[0] == last - 1 and key[1] != "train_loss"]
     if earlier and "metrics_rows" not in summary:
-        # Release 0.1.0 kept no count. But each task's rows end with one metric, which a cut takes.
+        # Release 0.1.0 did not count the rows. But every task's rows end with the same metric,
+        # so a truncated file lacks it.
         _, metric, task = earlier[-1]
         if (last, metric, None if task is None else min(task + 1, last)) not in logged:
-            raise Damaged(log, f"is cut short: it lacks a final {metric}")
+            raise Damaged(log, f"is truncated: it lacks a final {metric}")
 
 
 def broken_pictures(folder: Path) -> list[Path]:
+    """Return the run's picture files that can't be read."""
     return [path for path in sorted(folder.glob("pictures-*.npz")) if not _is_whole(path)]
 
 

@@ -1,4 +1,7 @@
-"""metrics.csv, the store of record. It is read by rows, however an editor has saved it since."""
+"""Writes and reads metrics.csv, the primary record of a run's values.
+
+The file can still be read after an editor or a spreadsheet has saved it again.
+"""
 
 import csv
 import io
@@ -25,7 +28,7 @@ class Row(NamedTuple):
 
 class MetricsFile:
     def __init__(self, path: Path, rows: list[Row]) -> None:
-        """Start the file again with these rows."""
+        """Replace the file with one that holds only these rows."""
         self.path, self.n_rows = path, len(rows)
         with atomic(path) as file:
             file.write(_encoded([Row._fields, *rows]))
@@ -37,14 +40,17 @@ class MetricsFile:
         self.n_rows += len(rows)
 
     def sync(self) -> int:
-        """Put every row on disk, and return their number for a checkpoint or summary to record."""
+        """Flush every row to disk, and return their number for a checkpoint or summary."""
         with self.path.open("ab") as file:
             os.fsync(file.fileno())
         return self.n_rows
 
 
 def read_rows(path: Path, *, may_be_torn: bool = False) -> list[Row]:
-    """In the order of their steps. A killed run's file `may_be_torn` within its last row."""
+    """Return the file's rows in the order of their steps.
+
+    With `may_be_torn`, an incomplete last row is dropped, as a killed run may leave one.
+    """
     try:
         data = path.read_bytes()
         whole = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
@@ -52,7 +58,9 @@ def read_rows(path: Path, *, may_be_torn: bool = False) -> list[Row]:
             raise Damaged(path, "is empty")
         if whole != data and not may_be_torn:
             raise Damaged(
-                path, "ends within a row", "restore it, or end it with a line break if whole"
+                path,
+                "ends within a row",
+                "restore it, or add a final line break if the last row is complete",
             )
         text = io.StringIO(whole.decode("utf-8-sig"), newline="")
         lines = ([cell.strip() for cell in line] for line in csv.reader(text))
@@ -71,6 +79,7 @@ def read_rows(path: Path, *, may_be_torn: bool = False) -> list[Row]:
 
 
 def by_step(rows: Iterable[Row]) -> dict[int, Values]:
+    """Group rows by step, with each step's values keyed by (metric, task)."""
     steps: dict[int, Values] = {}
     for row in rows:
         steps.setdefault(row.step, {})[row.metric, row.task] = row.value
@@ -78,7 +87,7 @@ def by_step(rows: Iterable[Row]) -> dict[int, Values]:
 
 
 def rows_before(path: Path, checkpoint: Mapping[str, Any], steps_per_task: int | None) -> list[Row]:
-    """Those that were logged when the checkpoint with these notes was saved."""
+    """Return the rows that had been logged when the checkpoint with these notes was saved."""
     logged = read_rows(path, may_be_torn=True)
     last = checkpoint["step"]
     if steps_per_task is not None:
@@ -89,7 +98,7 @@ def rows_before(path: Path, checkpoint: Mapping[str, Any], steps_per_task: int |
         is_whole = len(rows) == checkpoint["metrics_rows"]
     elif path.read_bytes().startswith(written := _encoded([Row._fields, *rows])):
         is_whole = len(written) == checkpoint["metrics_bytes"]  # as release 0.1.0 counted
-    else:  # saved again, perhaps with fewer digits, so that the bytes tell nothing
+    else:  # it was saved again, perhaps with fewer digits, so its length proves nothing
         is_whole = max((row.step for row in rows), default=0) >= checkpoint["logged_step"]
     if not is_whole:
         raise Damaged(path, f"does not have the rows of its checkpoint, at step {last}")
@@ -97,7 +106,7 @@ def rows_before(path: Path, checkpoint: Mapping[str, Any], steps_per_task: int |
 
 
 def _row(step: str, trained_task: str, metric: str, task: str, value: str) -> Row:
-    """pandas writes task 1 as 1.0, and NaN as an empty cell."""
+    """Parse one row. pandas writes task 1 as 1.0, and NaN as an empty cell."""
     own, number = int(float(task)) if task else None, float(value) if value else math.nan
     return Row(int(float(step)), int(float(trained_task)), metric, own, number)
 

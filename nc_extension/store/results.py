@@ -20,8 +20,10 @@ from nc_extension.readouts.table import FORGETTING
 
 @dataclass
 class Results:
+    """The results of a run so far, as summary.json holds them."""
+
     accuracy: dict[str, Matrix]
-    """By readout. Row i lists tasks 0 to i."""
+    """Each readout's accuracy matrix. Row i lists tasks 0 to i, after task i was learned."""
     probe_converged: list[bool] = field(default_factory=list)
     undefined: dict[str, str] = field(default_factory=dict)
     """The reasons for the last task's undefined values."""
@@ -39,7 +41,7 @@ class Results:
     """How far the buffer fell short of its size in the latest task, if it did."""
 
     def add_task(self, metrics: Metrics) -> Metrics:
-        """Add a row to each matrix. Returns the metrics with what follows from the matrices."""
+        """Add a row to each matrix, and return the metrics with those derived from the matrices."""
         metrics, tasks = dict(metrics), range(len(self.probe_converged) + 1)
         for name, matrix in self.accuracy.items():
             matrix.append([metrics.get((f"{name}_accuracy", j), math.nan) for j in tasks])
@@ -82,18 +84,21 @@ class Results:
         if n_tasks == len(self.probe_converged):
             return self
 
-        def cut(each: dict[str, Any]) -> dict[str, Any]:
+        def first(each: dict[str, Any]) -> dict[str, Any]:
             return {name: rows[:n_tasks] for name, rows in each.items()}
 
         converged = self.probe_converged[:n_tasks]
-        return Results(cut(self.accuracy), converged, {}, cut(self.layers), pooled=cut(self.pooled))
+        return Results(
+            first(self.accuracy), converged, {}, first(self.layers), pooled=first(self.pooled)
+        )
 
     def forgetting(self, name: str) -> float | None:
+        """Return a readout's overall forgetting, or None if no task has been measured."""
         matrix = self.accuracy[name]
         return forgetting(name, matrix, self.untrained)[name, None] if matrix else None
 
     def as_json(self) -> dict[str, Any]:
-        """As summary.json and checkpoints hold it."""
+        """Return the results in the form that summary.json and checkpoints hold."""
         drops = {FORGETTING[name]: self.forgetting(name) for name in self.accuracy}
         content: dict[str, Any] = {"accuracy": self.accuracy} | drops | self.parts
         content |= {"probe_converged": self.probe_converged, "undefined": self.undefined}

@@ -31,7 +31,10 @@ Listener = Callable[[dict[str, float]], object]
 
 
 class RunFolder:
-    """Making one changes nothing on disk, and refuses a folder that belongs to something else."""
+    """The folder of one run.
+
+    The constructor changes nothing on disk. It refuses a folder that holds something else.
+    """
 
     def __init__(self, identity: RunIdentity) -> None:
         self.identity, self.path = identity, identity.path
@@ -44,15 +47,16 @@ class RunFolder:
 
     @property
     def summary(self) -> dict[str, Any] | None:
+        """The content of summary.json, or None if there is none yet."""
         return read_summary(self.path) if (self.path / "summary.json").exists() else None
 
     @property
     def complete(self) -> bool:
-        """Raises `Damaged`, which names the file, rather than pass a damaged run for either."""
+        """Whether the run has finished. A damaged run raises `Damaged`, which names the file."""
         return is_complete(self.path)
 
     def claim(self, about: dict[str, Any]) -> None:
-        """Become the only writer, and record the settings."""
+        """Lock the folder against other writers, and record the settings."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             acquire(self._lock)
@@ -69,7 +73,7 @@ class RunFolder:
             self._write_config(about)
 
     def move_aside(self, about: dict[str, Any]) -> Path | None:
-        """Move an unfinished attempt's results into a sub-folder, and return that if it had any.
+        """Move an unfinished attempt's results, if any, into a sub-folder, and return that.
 
         Files that the user has put into the run folder stay where they are.
         """
@@ -96,13 +100,13 @@ class RunFolder:
             (self.path / "features.npz").unlink(missing_ok=True)
 
     def start_over(self) -> None:
-        """Without what an unfinished attempt left."""
+        """Delete what an unfinished attempt left, and open empty logs."""
         for path in self._files(self.checkpoint.name, *_OF_AN_ATTEMPT):
             path.unlink()
         self.open_logs()
 
     def open_logs(self, checkpoint: dict[str, Any] | None = None) -> None:
-        """Cut metrics.csv back to a checkpoint's notes, and rebuild TensorBoard from the rest."""
+        """Truncate metrics.csv to the checkpoint with these notes, and rebuild TensorBoard."""
         log, rows = self.path / "metrics.csv", []
         if checkpoint:
             rows = rows_before(log, checkpoint, read_config(self.path).get("steps_per_task"))
@@ -113,7 +117,7 @@ class RunFolder:
         for step, metrics in steps.items():
             self._board.scalars(step, metrics)
         for path in (broken := broken_pictures(self.path)):
-            warn(f"{path} can't be read, so the run goes on without that task's pictures.")
+            warn(f"{path} can't be read, so the run continues without that task's pictures.")
         saved = (dict(np.load(p)) for p in self.path.glob("pictures-task*.npz") if p not in broken)
         for arrays in sorted(saved, key=lambda arrays: int(arrays["step"])):
             if int(arrays["step"]) in steps:
@@ -125,6 +129,7 @@ class RunFolder:
                 self._wandb.log(_as_logged(step, tasks[step], steps[step]))
 
     def log(self, step: int, trained_task: int, metrics: Metrics) -> None:
+        """Write one step's metrics to metrics.csv, TensorBoard, W&B and the listeners."""
         self.metrics.append(step, trained_task, metrics)
         self._board.scalars(step, metrics)
         for listener in (*self.listeners, *([self._wandb.log] if self._wandb else [])):
@@ -145,7 +150,7 @@ class RunFolder:
             save_features(snapshot, self.path / name)
 
     def save_rules(self, rules: dict[str, Rule]) -> None:
-        """Of the readouts, only the corrected head is for use after the run."""
+        """Save the corrected head, if it is among these classifiers. No other readout is saved."""
         if isinstance(head := rules.get("corrected"), CorrectedHead):
             corrected_file.save_corrected_head(head, self.path)
 
@@ -154,6 +159,7 @@ class RunFolder:
         write_json(self.path / "summary.json", content)
 
     def close(self, results: Results, error: str | None) -> None:
+        """Mark the run as complete, or as failed with `error`, and release the folder."""
         try:
             if error is None:
                 self.save_summary("complete", results, metrics_rows=self.metrics.sync())
@@ -166,6 +172,7 @@ class RunFolder:
             self.release(failed=error is not None)
 
     def release(self, *, failed: bool = True) -> None:
+        """Finish the W&B run, if there is one, and unlock the folder."""
         try:
             if self._wandb:
                 self._wandb.finish(failed=failed)
@@ -181,16 +188,16 @@ class RunFolder:
         return [path for pattern in patterns for path in self.path.glob(pattern)]
 
     def _check_owner(self) -> None:
-        mend = "give another --run_dir"
+        remedy = "give another --run_dir"
         if not (self.path / "config.json").exists():
             if self.path.is_file() or any(self.path.glob("[!.]*")):
-                raise InputError(f"{self.path} is in use and is not a run folder; {mend}")
+                raise InputError(f"{self.path} is in use and is not a run folder; {remedy}")
             return
         ours, theirs = self.identity.values, read_config(self.path)["identity"]
         keys = sorted(ours.keys() | theirs.keys())
         if differing := [key for key in keys if ours.get(key) != theirs.get(key)]:
             raise InputError(
-                f"{self.path} holds a run with other settings ({', '.join(differing)}); {mend}"
+                f"{self.path} holds a run with other settings ({', '.join(differing)}); {remedy}"
             )
 
 

@@ -1,4 +1,4 @@
-"""Reading a run folder's config and summary, with no heavy import."""
+"""Reads a run folder's config and summary, without importing any heavy library."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ from nc_extension.errors import InputError, one_line
 
 FORMAT = 1
 ATTEMPT = "attempt-"
-"""With a number, it names a sub-folder that holds the results of a run's earlier attempt."""
+"""The prefix of a numbered sub-folder that holds the results of a run's earlier attempt."""
 
 
 class Damaged(InputError):
@@ -19,13 +19,14 @@ class Damaged(InputError):
     ) -> None:
         super().__init__(path, problem, mend)
         self.brief = f"{path.name} {problem}"
-        """For a list that names the run already."""
+        """A short form of the message, for a list that already names the run."""
 
     def __str__(self) -> str:
         return "{} {}; {}".format(*self.args)
 
     @classmethod
     def by(cls, path: Path, error: Exception) -> Self:
+        """Describe the file at `path` as missing or unreadable, according to `error`."""
         if isinstance(error, FileNotFoundError):
             return cls(path, "is missing")
         return cls(path, f"can't be read ({one_line(error)})")
@@ -39,10 +40,10 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def read_versioned(path: Path, newest: int, **kinds: type) -> dict[str, Any]:
-    """Read a JSON file of a format up to `newest`, which has a value of each kind at its key."""
+    """Read a JSON file whose format is at most `newest`. `kinds` gives required keys and types."""
     version = _read(path, format=int)["format"]
     if version > newest:
-        raise Damaged(path, f"is of format {version}, from a later release", "upgrade nc-extension")
+        raise Damaged(path, f"has format {version}, from a later release", "upgrade nc-extension")
     return _read(path, **kinds)
 
 
@@ -51,7 +52,7 @@ def read_summary(folder: Path) -> dict[str, Any]:
 
 
 def says_complete(folder: Path) -> bool:
-    """By summary.json alone. `integrity.is_complete` also checks the values."""
+    """Return whether summary.json says so. `integrity.is_complete` also checks the values."""
     return (folder / "summary.json").exists() and read_summary(folder)["status"] == "complete"
 
 

@@ -24,7 +24,7 @@ from nc_extension.store.stored import Damaged, read_config, read_summary, read_v
 FORMAT = 1
 SUFFIX = ".summary.json"
 DIGITS = 6
-"""Significant digits of each value. The accuracy matrices are not rounded."""
+"""The number of significant digits in each value. The accuracy matrices are not rounded."""
 
 CURVES = ("nc1_ratio", "nc2_cos_std", "nc3_distance")
 """These are kept at every step at which they were logged."""
@@ -47,10 +47,10 @@ class RunSummary:
 
     config: dict[str, Any]
     results: dict[str, Any]
-    """From the run's summary.json."""
+    """What was kept of the run's summary.json."""
     rows: list[Row]
     pictures: dict[int, dict[str, np.ndarray]]
-    """By task."""
+    """The arrays of the kept pictures, by task."""
 
 
 def summary_path(run_folder: Path, summaries: Path) -> Path:

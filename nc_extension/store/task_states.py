@@ -1,6 +1,6 @@
-"""What a user's own loop needs to continue from any task that has ended: one file for each.
+"""Saves what a user's own loop needs to resume after any task, in one file per task.
 
-The user restores their model and optimiser. These files hold the monitor's side.
+The user restores their model and optimiser. These files hold only the monitor's state.
 """
 
 from dataclasses import replace
@@ -20,11 +20,11 @@ PATTERN = "resume-task*.safetensors"
 
 
 def save(run_dir: Path, task: int, state: Checkpoint) -> None:
-    """Of the test features that CKA needs, a file holds only its own task's."""
+    """Save the state after `task`. Of the test features for CKA, only that task's are written."""
     kept = state.parts.get(TEST_FEATURES, {})
     own = {key: value for key, value in kept.items() if key.partition("@")[0] == str(task)}
     parts = state.parts | {TEST_FEATURES: own}
-    # safetensors holds no sparse tensor. After resuming, the model's present one takes its place.
+    # safetensors can't hold a sparse tensor, so after resuming the model's present one is used.
     dense = {
         name: {k: v for k, v in part.items() if v.layout == torch.strided}
         for name, part in parts.items()

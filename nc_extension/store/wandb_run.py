@@ -1,4 +1,4 @@
-"""A run's values in Weights & Biases. The run folder stays the record, so W&B may fail."""
+"""Logs a run to Weights & Biases. The run folder holds every value, so W&B is allowed to fail."""
 
 import os
 import secrets
@@ -12,15 +12,17 @@ from nc_extension.files import read_json, write_json
 from nc_extension.seeds import random_streams_kept
 
 FILE = "wandb.json"
-"""It holds the id of the W&B run, so that a resumed run continues it."""
+"""This file holds the id of the W&B run, so that a resumed run continues it."""
 
 
 class WandbRun:
+    """A connection to one W&B run. After a failure, it warns and logs nothing more."""
+
     def __init__(self, project: str, run_dir: Path, settings: Mapping[str, Any]) -> None:
         self._run: Any = None
         self.is_new = False
         """Whether W&B has none of this run's earlier values."""
-        with self._going_on_after_a_failure():
+        with self._tolerating_failure():
             import wandb
 
             stored = read_json(run_dir / FILE) if (run_dir / FILE).exists() else {}
@@ -42,17 +44,17 @@ class WandbRun:
 
     def log(self, values: dict[str, float]) -> None:
         if self._run is not None:
-            with self._going_on_after_a_failure():
+            with self._tolerating_failure():
                 self._run.log(values)
 
     def finish(self, *, failed: bool) -> None:
         run, self._run = self._run, None
         if run is not None:
-            with self._going_on_after_a_failure():
+            with self._tolerating_failure():
                 run.finish(exit_code=int(failed))
 
     @contextmanager
-    def _going_on_after_a_failure(self) -> Iterator[None]:
+    def _tolerating_failure(self) -> Iterator[None]:
         try:
             with random_streams_kept():
                 yield
@@ -60,4 +62,4 @@ class WandbRun:
             self._run = None
             is_absent = isinstance(error, ModuleNotFoundError)
             cause = "install it with: pip install wandb" if is_absent else one_line(error)[:160]
-            warn(f"Weights & Biases failed ({cause}). The run goes on without it.")
+            warn(f"Weights & Biases failed ({cause}). The run continues without it.")
