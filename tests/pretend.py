@@ -1,7 +1,7 @@
 """A pretend accelerator: whole jobs run on real CPU values, under a device's rules.
 
 Storages are tagged as being on the device. Calls then raise where CUDA's would, and each one at
-which the host would wait for the device is noted. It shows nothing of kernels, rounding or speed.
+which the CPU would wait for the device is noted. It shows nothing of kernels, rounding or speed.
 
     with Pretend() as device:
         run(folder, device="cuda")
@@ -125,7 +125,7 @@ class Pretend(TorchFunctionMode):
             self._check_index(*args)
         elif name in WAITING and not here:
             self._wait()
-        elif here:  # the CPU's scalars may join in, but not be stacked or written to
+        elif here:  # the CPU's scalars may be operands, but not be stacked or written to
             writes = name.endswith("_") and not name.endswith("__") and not is_on_device(given[0])
             if writes or name in ("cat", "stack") or any(t.ndim for t in here):
                 raise DeviceError(f"{name} was given tensors on two devices")

@@ -153,7 +153,7 @@ def test_a_temperature_or_a_sigmoid_leaves_nc3_as_it_is(finish, plain):
 def test_nc3_is_undefined_where_the_head_is_not_the_last_step():
     found = measured(Net(finish=lambda x, _: x.flip(1)), run_dir="run", save_features="final")
     for values in (found, analyze("run/features.npz")):
-        assert "no linear or cosine function" in values["nc3_cos", None].reason
+        assert "not a linear or cosine function" in values["nc3_cos", None].reason
         assert values["nc1_ratio", None] > 0
 
 
@@ -330,7 +330,7 @@ def test_only_what_was_given_is_recorded(tmp_path):
         ({"head": nn.Linear(1, 1)}, "module of the model"),
         ({"head": "haed"}, "has 'head'"),
         ({"train": TRAIN[:2]}, "train has 2 parts"),
-        ({"train": datasets(TRAIN)[0]}, "one dataset a task"),
+        ({"train": datasets(TRAIN)[0]}, "one dataset per task"),
         ({"train": [iter([1]), iter([2])]}, r"train\[0\] must be a Dataset"),
         ({"test": [[(torch.ones(5), 0), (torch.ones(2), 0)]] * 2}, r"can't read test\[0\]"),
         ({"test": (TEST[0], LABELS + 1, TASKS)}, "test has label 3 in task 0"),

@@ -190,7 +190,7 @@ def test_a_failing_on_metrics_is_said_once(capsys):
         raise ConnectionError(f"at step {values['step']}")
 
     assert measured(on_metrics=log)["head_accuracy", None] > 70
-    assert capsys.readouterr().err == "on_metrics failed (at step 1.0). The run goes on.\n"
+    assert capsys.readouterr().err == "on_metrics failed (at step 1.0). The run continues.\n"
 
 
 def test_the_name_is_the_row_of_the_table(cli):

@@ -76,5 +76,5 @@ def test_experiences_out_of_order_are_refused():
     benchmark, model = digits(task_labels=False), models.SimpleMLP(6, 64, 32)
     strategy = training.Naive(model=model, optimizer=torch.optim.SGD(model.parameters(), lr=0.1))
     strategy.plugins.append(ForgettingPlugin(benchmark, "run"))
-    with pytest.raises(InputError, match="experience 1 is trained where 0 is due"):
+    with pytest.raises(InputError, match="experience 1 is being trained, but 0 comes next"):
         strategy.train(benchmark.train_stream[1])

@@ -1,4 +1,4 @@
-"""Run folders that were cut, or saved again by another program."""
+"""Run folders whose files were truncated, or saved again by another program."""
 
 import io
 import shutil
@@ -98,7 +98,7 @@ def test_a_checkpoint_of_a_tasks_last_step_comes_before_its_rows(made):
     assert rows_before(log, {"step": 6, "task": 0, "metrics_rows": len(before)}, 6) == before
 
 
-def test_a_run_resumes_past_crlf_and_a_cut_picture(made, tmp_path, cli):
+def test_a_run_resumes_past_crlf_and_a_truncated_picture(made, tmp_path, cli):
     folder = shutil.copytree(made / "stopped", tmp_path / "run")
     edit(folder / "metrics.csv", lambda data: LOSSLESS["mark"](LOSSLESS["crlf"](data)))
     edit(folder / "pictures-task0.npz", lambda data: data[:-40])
@@ -136,7 +136,7 @@ def test_train_a_sweep_and_a_report_name_the_same_file(made, tmp_path, cli, file
     assert {p: p.read_bytes() for p in path.parent.glob("*.*")} == before
 
 
-def test_a_spreadsheets_copy_and_a_cut_picture_leave_a_run_complete(made, tmp_path, cli):
+def test_a_spreadsheets_copy_and_a_truncated_picture_leave_a_run_complete(made, tmp_path, cli):
     folder = shutil.copytree(made / "whole", tmp_path / "run")
     edit(folder / "metrics.csv", ROUNDED)
     edit(folder / "pictures-task1.npz", lambda data: data[:100])

@@ -138,7 +138,7 @@ def test_a_long_run_on_a_cpu_is_announced_before_its_first_step(capsys, n_iters,
 
 
 def test_table_4_stops_when_its_time_is_up_and_reports_when_it_is_done(tmp_path):
-    """The script's own logic, with stand-ins for the commands that it calls."""
+    """This tests the script's own logic, with mocks for the commands that it calls."""
     commands = {"nc-extension": 'echo "$@"', "timeout": 'echo "$4"; shift 4; "$@"; exit "$STATUS"'}
     for name, line in commands.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{line}\n")

@@ -27,7 +27,7 @@ def run(**changes):
 
 
 def write_bmps(folder, seed, splits=("train", "test")):
-    """The same names and sizes for every seed, and the same modification times."""
+    """Write images whose names, sizes and modification times are the same for every seed."""
     for s, split in enumerate(splits):
         for index, image in enumerate(noise(4, 4, 4, 3, seed=10 * seed + s)):
             save_image(path := Path(folder, split, f"c{index % 2}", f"{index}.bmp"), image)
@@ -47,7 +47,7 @@ def write_fashion(root, n):
 
 
 def without_digest(folder):
-    """As release 0.1.0 wrote its configs."""
+    """Rewrite a run's config as release 0.1.0 wrote it."""
     content = config(folder)
     del content["data_digest"]
     (folder / "config.json").write_text(json.dumps(content))

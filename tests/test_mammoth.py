@@ -1,4 +1,4 @@
-"""Against the real Mammoth."""
+"""Runs under the real Mammoth."""
 
 import os
 import signal
@@ -258,7 +258,7 @@ def test_measuring_a_stock_dataset_changes_nothing(mammoth, tmp_path, model):
 
 @pytest.mark.parametrize("model", ["er_nc", "er_keep", "icarl"])
 def test_seq_cifar100_from_another_folder(tmp_path, model):
-    """In a fresh interpreter with a stale $PWD. torchvision is told to accept the stand-ins."""
+    """It runs in a fresh interpreter with a stale $PWD. torchvision is told to accept the mocks."""
     write_cifar100(tmp_path / "my data" / "CIFAR100" / "cifar-100-python")
     (tmp_path / "sitecustomize.py").write_text(
         "import torchvision.datasets.cifar as c\nc.check_integrity = lambda *_: True\n"

@@ -281,14 +281,14 @@ def test_images_in_lists_and_a_head_of_its_own(start, own, tmp_path):
 def test_a_buffer_that_is_not_found_is_not_empty(start, own, tmp_path, keeps, cause):
     options = {"keeps": keeps, "save_features": "final", "corrected_head": True}
     output = start("run", own / "main.py", model="lists", **options)
-    assert output.count("Leaving out what needs the buffer") == 1
+    assert output.count("Leaving out the metrics that need the buffer") == 1
     assert cause in summary(tmp_path / "run")["undefined"]["corrected_accuracy"]
     assert cause in analyze(tmp_path / "run" / "features.npz")["mean_gap", None].reason
     assert final(tmp_path / "run")["snr"] > 0
 
 
 def test_a_net_that_is_no_module_and_a_head_made_for_each_task(start, own, tmp_path):
-    """As SLCA and RanPAC have."""
+    """SLCA and RanPAC are built in this way."""
     output = start("run", own / "main.py", model="holder")
     assert "Features are the input of net.inner.classifier." in output
     assert summary(tmp_path / "run")["accuracy"]["head"] == printed(output, "cil")
@@ -316,7 +316,7 @@ def test_the_whole_dataset_beside_a_buffer_is_not_taken_for_replay(start, own, t
 
 @pytest.mark.parametrize("options", [{"keeps": "nothing"}, {"buffer_attr": "count"}])
 def test_an_unused_buffer_or_a_counter_is_no_empty_buffer(start, own, options):
-    assert "Leaving out what needs the buffer" in start(
+    assert "Leaving out the metrics that need the buffer" in start(
         "run", own / "main.py", model="more", **options
     )
 
@@ -331,7 +331,7 @@ def test_a_memory_that_no_flag_sizes(start, own, tmp_path):
     assert "task can't be known" in start("til", main, model="unasked", scenario="til", status=2)
 
 
-def test_til_is_refused_where_a_loss_passes_the_mask_by(start):
+def test_til_is_refused_where_a_loss_bypasses_the_mask(start):
     assert "head doesn't return" in start("run", model="lucir", scenario="til", status=2)
 
 
@@ -386,7 +386,7 @@ def test_checkpoints_of_unseeded_runs_without_the_extension(launch, tmp_path):
     shared = ["--dataset=seq-mnist", "--lr=0.1", "--num_workers=0", f"--base_path={tmp_path}"]
     saving = ["--savecheck=task", f"--checkpoint_path={tmp_path / 'saved'}"]
     (tmp_path / "saved").mkdir()
-    (tmp_path / "saved" / "der_0.pt").write_text("cut short")
+    (tmp_path / "saved" / "der_0.pt").write_text("truncated")
     for model, scenario, own in (("joint", "cil", []), ("er_ace", "til", ["--buffer_size=30"])):
         words = [MAIN, f"--model={model}", *shared, *own]
         plain = launch(*words, *saving)

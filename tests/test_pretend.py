@@ -201,7 +201,7 @@ def test_analyze_and_the_functions_take_the_devices_tensors():
 
 
 def waits_in_the_last_task(folder, **changes):
-    """Of a step, of the statistics during training, and of all that is measured at its end."""
+    """Count the waits in a step, in the statistics during training, and at the task's end."""
     settings = quick(device="cuda", run_dir=str(folder), track_population=True, **changes)
     with Pretend() as device:
         setup = Setup.load(settings)

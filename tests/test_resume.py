@@ -39,7 +39,7 @@ def test_sigkill_at_arbitrary_points(launch, tmp_path):
 
 @pytest.mark.parametrize("saved_at", [100, 130])
 def test_logged_to_150_and_resumed_from_earlier(tmp_path, saved_at):
-    """With dropout, so the global random stream must be restored too."""
+    """The network has dropout, so the global random stream must be restored too."""
     options = {"n_iters": 200, "nc_every": 50, "n_tasks": 2}
 
     def attempt(folder, until):

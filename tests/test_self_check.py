@@ -1,4 +1,4 @@
-"""Models that break what the numbers rest on get the user's own number, or a named reason."""
+"""A model that breaks an assumption of the metrics gets its own accuracy, or a stated reason."""
 
 import copy
 import math
@@ -75,7 +75,7 @@ def test_logits_that_depend_on_the_batch_leave_the_features_usable():
 
 @pytest.mark.parametrize("form", [lambda data: data, datasets], ids=["arrays", "datasets"])
 def test_a_batch_that_votes_on_its_task(form):
-    """As in L2P. The samples of any one task vote alike, so the check must mix tasks."""
+    """L2P does this. The samples of any one task vote alike, so the check must mix tasks."""
 
     def vote(x):
         return x + torch.cdist(x, MEANS).argmin(1).div(2, rounding_mode="floor").mode().values
@@ -127,7 +127,7 @@ def masking(value):
     ],
     ids=["transformer", "sparse", "list of heads", "in place", "convolution", "masked"],
 )
-def test_less_usual_models_get_their_own_accuracy_and_no_warning(build, capsys):
+def test_unusual_models_get_their_own_accuracy_and_no_warning(build, capsys):
     torch.manual_seed(0)
     model = build()
     found = measured(model, readouts="ncm")
@@ -200,7 +200,7 @@ def test_two_classes_do_not_make_any_weights_fit():
 
 def test_a_head_that_is_not_linear_is_named(capsys):
     model = net(head=nn.Sequential(nn.Linear(8, 7), nn.ReLU(), nn.Linear(7, 6)))
-    assert "no linear" in measured(model, head="2")["nc3_cos", None].reason
+    assert "not a linear" in measured(model, head="2")["nc3_cos", None].reason
     assert "weights of the head '2' do not give" in capsys.readouterr().err
     assert measured(model) == approx(measured(model, head="2.2"), nan_ok=True)
 
@@ -231,7 +231,7 @@ def test_the_users_own_accuracy_is_recorded_and_compared(capsys):
         assert monitor.end_task(accuracy=[first])["nc4_agreement", None] > 0
         assert capsys.readouterr().err == ""
         found = monitor.end_task(accuracy=[12.5, 25])
-    assert "Your own evaluation gives another accuracy" in capsys.readouterr().err
+    assert "Your own evaluation gives a different accuracy" in capsys.readouterr().err
     assert (found["head_pooled_accuracy", None], found["shallow_forgetting", 0]) == (
         18.75,
         first - 12.5,

@@ -1,4 +1,4 @@
-"""What starting up leaves undone. The benchmarks time it."""
+"""Starting up avoids slow imports and needless reading. The benchmarks time it."""
 
 import subprocess
 import sys

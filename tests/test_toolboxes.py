@@ -1,4 +1,4 @@
-"""The real toolboxes on a small cut of CIFAR-100, each run with the monitor and without it.
+"""The real toolboxes on a small subset of CIFAR-100, each run with the monitor and without it.
 
 docs/development.md says where to put them. They are never imitated: without them, these skip.
 """
@@ -75,7 +75,7 @@ def test_pycil_and_pilot(toolbox, method, buffer_size):
     assert recomputed(folder) == approx(curve(printed)[-1], abs=0.005)
     assert "Your own evaluation" not in said and "The model" not in said
     assert (run.model, run.seed, run.buffer_size) == (method, 1993, buffer_size)
-    assert run.cov_rank_observed == 2 if buffer_size else np.isnan(run.mean_gap)  # three a class
+    assert run.cov_rank_observed == 2 if buffer_size else np.isnan(run.mean_gap)  # three per class
     assert np.isnan(run.corrected_accuracy) == (method == "der")  # its features grow
 
 
@@ -117,7 +117,7 @@ def test_a_method_that_cannot_be_read_is_named_and_trains_on(capsys):
 
 
 def test_mistakes_are_refused_before_any_training(example_run):
-    with pytest.raises(InputError, match="nc_evry is no keyword"):
+    with pytest.raises(InputError, match="nc_evry is not a keyword"):
         ToolboxRun("run", {"nc_evry": 1})
     with pytest.raises(InputError, match="complete run"):
         ToolboxRun(example_run, {})

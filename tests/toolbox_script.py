@@ -1,4 +1,4 @@
-"""Run a real toolbox's own entry point on a small cut of CIFAR-100, with or without the monitor.
+"""Run a real toolbox's own entry point on a small subset of CIFAR-100, measured or not.
 
 toolbox_script.py TOOLBOX_FOLDER CIFAR_FOLDER METHOD RUNS_FOLDER|- [the toolbox's own settings]
 """
@@ -25,7 +25,7 @@ N_CLASSES, SIZES = (
 OPTIONS = {"corrected_head": True, "save_features": "final"}
 
 
-def small_cut(_root, train, download):
+def small_subset(_root, train, download):
     split = "train" if train else "test"
     folders = sorted((cifar / split).iterdir())[:N_CLASSES]
     paths = [path for folder in folders for path in sorted(folder.iterdir())[: SIZES[split]]]
@@ -59,10 +59,10 @@ def run_avalanche():
     from nc_extension.integrations.avalanche import ForgettingPlugin
 
     def dataset(train):
-        cut = small_cut("", train, False)
-        images = torch.tensor(cut.data).permute(0, 3, 1, 2).contiguous() / 64 - 2
-        data = torch.utils.data.TensorDataset(images, torch.tensor(cut.targets))
-        data.targets = cut.targets
+        subset = small_subset("", train, False)
+        images = torch.tensor(subset.data).permute(0, 3, 1, 2).contiguous() / 64 - 2
+        data = torch.utils.data.TensorDataset(images, torch.tensor(subset.targets))
+        data.targets = subset.targets
         return data
 
     torch.manual_seed(0), np.random.seed(0), random.seed(0)
@@ -85,7 +85,7 @@ def run_avalanche():
 
 
 def shallow_vit(create):
-    """Two blocks with random weights, so that nothing is downloaded and a CPU is enough."""
+    """Make timm build two blocks with random weights, which need no download and no GPU."""
 
     def create_model(name, pretrained=False, **options):
         model = create(name, **options)
@@ -122,6 +122,6 @@ def run_pycil():
 
 
 torch.set_num_threads(1)
-torchvision.datasets.CIFAR100 = torchvision.datasets.cifar.CIFAR100 = small_cut
+torchvision.datasets.CIFAR100 = torchvision.datasets.cifar.CIFAR100 = small_subset
 {"FACIL": run_facil, "avalanche": run_avalanche}.get(toolbox.name, run_pycil)()
 print("Random stream:", torch.rand(1).item(), np.random.rand())

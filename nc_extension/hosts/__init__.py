@@ -1,1 +1,1 @@
-"""The loops that pace a run: the built-in one, Mammoth's, and a user's own."""
+"""The training loops that drive a run: the built-in loop, Mammoth's, and a user's own."""

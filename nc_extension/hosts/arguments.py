@@ -1,4 +1,4 @@
-"""Checking the settings and tags that a user gives from Python."""
+"""Checks the settings and tags that a user gives from Python."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -26,6 +26,7 @@ def settings_of(
     layers: str | Sequence[str] = (),
     tags: Mapping[str, Any] | None = None,
 ) -> Settings:
+    """Build a run's `Settings` from a user's keywords."""
     if not isinstance(run_dir, str | Path):
         raise InputError(f"run_dir is a {type(run_dir).__name__}; give a path")
     if given.get("n_tasks", n_tasks) != n_tasks:
@@ -37,10 +38,13 @@ def settings_of(
         values |= {"n_tasks": n_tasks, "run_dir": str(run_dir), "tags": _tags(tags)}
         return Settings(**values)
     except TypeError as error:
-        raise InputError(f"{error}; see docs/settings.md, and give your own as tags=") from error
+        raise InputError(
+            f"{error}; see docs/settings.md, and give your own hyperparameters as tags="
+        ) from error
 
 
 def check_functions(**functions: Any) -> None:
+    """Raise `InputError` if an argument is neither a function nor None."""
     for name, function in functions.items():
         if function is not None and not callable(function):
             raise InputError(f"{name} is a {type(function).__name__}; give a function")
@@ -58,7 +62,7 @@ def checked_accuracy(given: Any, n_tasks: int) -> dict[int, float] | None:
 
 
 def _tags(tags: Mapping[str, Any] | None) -> dict[str, Any] | None:
-    """As config.json will hold them, so that a run is recognised when it is read back."""
+    """Return the tags as config.json will hold them, so that they match when they are read back."""
 
     def plain(value: Any) -> Any:
         return str(value) if isinstance(value, Path) else value.tolist()

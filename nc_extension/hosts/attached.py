@@ -1,4 +1,4 @@
-"""The monitor on a user's own PyTorch loop."""
+"""Measures a model in a user's own PyTorch loop."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -45,27 +45,59 @@ def attach(
     on_metrics: Listener | None = None,
     **settings: Any,
 ) -> "AttachedMonitor":
-    """Measure `model` into a run folder. Use the result in a `with` block.
+    """Measure forgetting and Neural Collapse in your own PyTorch training loop.
 
-    `head` names the module, or the `ModuleList` of heads, whose (n, d) input is the feature.
-    With None, it is found by running the model.
-    `train` and `test` are (inputs, labels, tasks) of all tasks, or lists with a `Dataset` or
-    `DataLoader` for each task. Labels index the logits, and tasks come in the order of their ids.
-    `batch` turns one of their batches into (inputs, labels), where the inputs are a tensor, a
-    tuple of arguments or a mapping of keywords.
-    `transform` turns a batch of inputs into what the model takes.
-    `logits(model, inputs, tasks)` is for a model whose call takes or returns something else.
-    `layers` names further modules to measure, or is "auto". `tags` holds your own hyperparameters.
-    `name` is the method's name in every table.
-    `start_task` continues an unfinished run, and keeps the results of the tasks before it.
-    `on_metrics` is called with a flat dictionary of each measurement's values.
-    `settings` are fields of `Settings`, such as `scenario` and `nc_every`.
+    Use the result in a `with` block, and call its `end_task` after each task. It writes an ordinary
+    run folder, which `nc-extension report` and TensorBoard read. Measuring leaves the model's
+    weights, its train and eval modes and every random stream as they were.
 
-    >>> data = torch.eye(4), [0, 1, 2, 3], [0, 0, 1, 1]
-    >>> with attach(nn.Sequential(nn.Linear(4, 4)), "0", data, data, "runs/mine") as monitor:
-    ...     first, second = monitor.end_task(), monitor.end_task(buffer=[0])
-    >>> second["probe_accuracy", None]
-    100.0
+    The features are the input of the head. The head's accuracy comes from what the model returns,
+    which may be logits, probabilities, a list with one tensor per head, or a tuple or dictionary
+    that holds them. Labels must index the logits. Tasks are numbered from 0 in the order of their
+    ids. In TIL with a list of heads, or with `logits`, the labels may start again in each task.
+
+    To measure a run that has already finished, load each task's weights and call `end_task`.
+    docs/own-loop.md covers the forms that data may have, the self-check and resuming.
+
+    Args:
+        model: Any `nn.Module`, also one wrapped by `torch.compile`, `DataParallel` or
+            `DistributedDataParallel`. In a distributed job, attach in one process only.
+        head: The module whose (n, d) input is the features, or its name in `named_modules`. It
+            may be a linear or cosine layer, a `ModuleList` of heads, or any other module. A head
+            that is given by name may be replaced, may grow, and may be `None` until the first
+            task begins. With `head=None`, the head is found by running the model.
+        train: The training data of all tasks, without augmentation. Give either a list with one
+            `Dataset` or `DataLoader` per task, or a tuple (inputs, labels, tasks) of shapes
+            (n, ...), (n,) and (n,).
+        test: The test data of all tasks, in either of those forms.
+        run_dir: The run folder to write. A folder that holds a complete run is refused.
+        transform: A function from a batch of inputs to what the model takes.
+        logits: A function `logits(model, inputs, tasks)`, for a model whose call takes or returns
+            something else. It gets the model without the wrappers above. Each batch holds one
+            task, and in TIL the function may return that task's logits alone.
+        layers: The names of further modules to measure, or `"auto"` for one per stage or block.
+        tags: Your own hyperparameters, such as `{"alpha": 0.3}`. They tell runs apart in every
+            table and figure.
+        name: The method's name in every table.
+        batch: A function from one of your batches to (inputs, labels), where the inputs are a
+            tensor, a tuple of arguments or a mapping of keywords.
+        start_task: The task from which to continue an unfinished run, counted from 0. The results
+            of the earlier tasks are kept.
+        on_metrics: A function such as `wandb.log`. It is called with each measurement's values,
+            as a flat dictionary.
+        **settings: Any setting in docs/settings.md, such as `scenario` (`"cil"`, `"til"` or
+            `"dil"`), `nc_every`, `probe`, `readouts` or `corrected_head=True`. Your loop's `seed`,
+            `lr` and `buffer_size` are recorded only if you give them.
+
+    Returns:
+        The monitor, an `AttachedMonitor`.
+
+    Example:
+        >>> data = torch.eye(4), [0, 1, 2, 3], [0, 0, 1, 1]
+        >>> with attach(nn.Sequential(nn.Linear(4, 4)), "0", data, data, "runs/mine") as monitor:
+        ...     first, second = monitor.end_task(), monitor.end_task(buffer=[0])
+        >>> second["probe_accuracy", None]
+        100.0
     """
     model, wrappers = unwrapped(model)
     check_functions(transform=transform, logits=logits, batch=batch, on_metrics=on_metrics)
@@ -87,8 +119,8 @@ def attach(
         subject.task_labels = [mask.nonzero().flatten() for mask in rivals]
     elif stream.renumbered:
         raise InputError(
-            "a label is in several tasks, and the model has one head; number the labels apart, "
-            "give a ModuleList of heads or logits=, or give scenario='dil'"
+            "a label is in several tasks, and the model has one head; give each task its own "
+            "labels, give a ModuleList of heads or logits=, or give scenario='dil'"
         )
     if chosen.layer_names != ("auto",):
         subject.layers(chosen.layer_names)  # refuses an unknown name now, and not after a task
@@ -103,7 +135,7 @@ def attach(
 
 
 class _Forgiving:
-    """A logger that fails must not end the training, and one that works must not change it."""
+    """Wraps `on_metrics`, so that it can neither end the training nor change a random stream."""
 
     def __init__(self, on_metrics: Listener) -> None:
         self._on_metrics, self._has_failed = on_metrics, False
@@ -114,13 +146,16 @@ class _Forgiving:
                 self._on_metrics(values)
         except Exception as error:  # the user's own code can fail in any way
             if not self._has_failed:
-                warn(f"on_metrics failed ({one_line(error)[:160]}). The run goes on.")
+                warn(f"on_metrics failed ({one_line(error)[:160]}). The run continues.")
             self._has_failed = True
 
 
 class AttachedMonitor:
-    """`buffer` is what is replayed of the earlier tasks: indices into `train`, a mask over it, the
-    stored inputs, a dataset of the stored items, or None if it is unknown. Left out, it is empty.
+    """The monitor that `attach` returns.
+
+    Open it with `with`, and call `end_task` after each task. Calling `step` after each optimiser
+    step is optional, and adds the curves within a task. If the block ends through an exception, or
+    before the last task has ended, the run is marked as failed.
     """
 
     def __init__(
@@ -139,19 +174,21 @@ class AttachedMonitor:
 
     @property
     def task(self) -> int:
-        """The task that is being learned, counted from 0. It is the number that have ended."""
+        """The task that is being learned, counted from 0. It equals the number of ended tasks."""
         return self._recorder.task
 
     @property
     def finished(self) -> bool:
+        """Whether the last task has ended."""
         return self._recorder.finished
 
     @property
     def corrected(self) -> CorrectedClassifier:
-        """The corrected head as an `nn.Module`, which each `end_task` brings up to date.
+        """The corrected head, as a `CorrectedClassifier` that each `end_task` updates.
 
-        It takes the input of the model's head, and in TIL each sample's task, counted from 0. It
-        predicts your own labels. Changing it does not change what the run measures.
+        It needs `attach(..., corrected_head=True)`. It takes the (n, d) input of the model's head,
+        and in TIL also each sample's task, counted from 0. It predicts your own labels, and keeps
+        its statistics in float64. Changing it does not change what the run measures.
         """
         if "corrected" not in self._recorder.settings.further_readouts:
             raise InputError("this run has no corrected head; give attach corrected_head=True")
@@ -161,7 +198,12 @@ class AttachedMonitor:
 
     @property
     def results(self) -> dict[str, Any]:
-        """What summary.json holds: the accuracy matrices and the forgetting so far."""
+        """The accuracy matrices and the forgetting so far, as a dictionary.
+
+        It has the results in `summary.json`, such as `accuracy`, `shallow_forgetting` and
+        `deep_forgetting`. After the last task, it also has the three parts of shallow forgetting:
+        `forgetting_features`, `forgetting_competition` and `forgetting_head`.
+        """
         return self._recorder.results.as_json()
 
     def __enter__(self) -> Self:
@@ -179,11 +221,24 @@ class AttachedMonitor:
             self._recorder.__exit__(*failure)
 
     def replace_model(self, model: nn.Module) -> None:
-        """Measure this model from now on, if your loop has put another in the first one's place."""
+        """Measure another model from now on.
+
+        Call this if your loop replaces the model with another object, such as a copy.
+
+        Args:
+            model: The new model. A head that was given to `attach` must have the same name in it.
+        """
         self._subject.net = unwrapped(model)[0]
 
     def step(self, buffer: GivenBuffer = ()) -> None:
-        """Call after each optimiser step. `buffer` is only looked at when statistics are due."""
+        """Count one optimiser step, and log the collapse statistics every `nc_every` steps.
+
+        Calling it is optional. Without it, only the ends of tasks are measured.
+
+        Args:
+            buffer: The replayed samples of earlier tasks, in any form that `end_task` takes. It
+                is read only when statistics are due.
+        """
         self._check_turn()
         self._subject.stored = lambda: self._buffers.read(buffer, self._recorder.task)
         with self._own_warnings():
@@ -192,10 +247,21 @@ class AttachedMonitor:
     def end_task(
         self, buffer: GivenBuffer = (), *, accuracy: Sequence[float] | None = None
     ) -> Metrics:
-        """Call after each task, before the buffer changes. Returns every metric by (name, task).
+        """Measure the task that has just been learned.
 
-        `accuracy` is what your own evaluation gives on each task so far, in percent. It is
-        recorded as the head's, and compared with what the model's logits give.
+        Call it after each task, before you change the buffer or save your own checkpoint.
+
+        Args:
+            buffer: The samples of earlier tasks that were replayed during this task. Give indices
+                into `train`, a mask over it, the stored inputs, or a dataset of the stored items.
+                The default is an empty buffer. `None` means unknown, and makes the metrics that
+                need the buffer undefined.
+            accuracy: Your own evaluation's accuracy on each task so far, in percent. It is
+                recorded as the head's accuracy, and compared with what the model's logits give.
+
+        Returns:
+            A dictionary of every metric by (name, task). The task is `None` for an overall value,
+            as in `values["probe_accuracy", None]`. docs/metrics.md lists the names.
         """
         self._check_turn()
         recorder = self._recorder
@@ -207,7 +273,7 @@ class AttachedMonitor:
         return metrics
 
     def _restore_own_labels(self) -> None:
-        """Where TIL's labels start again in each task, the run counts on, and the user does not."""
+        """Give the corrected head the user's labels, if the run renumbered them for TIL."""
         statistics = self._corrected.statistics
         stream = self._recorder.stream
         if len(statistics) and isinstance(stream, OwnStream) and stream.renumbered:

@@ -13,12 +13,24 @@ from nc_extension.monitor.console import say
 @own_warnings()
 @remembering()
 def train(settings: Settings) -> LocatedFolder:
-    """Run to the end, carrying on from a checkpoint if there is one. `.path` is its folder.
+    """Train and measure one of our own methods, as `nc-extension train` does.
 
-    >>> from nc_extension.config import resolve
-    >>> run = train(resolve(preset="digits", n_iters=2, measure=False))
-    >>> run.summary["status"]
-    'complete'
+    An unfinished run resumes from its checkpoint, and a complete one is returned as it is.
+    Mammoth's models are refused: run those with `python mammoth/main.py`.
+
+    Args:
+        settings: The run's settings. Make them with `nc_extension.config.resolve`, whose keywords
+            are the settings in docs/settings.md.
+
+    Returns:
+        The run folder. Its `path` is where it is, and its `summary` is the content of
+        `summary.json`.
+
+    Example:
+        >>> from nc_extension.config import resolve
+        >>> run = train(resolve(preset="digits", n_iters=2, measure=False))
+        >>> run.summary["status"]
+        'complete'
     """
     check_model(settings)
     folder = LocatedFolder(settings)
@@ -36,6 +48,7 @@ def train(settings: Settings) -> LocatedFolder:
 
 
 def check_model(settings: Settings) -> None:
+    """Raise `InputError` unless the built-in loop can run this model."""
     if not settings.is_ours:
         raise InputError(
             f"the built-in loop runs {', '.join(OUR_MODELS)} only; run {settings.model} with "

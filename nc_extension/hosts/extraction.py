@@ -1,4 +1,4 @@
-"""Passing a run's images through a frozen backbone, or finding that this has been done."""
+"""Computes a frozen backbone's features for a run's images, or finds them in the cache."""
 
 import hashlib
 from contextlib import suppress
@@ -20,7 +20,7 @@ from nc_extension.nets.device import has_bfloat16
 from nc_extension.nets.network import Network
 
 VERSION = 1
-"""Raise this when the same backbone, weights and recipe start to give other features."""
+"""Increase this when the same backbone, weights and recipe start to give different features."""
 TRIAL_IMAGES, TOLERANCE = 32, 0.05
 """bf16 is used if it moves these images' features by less than this share of their spread."""
 SMALL_BACKBONE = 10**6
@@ -28,6 +28,8 @@ SMALL_BACKBONE = 10**6
 
 
 class Extraction:
+    """The features of one frozen backbone on one run's data."""
+
     def __init__(
         self, net: Network, preprocess: Preprocess, stream: Stream, name: str, root: Path
     ) -> None:
@@ -54,7 +56,7 @@ class Extraction:
             error = read_json(trial)["error"]
         else:
             error = self._bfloat16_error()
-            with suppress(OSError):  # caching the features will say so
+            with suppress(OSError):  # caching the features will report an unwritable folder
                 self._folder.mkdir(parents=True, exist_ok=True)
                 write_json(trial, {"error": error})
         if error > TOLERANCE:
@@ -66,7 +68,9 @@ class Extraction:
     def features(self, precision: str, layers: tuple[str, ...]) -> tuple[Stream, CachedBody]:
         """Return the stream with features in place of its images, and the body that reads them."""
         if "classifier" in layers:
-            raise InputError("a frozen run's classifier is no layer of its backbone; drop it")
+            raise InputError(
+                "a frozen run's classifier is not a layer of its backbone; remove it from --layers"
+            )
         one = self._read(self._sample[:1], precision, layers)
         widths = {name: output.shape[1] for name, output in one.layers.items()}
 

@@ -1,4 +1,4 @@
-"""The run folder that belongs to a host's settings."""
+"""Finds the run folder that belongs to some settings."""
 
 from nc_extension.config import Settings
 from nc_extension.config.identity import RunIdentity
@@ -7,7 +7,10 @@ from nc_extension.store.run_folder import RunFolder
 
 
 class LocatedFolder(RunFolder):
-    """Finding the folder may mean reading the dataset, which the store itself never does."""
+    """A run folder that is found from its settings.
+
+    Finding it may mean reading the dataset, which is why this class is not in `store`.
+    """
 
     def __init__(self, settings: Settings, unknown: frozenset[str] = frozenset()) -> None:
         """`unknown` names the settings that nobody gave, which are recorded as null."""

@@ -1,4 +1,4 @@
-"""A user's own model as something to measure: without its wrappers, and with clear errors."""
+"""Prepares a user's own model for measuring: removes its wrappers and explains its errors."""
 
 from collections.abc import Callable
 from operator import attrgetter
@@ -18,6 +18,8 @@ def subject_of(
     transform: Callable[[Any], Any] | None,
     logits: Callable[[nn.Module, Any, Tensor], Any] | None,
 ) -> Subject:
+    """Wrap a user's model and functions, so that their failures become clear `InputError`s."""
+
     def preprocess(inputs: AnyInputs) -> Any:
         given = cloned(as_given(inputs))  # the user's code may change it in place
         if transform is None:
@@ -31,18 +33,21 @@ def subject_of(
     subject = Subject(
         model,
         head_name,
-        _explaining(preprocess, "transform", "check it"),
+        _explaining(preprocess, "transform", "make it accept a batch of the inputs in train"),
         call=_explaining(call, "the model", advice),
     )
     return subject
 
 
 def unwrapped(model: nn.Module) -> tuple[nn.Module, list[str]]:
-    """Without torch.compile's and data parallelism's wrappers, and the prefixes that they add."""
+    """Remove the wrappers of torch.compile and data parallelism.
+
+    Return the inner model, and the prefixes that the wrappers add to its modules' names.
+    """
     if not isinstance(model, nn.Module):
         raise InputError(f"model is a {type(model).__name__}; give a torch.nn.Module")
     if isinstance(model, torch.jit.ScriptModule):
-        raise InputError("TorchScript takes no hooks; give the model that it was made from")
+        raise InputError("TorchScript does not support hooks; give the model that it was made from")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         name = "module"
     elif "_orig_mod" in dict(model.named_children()):
@@ -54,6 +59,7 @@ def unwrapped(model: nn.Module) -> tuple[nn.Module, list[str]]:
 
 
 def name_of(head: str | nn.Module, model: nn.Module, prefixes: list[str]) -> str:
+    """Return the head's name within the unwrapped model."""
     if isinstance(head, str):
         for prefix in prefixes:
             head = head.removeprefix(prefix)
@@ -65,14 +71,14 @@ def name_of(head: str | nn.Module, model: nn.Module, prefixes: list[str]) -> str
 
 
 def has_several_heads(subject: Subject) -> bool:
-    """Whether the head is a list or dictionary of heads. An unknown name is refused here."""
+    """Return whether the head is a list or dictionary of heads. An unknown name is refused."""
     if not subject.head_name or _is_placeholder(subject.net, subject.head_name):
         return False
     return subject.heads != [subject.net.get_submodule(subject.head_name)]
 
 
 def _is_placeholder(model: nn.Module, name: str) -> bool:
-    """Some methods set their head to None, and make it as the first task begins."""
+    """Return whether the head is None. Some methods create it only when the first task begins."""
     try:
         return attrgetter(name)(model) is None
     except AttributeError:

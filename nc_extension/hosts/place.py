@@ -1,4 +1,4 @@
-"""Which folder a run has, so that a run on other data is never taken for it.
+"""Chooses a run's folder, so that a run on different data is never mistaken for it.
 
 A folder's name comes from the settings alone. Its config holds a digest of the decoded data.
 """
@@ -22,7 +22,11 @@ if TYPE_CHECKING:
 
 
 def locate(settings: Settings, parent: Path = Path("runs")) -> Path:
-    """The given run_dir. Else `parent`/<name>, or <name>-<digest> if that is on other data."""
+    """Return the folder of the run with these settings.
+
+    It is `run_dir` if that was given. Otherwise it is `parent`/<name>, or `parent`/<name>-<digest>
+    if the first holds a run on different data.
+    """
     if settings.run_dir:
         if _on_other_data(folder := run_path(settings), settings):
             raise InputError(
@@ -39,18 +43,19 @@ def locate(settings: Settings, parent: Path = Path("runs")) -> Path:
 
 
 def beside(folder: Path, digest: str) -> Path:
+    """Return the folder for a run with the same name as `folder`, on the data with this digest."""
     return folder.with_name(f"{folder.name}-{digest[:8]}")
 
 
 def data_digest(settings: Settings) -> str | None:
-    """None for data that isn't read from files, or isn't on this machine."""
+    """Return a digest of the data, or None if they aren't read from files or aren't present."""
     from nc_extension.data.catalog import find_digest  # slow, and a new sweep's plan needs none
 
     return find_digest(settings.part(DatasetSettings))
 
 
 def _is_features_file(settings: Settings) -> bool:
-    """Such a file is used as it is, and its bytes are in the identity, so it needs no reading."""
+    """Return whether the data are a features file, whose bytes are already in the identity."""
     return settings.data_path is not None and holds_features(Path(settings.data_path))
 
 
@@ -70,8 +75,9 @@ def _on_other_data(folder: Path, settings: Settings) -> bool:
     from_file = settings.weights not in ("scratch", "pretrained")
     if from_file and settings.backbone.startswith("timm:") and "data_digest" not in config:
         warn(
-            f"{folder} is of release 0.1.0, which trained from random weights if the keys of "
-            "--weights had a prefix or a wrapping. If this file's do, move the run away."
+            f"{folder} was written by release 0.1.0, which trained from random weights if the keys "
+            "in the --weights file were prefixed or nested. If that is true of this file, move the "
+            "run folder elsewhere and train again."
         )
     if (digest := data_digest(settings)) is None:
         return False
@@ -83,14 +89,15 @@ def _on_other_data(folder: Path, settings: Settings) -> bool:
     ):
         return True
     warn(
-        "A run that has no digest of its data is taken to be on these images, since its classes "
-        "and sizes agree. If the images have changed since it was made, move it away."
+        "An existing run has no digest of its data. It is assumed to have used these images, since "
+        "its classes and sizes agree. If the images have changed since then, move its folder "
+        "elsewhere."
     )
     return False
 
 
 def _records_differ(folder: Path, config: dict[str, Any], settings: Settings) -> bool:
-    """Whether what release 0.1.0 recorded, which is no digest, shows that the data was other."""
+    """Return whether a config of release 0.1.0, which has no digest, shows different data."""
     found = _find(settings)
     assert found is not None
     images, recipe = found
@@ -116,7 +123,7 @@ def _is_unfinished(folder: Path) -> bool:
 
 
 def _data_then(config: dict[str, Any], settings: Settings) -> str | None:
-    """The digest of what now lies where the run read its data."""
+    """Return the digest of the data that are now at the path from which the run read its own."""
     places = {name: config["settings"][name] for name in ("data_root", "data_path")}
     try:
         return data_digest(replace(settings, **places))

@@ -1,4 +1,4 @@
-"""A run that is over, from one features file for each task."""
+"""Measures a finished run from one features file per task."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -27,19 +27,36 @@ def analyze_tasks(
     tags: Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> LocatedFolder:
-    """Forgetting and every other metric, into a new run folder. `.summary` is its summary.json.
+    """Measure forgetting from features that were saved at the end of each task.
 
-    `files` has the features from each task's end, in order: a path, or a dictionary with the keys
-    in docs/formats.md. Each holds the (n, d) training and test features of the tasks so far.
-    `settings` are fields of `Settings`: how to measure, such as `probe` and `readouts`, and what
-    to record, such as `model` and `seed`. `tags` holds your own hyperparameters.
+    The features may come from any framework. The result is an ordinary run folder, with the three
+    parts of forgetting and every other metric that needs no network. The head's accuracy, and so
+    shallow forgetting, needs `head_weight` or `test_predictions` in the files.
 
-    >>> def saved(x):
-    ...     y = range(len(x))
-    ...     return {"train_features": x, "train_labels": y, "test_features": x, "test_labels": y}
-    >>> first, collapsed = saved(np.eye(2)), saved(np.eye(4)[[0, 0, 2, 3]])
-    >>> analyze_tasks([first, collapsed], "runs/over").summary["deep_forgetting"]
-    50.0
+    Args:
+        files: One entry per task, in the order of training. Each is the path of a features file,
+            or a dictionary with the same keys, which docs/formats.md lists. Entry i holds
+            `train_features` (n, d), `train_labels` (n,), `test_features` (m, d) and `test_labels`
+            (m,) for tasks 0 to i, computed at the end of task i.
+        run_dir: The run folder to write. It must not hold the files or a complete run.
+        tags: Your own hyperparameters, such as `{"alpha": 0.3}`. They tell runs apart in every
+            table and figure.
+        **settings: Settings from docs/settings.md. Some say how to measure, such as `scenario`,
+            `probe` and `readouts`. Others only describe the run, such as `model` and `seed`.
+            `layers`, `corrected_head` and `track_population` need the network, and are refused.
+
+    Returns:
+        The run folder. Its `path` is where it is, and its `summary` is the content of
+        `summary.json`.
+
+    Example:
+        >>> def saved(x):
+        ...     y = range(len(x))
+        ...     splits = {"train_features": x, "test_features": x}
+        ...     return splits | {"train_labels": y, "test_labels": y}
+        >>> first, collapsed = saved(np.eye(2)), saved(np.eye(4)[[0, 0, 2, 3]])
+        >>> analyze_tasks([first, collapsed], "runs/over").summary["deep_forgetting"]
+        50.0
     """
     series = FeatureSeries(files, settings)
     given = {"model": "saved", "dataset": "own"} | settings | series.choices
@@ -70,7 +87,7 @@ def _check(settings: Settings, series: FeatureSeries) -> None:
 
 
 def _stream(series: FeatureSeries) -> Stream:
-    """The training rows' labels and tasks, with no inputs."""
+    """Return a stream that has the training rows' labels and tasks, but no inputs."""
     labels, tasks = series.last_rows
     rows = Split(torch.empty(0), torch.arange(len(labels)), labels, tasks)
     own = np.nonzero(series.names.numbers[: len(series)] >= 0)[1]

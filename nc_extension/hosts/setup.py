@@ -1,4 +1,4 @@
-"""From settings to data, a network and a trainer. Both hosts start here.
+"""Builds the data, network and trainer from settings, for the built-in loop and for Mammoth.
 
 This is where a run's settings are divided, so that each part is given only what it needs.
 """
@@ -38,6 +38,8 @@ from nc_extension.store.backbone_file import SavedBackbone
 
 @dataclass(frozen=True)
 class Setup:
+    """A run's settings, device, tasks and preprocessing."""
+
     settings: Settings
     device: torch.device
     stream: Stream
@@ -45,12 +47,14 @@ class Setup:
 
     @classmethod
     def load(cls, settings: Settings) -> "Setup":
+        """Read the dataset that the settings name, and split it into tasks."""
         choose_device(settings.device)  # refuse a missing GPU before any download
         images, recipe = load_dataset(settings.part(DatasetSettings))
         return cls.of(settings, split_into_tasks(images, settings.part(TaskSettings)), recipe)
 
     @classmethod
     def of(cls, settings: Settings, stream: Stream, recipe: Recipe) -> "Setup":
+        """Choose the device and threads, and prepare tasks that are already loaded."""
         device, kernels = choose_device(settings.device), settings.part(KernelSettings)
         torch.set_num_threads(choose_threads(kernels))
         if device.type == "cuda":
@@ -65,6 +69,7 @@ class Setup:
         return Origin(host, str(self.device), steps_per_task, self.preprocess.recipe, mammoth)
 
     def network(self, body: nn.Module | None = None) -> Network:
+        """Build the network on the run's device, around `body` if one is given."""
         settings, recipe = self.settings.part(NetworkSettings), self.preprocess.recipe
         net = build_network(settings, recipe, self.stream.n_outputs, body)
         save_memory(net.body, settings, recipe.input_shape, self.device)
@@ -77,7 +82,7 @@ class Setup:
         return method_class(model)(net, self.preprocess, self.stream, training, options)
 
     def trainer(self, net: Network, mammoth: Path | None = None) -> Trainer:
-        """A method that doesn't train gets another network, which reads `net`'s cached features."""
+        """Build the trainer. A frozen method gets a network that reads `net`'s cached features."""
         settings, folder = self.settings, LocatedFolder(self.settings)
         setup, backbone = self, None
         if not trains(settings.model):
@@ -91,7 +96,7 @@ class Setup:
         return Trainer(method, folder, origin, settings.checkpoint_every, backbone)
 
     def _check_frozen(self) -> None:
-        """Say what is wrong now, and not after an hour of computing features."""
+        """Check a frozen run's settings now, and not after an hour of computing features."""
         settings = self.settings
         chosen(settings.further_readouts)
         if settings.bottleneck_dim:
@@ -100,13 +105,18 @@ class Setup:
                 "give --bottleneck_dim none"
             )
         if settings.backbone == "none" and settings.precision == "bf16":
-            raise InputError("--precision bf16 is for a backbone, and this run has none; drop it")
+            raise InputError(
+                "--precision bf16 is for a backbone, and this run has none; leave the flag out"
+            )
         is_built_here = settings.backbone in BODIES or settings.backbone.startswith("timm:")
         if is_built_here and settings.weights == "scratch" and settings.backbone != "none":
-            warn(f"The frozen {settings.backbone} has random weights. --weights gives it others.")
+            warn(
+                f"The frozen {settings.backbone} has random weights. "
+                "Use --weights to load trained ones."
+            )
         if self.preprocess.recipe.pixels and self.stream.train.store.shape[1] == 1:
             warn(
-                "These flat vectors are taken for 8-bit images. If they are embeddings, name them "
+                "These flat vectors are treated as 8-bit images. If they are embeddings, name them "
                 "train_features and test_features."
             )
 

@@ -1,7 +1,4 @@
-"""Avalanche, as a plugin for any supervised strategy.
-
-strategy.plugins.append(ForgettingPlugin(benchmark, "runs/mine"))
-"""
+"""Measures any supervised Avalanche strategy, as a plugin."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,10 +16,25 @@ from nc_extension.integrations.toolbox_run import ToolboxRun
 
 
 class ForgettingPlugin(ToolboxRun, SupervisedPlugin):
-    """Measures a strategy that learns the benchmark's experiences in their order.
+    """An Avalanche plugin that measures forgetting and writes a run folder.
 
-    Put it after any plugin that changes the model as an experience ends. `options` are keywords
-    of `nc_extension.attach`.
+    Add it with `strategy.plugins.append(ForgettingPlugin(benchmark, "runs/mine"))`, after any
+    plugin that changes the model as an experience ends. Train the experiences in the benchmark's
+    order. The run folder is closed after the last one.
+
+    The buffer is what the strategy and its plugins hold in an `ExemplarsBuffer`, or add to the
+    experience's dataset. A memory of another kind, such as A-GEM's, counts as unknown.
+    A multi-task model with several task labels is measured as TIL.
+
+    Args:
+        benchmark: The Avalanche benchmark. Its test stream needs one experience for each
+            training experience.
+        run_dir: The run folder to write.
+        **options: Keywords of `nc_extension.attach`, such as `name` or `corrected_head=True`.
+            For a domain-incremental benchmark, give `scenario="dil"`.
+
+    Attributes:
+        results: The accuracy matrices and the forgetting so far, as in `summary.json`.
     """
 
     def __init__(self, benchmark: Any, run_dir: str | Path, **options: Any) -> None:
@@ -38,10 +50,10 @@ class ForgettingPlugin(ToolboxRun, SupervisedPlugin):
         assert self.monitor is not None
         if (number := strategy.experience.current_experience) != self.monitor.task:
             raise InputError(
-                f"experience {number} is trained where {self.monitor.task} is due; train them in "
-                "the benchmark's order, or give start_task to continue a run"
+                f"experience {number} is being trained, but {self.monitor.task} comes next; train "
+                "them in the benchmark's order, or give start_task to continue a run"
             )
-        self._buffer = self._replayed(strategy)  # now, since it changes as the experience ends
+        self._buffer = self._replayed(strategy)  # read it before the experience changes it
 
     def after_update(self, strategy: Any, *_: Any, **__: Any) -> None:
         self.step(strategy.model, self._buffer)
@@ -74,7 +86,7 @@ class ForgettingPlugin(ToolboxRun, SupervisedPlugin):
         return found
 
     def _replayed(self, strategy: Any) -> Any:
-        """Return what is stored of earlier experiences, or None if it is in a form of its own."""
+        """Return the stored samples of earlier experiences, or None if their form is unknown."""
         for name, value in self._attributes(strategy):
             is_memory = "mem" in name or "buffer" in name
             if is_memory and isinstance(value, list | dict | Tensor) and len(value):

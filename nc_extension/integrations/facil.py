@@ -1,8 +1,4 @@
-"""FACIL, and the toolboxes that are built on it.
-
-with facil.measuring("runs"):
-    main_incremental.main()
-"""
+"""Measures runs of FACIL, and of the toolboxes that are built on it."""
 
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,9 +22,22 @@ _NOT_TAGS = (
 
 @contextmanager
 def measuring(folder: str | Path = "runs", **options: Any) -> Iterator[list[ToolboxRun]]:
-    """Measure each run of `main_incremental.main`, into a run folder below `folder`.
+    """Measure every run of FACIL that starts within a `with` block.
 
-    `options` are keywords of `nc_extension.attach`. It yields a list that gets each run.
+    In a script beside FACIL's `main_incremental.py`, call `main_incremental.main()` within
+    `with facil.measuring("runs"):`, and run the script with FACIL's flags.
+
+    The head's accuracy is FACIL's task-agnostic one, or with `scenario="til"` its task-aware one.
+    Only task ends are measured, and the trials of the grid search are skipped.
+
+    Args:
+        folder: The parent folder. Each run gets a run folder in it, named after the approach,
+            the dataset and the seed.
+        **options: Keywords of `nc_extension.attach`, such as `name` or `corrected_head=True`.
+
+    Returns:
+        A context manager. It gives a list to which each run is added. A run's `run_dir` is its
+        folder, and its `results` are as in `summary.json`.
     """
     script = import_module("main_incremental")
     base = import_module("approach.incremental_learning").Inc_Learning_Appr
@@ -75,7 +84,21 @@ def attach(
     run_dir: str | Path,
     **options: Any,
 ) -> ToolboxRun:
-    """Measure one approach, in a loop of your own that calls its `train` for each task."""
+    """Measure one FACIL approach in a loop of your own.
+
+    Call this before the first `approach.train`. Each task is measured when `train` returns, and
+    the run folder is closed after the last task.
+
+    Args:
+        approach: The FACIL approach, an `Inc_Learning_Appr`.
+        train: FACIL's training loaders, one per task. They are read with the test transform.
+        test: FACIL's test loaders, one per task.
+        run_dir: The run folder to write.
+        **options: Keywords of `nc_extension.attach`, such as `name` or `corrected_head=True`.
+
+    Returns:
+        The run. Its `results` are the accuracy matrices and the forgetting so far.
+    """
     name = type(approach).__module__.rpartition(".")[2]
     return ApproachRun(approach, train, test, run_dir, options, {"name": name})
 
@@ -86,7 +109,7 @@ def _about(given: Namespace) -> dict[str, Any]:
 
 
 class ApproachRun(ToolboxRun):
-    """Measures as the approach's `train` returns, which is after its `post_train_process`."""
+    """A FACIL run. A task is measured when `train` returns, so after `post_train_process`."""
 
     def __init__(
         self,
@@ -105,7 +128,7 @@ class ApproachRun(ToolboxRun):
         approach = self._approach
         if self.monitor is None:
             self._open()
-        buffer = self._buffer(task)  # now, since it changes as the training ends
+        buffer = self._buffer(task)  # read it before the training changes it
         result = train(task, *loaders, **more)
         with random_streams_kept(next(approach.model.parameters()).device):
             scores = [approach.eval(seen, self._test[seen]) for seen in range(task + 1)]
@@ -132,7 +155,7 @@ class ApproachRun(ToolboxRun):
 
     @property
     def _keeps_everything(self) -> bool:
-        """The approach `joint` trains on all earlier data."""
+        """Whether the approach trains on all earlier data, as `joint` does."""
         return hasattr(self._approach, "trn_datasets")
 
     def _buffer(self, task: int) -> Any:

@@ -1,8 +1,4 @@
-"""LAMDA-PILOT, which is read just as PyCIL is.
-
-with pilot.measuring("runs"):
-    main.main()
-"""
+"""Measures runs of LAMDA-PILOT, with the same two functions as for PyCIL."""
 
 from nc_extension.integrations.pycil import attach, measuring
 

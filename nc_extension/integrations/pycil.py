@@ -1,8 +1,4 @@
-"""PyCIL, and LAMDA-PILOT, which has the same learners and data manager.
-
-with pycil.measuring("runs"):
-    main.main()
-"""
+"""Measures runs of PyCIL, and of LAMDA-PILOT, which has the same learners and data manager."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -27,9 +23,23 @@ _NOT_TAGS = (
 
 @contextmanager
 def measuring(folder: str | Path = "runs", **options: Any) -> Iterator[list[ToolboxRun]]:
-    """Measure every learner that the toolbox makes, each into a run folder below `folder`.
+    """Measure every learner that PyCIL or PILOT creates within a `with` block.
 
-    `options` are keywords of `nc_extension.attach`. It yields a list that gets each run.
+    In a script beside the toolbox's `main.py`, call `main.main()` within
+    `with pycil.measuring("runs"):`, and run the script with the toolbox's flags. For PILOT, import
+    `pilot` in place of `pycil`.
+
+    The head's accuracy is the toolbox's CNN accuracy, and not its NME accuracy. Only task ends are
+    measured. The values in the toolbox's configuration become the run's tags.
+
+    Args:
+        folder: The parent folder. Each seed gets a run folder in it, named after the method, the
+            dataset and the seed.
+        **options: Keywords of `nc_extension.attach`, such as `name` or `corrected_head=True`.
+
+    Returns:
+        A context manager. It gives a list to which each run is added. A run's `run_dir` is its
+        folder, and its `results` are as in `summary.json`.
     """
     factory = import_module("utils.factory")
     make = factory.get_model
@@ -45,7 +55,19 @@ def measuring(folder: str | Path = "runs", **options: Any) -> Iterator[list[Tool
 
 
 def attach(learner: Any, run_dir: str | Path, **options: Any) -> ToolboxRun:
-    """Measure one learner, in your own loop that calls `incremental_train` and `after_task`."""
+    """Measure one PyCIL or PILOT learner in a loop of your own.
+
+    Call this before the first `incremental_train`. Each task is measured when your loop calls
+    `after_task`, and the run folder is closed after the last task.
+
+    Args:
+        learner: The toolbox's learner, as `factory.get_model` returns it.
+        run_dir: The run folder to write.
+        **options: Keywords of `nc_extension.attach`, such as `name` or `corrected_head=True`.
+
+    Returns:
+        The run. Its `results` are the accuracy matrices and the forgetting so far.
+    """
     arguments = getattr(learner, "args", {})
     name = arguments.get("model_name", type(learner).__name__)
     return LearnerRun(learner, run_dir, options, _about(name, arguments))
@@ -61,7 +83,7 @@ def _about(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class LearnerRun(ToolboxRun):
-    """Measures as `after_task` begins, since some methods change their network within it."""
+    """A PyCIL run. A task is measured before `after_task`, which may change the network."""
 
     def __init__(
         self, learner: Any, run_dir: str | Path, options: Mapping[str, Any], about: dict[str, Any]
@@ -77,7 +99,7 @@ class LearnerRun(ToolboxRun):
 
     def _train(self, train: Callable[..., Any], data_manager: Any) -> Any:
         self._data = data_manager
-        memory = self._learner._get_memory()  # now, since it changes as the training ends
+        memory = self._learner._get_memory()  # read it before the training changes it
         self._buffer = data_manager.get_dataset([], "train", "test", memory) if memory else ()
         result = train(data_manager)
         self._evaluation = None  # one from within the training is out of date
@@ -140,7 +162,7 @@ class LearnerRun(ToolboxRun):
         )
 
     def _buffer_size(self, n_classes: int) -> int:
-        """Every configuration has a memory size, also those of methods that store nothing."""
+        """Return the buffer's size, or 0 if nothing is stored, whatever the configuration says."""
         learner = self._learner
         if learner._get_memory() is None:
             return 0

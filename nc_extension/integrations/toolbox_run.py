@@ -22,28 +22,32 @@ from nc_extension.monitor.console import say
 from nc_extension.store.stored import says_complete
 
 _SAME_RUN = ("start_task", "wandb_project")
-"""These options give no other results, so they give no other folder."""
+"""These options don't change the results, so they don't change the folder's name."""
 
 
 class ToolboxRun:
-    """One measured run. If the method can't be read, it says why, and the training goes on."""
+    """One measured run in another toolbox.
+
+    If the method can't be measured, one line says why, the run is marked as failed, and the
+    toolbox's training continues.
+    """
 
     def __init__(self, run_dir: str | Path, options: Mapping[str, Any]) -> None:
-        """`options` are the user's keywords for `attach`. Plain mistakes are refused at once."""
+        """Check `options`, the user's keywords for `attach`, and refuse a complete `run_dir`."""
         known = {*signature(attach).parameters, *(item.name for item in fields(Settings))}
         if unknown := sorted(options.keys() - known):
-            raise InputError(f"{unknown[0]} is no keyword of attach; see docs/api.md")
+            raise InputError(f"{unknown[0]} is not a keyword of attach; see docs/api.md")
         if says_complete(Path(run_dir).expanduser()):
             raise InputError(f"{run_dir} holds a complete run; give another folder")
         self.run_dir, self.options = run_dir, dict(options)
         self.monitor: AttachedMonitor | None = None
-        """It exists once the first task has begun, or for PyCIL and PILOT has ended."""
+        """The monitor, once the first task has begun. For PyCIL and PILOT, once it has ended."""
         self.is_over = False
         self._cleanup = ExitStack()
 
     @property
     def results(self) -> dict[str, Any]:
-        """What summary.json holds: the accuracy matrices and the forgetting so far."""
+        """The accuracy matrices and the forgetting so far, as in `summary.json`."""
         if self.monitor is None:
             raise InputError("nothing has been measured yet; train a task first")
         return self.monitor.results
@@ -51,7 +55,7 @@ class ToolboxRun:
     def open(
         self, model: nn.Module, train: Sequence[Any], test: Sequence[Any], **found: Any
     ) -> None:
-        """`found` holds what the toolbox tells of the run. The user's options take its place."""
+        """Start the monitor with the keywords `found` in the toolbox. The user's options win."""
         options: dict[str, Any] = {"head": None} | found | self.options
         options["tags"] = {**found.get("tags", {}), **(self.options.get("tags") or {})}
         if "buffer_percent" in self.options:
@@ -60,6 +64,7 @@ class ToolboxRun:
         self.monitor = self._cleanup.enter_context(monitor)
 
     def step(self, model: nn.Module, buffer: GivenBuffer) -> None:
+        """Record one optimiser step of `model`, if the run is open."""
         if self.monitor and not self.is_over:
             with self._stopping_if_unreadable():
                 self.monitor.replace_model(model)
@@ -68,6 +73,7 @@ class ToolboxRun:
     def end_task(
         self, model: nn.Module, buffer: GivenBuffer, accuracy: Sequence[float] | None = None
     ) -> None:
+        """Measure the task that has just been learned, and close the run after the last task."""
         if self.monitor and not self.is_over:
             with self._stopping_if_unreadable():
                 self.monitor.replace_model(model)
@@ -76,7 +82,7 @@ class ToolboxRun:
                 self.close()
 
     def close(self, error: BaseException | None = None) -> None:
-        """Close the run folder, and give the toolbox its own methods back."""
+        """Close the run folder, and restore the toolbox's methods that were wrapped."""
         self.is_over = True
         if error is None:
             self._cleanup.close()
@@ -105,7 +111,7 @@ class ToolboxRun:
             yield
         except (InputError, RunError) as error:
             say(
-                f"nc-extension can't measure this method: {one_line(error)}. The training goes on, "
+                f"nc-extension can't measure this method: {one_line(error)}. Training continues, "
                 f"and {self.run_dir} is marked as failed. See docs/integrations.md."
             )
             self.close(error)
@@ -113,7 +119,7 @@ class ToolboxRun:
 
 @contextmanager
 def closing_all() -> Iterator[list[ToolboxRun]]:
-    """Yield a list for runs. Any that is still open at the end is marked as failed."""
+    """Yield a list to add runs to. Any that is unfinished at the end is marked as failed."""
     runs: list[ToolboxRun] = []
     failure = None
     try:
@@ -138,7 +144,7 @@ def plain_values(values: Mapping[str, Any], leave_out: Sequence[str]) -> dict[st
 
 
 def folder_for(parent: str | Path, about: Mapping[str, Any], options: Mapping[str, Any]) -> Path:
-    """Name a run by its method, data and seed, with a hash of all that tells it from others."""
+    """Name a run's folder by its method, data and seed, with a hash of all its settings."""
     about = {**about, **plain_values(options, leave_out=_SAME_RUN), "own": options.get("tags")}
     digest = hashlib.sha256(json.dumps(about, sort_keys=True, default=str).encode()).hexdigest()
     words = f"{about['name']}-{about['dataset']}-seed{about.get('seed')}-{digest[:8]}"

@@ -1,9 +1,4 @@
-"""Transformers' `Trainer`, with one call of `train` for each task.
-
-callback = ForgettingCallback(train_sets, test_sets, "runs/mine")
-for task_set in train_sets:
-    Trainer(model, args, train_dataset=task_set, callbacks=[callback]).train()
-"""
+"""Measures a model that Transformers' `Trainer` trains, with one call of `train` per task."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,11 +14,23 @@ from nc_extension.integrations.toolbox_run import ToolboxRun
 
 
 class ForgettingCallback(ToolboxRun, TrainerCallback):
-    """Measures a sequence classifier. Give the same callback to the `Trainer` of every task.
+    """A `Trainer` callback that measures forgetting and writes a run folder.
 
-    `train` and `test` hold a dataset for each task, as a `Trainer` takes them. Any sample of an
-    earlier task that a `Trainer` is given counts as the buffer. `options` are keywords of
-    `nc_extension.attach`.
+    It is for models that classify whole sequences. Make one callback, and give it to the `Trainer`
+    of every task, as `callbacks=[callback]`. Each call of `train` counts as one task.
+
+    Batches are made by the `Trainer`'s collator. Any sample of an earlier task in a `Trainer`'s
+    dataset counts as the buffer, which is unknown if that dataset is a stream. In a distributed
+    job, the first process measures.
+
+    Args:
+        train: One training dataset per task, in the form that a `Trainer` takes.
+        test: One test dataset per task, in the same form.
+        run_dir: The run folder to write.
+        **options: Keywords of `nc_extension.attach`, such as `name` or `corrected_head=True`.
+
+    Attributes:
+        results: The accuracy matrices and the forgetting so far, as in `summary.json`.
     """
 
     def __init__(
@@ -60,14 +67,17 @@ class ForgettingCallback(ToolboxRun, TrainerCallback):
 
 
 def _columns_of(model: nn.Module) -> set[str]:
-    """Name what the model's forward takes. PEFT's wrapper passes its keywords on."""
+    """Return the names of the arguments of the model's `forward`, looking inside a PEFT wrapper."""
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
     return {*signature(inner.forward).parameters, "label", "label_ids"}
 
 
 @dataclass(frozen=True)
 class _WithoutUnusedColumns:
-    """A `Trainer` removes columns such as the raw text, but only from the dataset that it has."""
+    """A collator that first drops unused columns, such as the raw text.
+
+    A `Trainer` does this too, but only for the dataset that it was given.
+    """
 
     collate: Callable[[list[Any]], Any]
     columns: set[str]

@@ -1,1 +1,1 @@
-"""The only code that imports Mammoth. `command` and `start` don't, until a run asks for us."""
+"""The only code that imports Mammoth. `command` and `start` wait until a run needs it."""

@@ -1,4 +1,4 @@
-"""Building one of Mammoth's models under our protocol: its buffer's size and its steps."""
+"""Builds one of Mammoth's models with the buffer size and number of steps of our protocol."""
 
 import math
 from argparse import Namespace
@@ -17,7 +17,7 @@ from nc_extension.monitor.console import say
 
 
 def suited(setup: Setup) -> Setup:
-    """With grey images in three equal channels, for a model that needs colour."""
+    """Adapt the data to the model. One that needs colour gets grey images in three channels."""
     stream, recipe = setup.stream, setup.preprocess.recipe
     if not recipe.pixels and not setup.settings.is_ours:
         raise InputError(
@@ -37,7 +37,10 @@ def suited(setup: Setup) -> Setup:
 def build_model(
     construct: Callable[[], Any], dataset: Any, args: Namespace, setup: Setup, *, own_schedule: bool
 ) -> tuple[Any, int]:
-    """The model and its steps a task. With `own_schedule`, Mammoth's defaults decide those."""
+    """Build the model, and return it with its number of steps per task.
+
+    With `own_schedule`, Mammoth's defaults decide the number of steps.
+    """
     settings, size = setup.settings, len(setup.stream.train.of_task(0))
     _size_buffer(args, setup)
     if settings.n_iters and not own_schedule:  # for a model that counts epochs itself
@@ -48,13 +51,14 @@ def build_model(
     except Exception as error:  # a model states its needs by failing in its constructor
         raise InputError(
             f"Mammoth can't build {args.model} on this dataset and backbone "
-            f"({one_line(error)[:200]}); change them, or run it without the extension"
+            f"({one_line(error)[:200]}); change --dataset or --backbone, or run it without the "
+            "extension"
         ) from error
     needed = "domain-il" if settings.scenario == "dil" else "class-il"
     if not {needed, "general-continual"} & set(model.COMPATIBILITY):
         raise InputError(
             f"Mammoth's {model.NAME} is for {' and '.join(model.COMPATIBILITY)}, and measuring "
-            f"{settings.scenario} needs {needed}; choose another"
+            f"{settings.scenario} needs {needed}; choose another model or scenario"
         )
     if args.batch_size != settings.batch_size:
         say(f"{settings.model} sets its own batch size, {args.batch_size}.")
@@ -90,7 +94,7 @@ def _size_buffer(args: Namespace, setup: Setup) -> None:
     if needs.slot_per_class and args.buffer_size < stream.n_outputs:
         raise InputError(
             f"{name} needs a slot for each of {stream.n_outputs} classes, and the buffer has "
-            f"{args.buffer_size}; enlarge it"
+            f"{args.buffer_size}; give a --buffer_size of at least {stream.n_outputs}"
         )
     sizes = Cells.of(stream.train.labels, stream.train.tasks).tasks.bincount()
     if needs.equal_tasks and len(sizes.unique()) > 1:

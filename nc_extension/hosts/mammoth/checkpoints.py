@@ -1,4 +1,4 @@
-"""Measuring what Mammoth's --savecheck task saved, with no training."""
+"""Measures the checkpoints that Mammoth's --savecheck task saved, without training."""
 
 import glob
 import pickle
@@ -24,7 +24,7 @@ from nc_extension.measure.values import Undefined
 from nc_extension.methods.buffer import Buffer
 
 SAME = ("backbone", "lr", "batch_size", "optimizer", "optim_wd", "buffer_size", "permute_classes")
-"""Of Mammoth's arguments, those that a run folder would otherwise record wrongly."""
+"""Mammoth's arguments that must match the checkpoint's, or the run folder would be wrong."""
 LATER = ("method_settings", "freeze_after")
 """A checkpoint that does not record one of these was trained with its default."""
 OURS = (
@@ -32,8 +32,8 @@ OURS = (
     *("buffer_size", "buffer_percent", "n_epochs", "n_iters", "optimizer"),
     *LATER,
 )
-"""Of our settings, those that shape the training and that Mammoth's arguments may not show."""
-MEND = "give the flags of the run that saved it"
+"""Our settings that affect the training and that Mammoth's arguments may not show."""
+REMEDY = "give the flags of the run that saved it"
 BUFFER_LOST = Undefined("the model may change its buffer as a task ends, before the checkpoint")
 NOT_SAVED = Undefined(
     "the model may keep samples that aren't saved; if it keeps none, give --buffer_attr empty"
@@ -48,7 +48,7 @@ class CheckpointSeries:
 
     @classmethod
     def find(cls, place: Path, request: Request) -> "CheckpointSeries":
-        """In a folder, or by the start of the files' names."""
+        """Find the requested run's files. `place` is a folder, or the start of their paths."""
         folder, start = (place, "") if place.is_dir() else (place.parent, place.name)
         start = re.sub(r"_\d+\.pt$", "_", start)
         files = sorted(folder.glob(f"{glob.escape(start)}*"))
@@ -61,7 +61,10 @@ class CheckpointSeries:
         found = [series for series in with_model or every if series._is_of(request)]
         names = some([series.stem.name for series in found or every])
         if not found:
-            raise InputError(f"{names} in {folder}: another model, dataset or seed; {MEND}")
+            raise InputError(
+                f"the checkpoints {names} in {folder} are from another model, dataset or seed; "
+                f"{REMEDY}"
+            )
         if len(found) > 1:
             raise InputError(f"{folder} holds {names}; give one, as --from_checkpoints DIR/NAME")
         return found[0]
@@ -107,13 +110,14 @@ def _dashed(name: Any) -> str:
 
 
 def note_settings(args: Namespace, settings: Settings) -> None:
-    """Mammoth saves its arguments in each checkpoint, so ours go there too."""
+    """Add our settings to Mammoth's arguments, which it saves in each checkpoint."""
     args.nc_settings = {name: getattr(settings, name) for name in OURS}
 
 
 def measure_series(
     series: CheckpointSeries, watcher: Watcher, request: Request, steps: int
 ) -> None:
+    """Load each task's checkpoint and measure it. Refuse one whose accuracy is not as saved."""
     model, recorder, n_tasks = watcher.model, watcher.recorder, watcher.stream.n_tasks
     _check_arguments(series.load(n_tasks - 1)["args"], model.args, request)
     for task in range(n_tasks):
@@ -125,7 +129,7 @@ def measure_series(
         watcher.wire()
         if task == 0:
             if n_tasks > 1 and _same_weights(saved, series.load(1)):
-                watcher.start_here()  # an unseeded run began from weights that we can't draw again
+                watcher.start_here()  # an unseeded run's initial weights can't be drawn again
             watcher.open()
         recorder.steps += steps
         stored = watcher.noting(_stored(series, task, watcher))
@@ -134,7 +138,7 @@ def measure_series(
         if (gap := watcher.disagreement(theirs)) > AGREEMENT:
             raise InputError(
                 f"{series.path(task)} scores up to {gap:.1f} points off what its run scored; "
-                f"{MEND}. If they are, the model keeps state that Mammoth doesn't save"
+                f"{REMEDY}. If you already have, the model keeps state that Mammoth doesn't save"
             )
 
 
@@ -143,11 +147,11 @@ def _check_arguments(saved: dict[str, Any], args: Namespace, request: Request) -
     given = [flag.removeprefix("--").partition("=")[0] for flag in request.settings.mammoth_flags]
     for name in (*SAME, length, *given):
         if name in saved and saved[name] != (value := getattr(args, name, None)):
-            raise InputError(f"the checkpoints have {name} {saved[name]}, not {value}; {MEND}")
+            raise InputError(f"the checkpoints have {name} {saved[name]}, not {value}; {REMEDY}")
     unrecorded = {name: getattr(Settings, name) for name in LATER}
     for name, value in (unrecorded | saved.get("nc_settings", {})).items():
         if value != (ours := args.nc_settings.get(name, value)):
-            raise InputError(f"the checkpoints have {name} {value}, not {ours}; {MEND}")
+            raise InputError(f"the checkpoints have {name} {value}, not {ours}; {REMEDY}")
     if "nc_settings" not in saved and request.settings.scenario == "til":
         warn(
             "These checkpoints don't say whether they were trained in TIL. Mammoth alone trains "
@@ -161,7 +165,7 @@ def _same_weights(first: dict[str, Any], second: dict[str, Any]) -> bool:
 
 
 def _restore(model: Any, saved: dict[str, Any], path: Path) -> None:
-    """What the model only makes as it trains, such as an older network, plays no part."""
+    """Load a checkpoint. What only training creates, such as an old network, is skipped."""
     state = saved["model"]
     for name, value in state.items():
         if "." not in name and name not in dict(model.named_parameters()):
@@ -170,9 +174,9 @@ def _restore(model: Any, saved: dict[str, Any], path: Path) -> None:
     try:
         missing = model.load_state_dict(state, strict=False).missing_keys
     except RuntimeError as error:
-        raise InputError(f"{path} does not fit ({one_line(error)[:200]}); {MEND}") from error
+        raise InputError(f"{path} does not fit ({one_line(error)[:200]}); {REMEDY}") from error
     if missing:
-        raise InputError(f"{path} lacks {some(missing)}; {MEND}")
+        raise InputError(f"{path} lacks {some(missing)}; {REMEDY}")
     if content := saved["buffer"]:
         for name, value in content.items():
             setattr(model.buffer, name, value.clone())
@@ -180,13 +184,13 @@ def _restore(model: Any, saved: dict[str, Any], path: Path) -> None:
 
 
 def _in_use(examples: Tensor) -> int:
-    """Mammoth saves the empty slots too, at the end and as zeros."""
+    """Count the buffer's used slots. Mammoth also saves the empty ones, at the end and as zeros."""
     used = examples.flatten(1).any(1).nonzero()
     return int(used[-1]) + 1 if len(used) else 0
 
 
 def _stored(series: CheckpointSeries, task: int, watcher: Watcher) -> Stored:
-    """The buffer as it was while `task` was learned."""
+    """Return the buffer as it was while `task` was learned."""
     settings = watcher.settings
     if settings.is_ours:
         return Buffer(watcher.stream.train, settings.part(BufferSettings)).during(task)

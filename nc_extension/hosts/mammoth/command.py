@@ -1,4 +1,4 @@
-"""Reading a Mammoth command line as our settings, and writing them back in Mammoth's terms."""
+"""Reads a Mammoth command line as our settings, and writes them back as Mammoth's flags."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ BACKBONE = "nc"
 
 TRAINING = ("lr", "batch_size", "optimizer", "optim_wd", "n_epochs", "n_iters", "buffer_size")
 SHARED = {"model", "dataset", "backbone", "seed", "device", "wandb_project", *TRAINING}
-"""Flags that Mammoth has too. They alone don't ask for the extension."""
+"""Flags that Mammoth has too. By themselves, they don't switch the extension on."""
 MEASURING = {"readouts", "layers", "head_module", "buffer_attr"}
 
 HARMLESS = {
@@ -26,7 +26,7 @@ HARMLESS = {
     *("savecheck", "save_checkpoint_mode", "ckpt_name", "save_after_interrupt"),
     *("wandb_name", "wandb_entity"),
 }
-"""Flags of Mammoth's that are no part of a run's identity."""
+"""Mammoth's flags that are not part of a run's identity."""
 
 UNMEASURABLE = {
     "validation": "use --holdout PERCENT on an nc-* dataset",
@@ -61,36 +61,39 @@ SWITCHED_OFF = (["0"], ["0.0"], ["no"], ["False"], ["false"])
 
 
 class Impossible(InputError):
-    """A sweep leaves such a run out, and goes on."""
+    """A model can't run with these settings. A sweep skips such a run and continues."""
 
 
 @dataclass(frozen=True)
 class Request:
+    """What a Mammoth command line asks for."""
+
     settings: Settings
     given: frozenset[str]
     """The settings that the user gave."""
     flags: dict[str, list[str]]
     """Mammoth's own flags, with their values."""
     checkpoints: str | None = None
-    """Where --savecheck task saved the run that is to be measured, in place of training it."""
+    """Where --savecheck task saved a run, if that run is to be measured instead of trained."""
 
     @property
     def dataset_name(self) -> str:
-        """As Mammoth knows it."""
+        """The dataset's name in Mammoth."""
         return self.settings.dataset if self.native else f"nc-{self.settings.dataset}"
 
     @property
     def native(self) -> bool:
-        """The dataset is one of Mammoth's own."""
+        """Whether the dataset is one of Mammoth's own."""
         return self.settings.dataset not in DATASETS
 
     @property
     def keeps_mammoths_defaults(self) -> bool:
-        """A stock model on a stock dataset trains exactly as it would without us."""
+        """Whether Mammoth's own model and dataset train exactly as they would without us."""
         return self.native and not self.settings.is_ours and "preset" not in self.given
 
     @property
     def our_backbone(self) -> bool:
+        """Whether we build the backbone, rather than Mammoth."""
         name = self.settings.backbone
         if self.native:
             return "backbone" in self.given and name in ("small-cnn", "mlp")
@@ -98,6 +101,7 @@ class Request:
 
 
 def asks_for_us(argv: list[str]) -> bool:
+    """Return whether the command line names one of our flags, datasets or methods."""
     flags = group_flags(argv)
     model, dataset = ((flags.get(k) or [""])[0].replace("_", "-") for k in ("model", "dataset"))
     ours = (flags.keys() & {*FLAGS, "from_checkpoints"}) - SHARED
@@ -108,7 +112,10 @@ def asks_for_us(argv: list[str]) -> bool:
 
 
 def group_flags(argv: list[str]) -> dict[str, list[str]]:
-    """{name: values}, for `--name a b` and `--name=a` alike. Stray words go under ""."""
+    """Group words into {flag: values}, for `--name a b` and `--name=a` alike.
+
+    Words that come before any flag go under the key "".
+    """
     flags: dict[str, list[str]] = {}
     name = ""
     for word in argv:
@@ -121,15 +128,17 @@ def group_flags(argv: list[str]) -> dict[str, list[str]]:
 
 
 def spell(flags: dict[str, list[str]]) -> list[str]:
+    """Turn {flag: values} back into the words of a command line."""
     return [word for name, values in flags.items() for word in (f"--{name}", *values)]
 
 
 def read_command(
     argv: list[str], rehearses: Callable[[str], bool], home: Path | None = None
 ) -> Request:
-    """`rehearses` tells whether one of Mammoth's models takes a buffer.
+    """Parse and check a Mammoth command line.
 
-    `home` is the folder that the user stands in, if Mammoth has left it.
+    `rehearses` tells whether one of Mammoth's models takes a buffer. `home` is the folder in which
+    the user ran the command, since Mammoth changes the current folder.
     """
     given, rest = parse_known(argv, PROG)
     if home and given.get("data_path"):  # the defaults depend on what the file holds
@@ -140,7 +149,7 @@ def read_command(
     if "O" in flags:
         flags["code_optimization"] = flags.pop("O")
     if len(checkpoints := flags.pop("from_checkpoints", [""])) != 1:
-        raise InputError("--from_checkpoints takes one folder; give it")
+        raise InputError("--from_checkpoints takes one folder; give --from_checkpoints DIR")
     names = frozenset(given)
     model = given.get("model", Settings.model).replace("-", "_")
     native = given.get("dataset", "").replace("_", "-").startswith("seq-")
@@ -165,11 +174,14 @@ def read_command(
 
 
 def impossible(settings: Settings, takes_buffer: bool) -> str | None:
-    """Why this model can't run in this scenario or with this buffer, if it can't."""
+    """Return why this model can't run in this scenario or with this buffer, or None if it can."""
     if settings.scenario == "dil" and (reason := quirks(settings.model).no_dil):
         return f"{settings.model} can't run dil: {reason}"
     if takes_buffer and not settings.is_ours and not settings.replays:
-        return f"Mammoth's {settings.model} needs a buffer; er_nc with a buffer of 0 is plain SGD"
+        return (
+            f"Mammoth's {settings.model} needs a buffer; give it one, or for plain SGD run er_nc "
+            "with a buffer of 0"
+        )
     return None
 
 
@@ -184,7 +196,7 @@ def _check(request: Request) -> None:
     refused = {name: f"would make the measurements wrong; {m}" for name, m in UNMEASURABLE.items()}
     refused["fitting_mode"] = "is not supported; give --n_epochs or --n_iters"
     if settings.is_ours:
-        refused |= dict.fromkeys(NOT_FOR_ER_NC, "is no part of er_nc's protocol; leave it out")
+        refused |= dict.fromkeys(NOT_FOR_ER_NC, "is not part of er_nc's protocol; leave it out")
     elif settings.compile or settings.precision != "fp32":
         raise InputError("--compile and --precision apply to er_nc only; leave them out")
     if not request.native:
@@ -207,7 +219,10 @@ def _check(request: Request) -> None:
 
 
 def write_command(request: Request) -> list[str]:
-    """What Mammoth's parser can take. Counts that depend on the data are set after parsing."""
+    """Return the request as words for Mammoth's parser.
+
+    Counts that depend on the data get placeholders, and are set after parsing.
+    """
     settings = request.settings
     values: dict[str, Any] = {name: getattr(settings, name) for name in TRAINING}
     values["n_epochs"] = settings.n_epochs or 1  # a frozen preset has no training length

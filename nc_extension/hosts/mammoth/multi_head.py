@@ -1,4 +1,4 @@
-"""TIL for a model that knows nothing of tasks."""
+"""Runs TIL with a Mammoth model that knows nothing of tasks."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,10 +15,11 @@ from nc_extension.nets.heads import TaskMask
 
 
 class MultiHead:
-    """A label tells its task, so the model's `loss` is kept to that task's logits.
+    """Masks a model's logits, so that each sample trains only its own task's outputs.
 
-    That isn't enough for a model that has a loss of its own, or that stores logits. There the head
-    itself is masked, and each row is recognised as a new sample or one drawn from a buffer.
+    A label determines its task, so the model's `loss` is restricted to that task's logits. That
+    isn't enough for a model that computes its own loss or stores logits. There the head itself is
+    masked, and each row of a batch is recognised as a new sample or as one drawn from a buffer.
     """
 
     def __init__(self, model: Any, stream: Stream, storage: Storage, device: torch.device) -> None:
@@ -31,9 +32,9 @@ class MultiHead:
         vars(model)["loss"] = self._masked_loss
 
     def begin(self, subject: Subject, task: int, *, head_is_last: bool) -> None:
-        """After the model's `begin_task`, which may have made a head or a buffer."""
+        """Prepare a task, after the model's `begin_task`, which may add a head or a buffer."""
         self._weights = [p for head in subject.heads for p in head.parameters()]
-        if head_is_last:  # or its outputs are no logits
+        if head_is_last:  # otherwise its outputs are not the logits
             self._mask.follow(subject.backbone, subject.heads)
         self._buffers = self._storage.buffers()
         for buffer in self._buffers:
@@ -44,6 +45,7 @@ class MultiHead:
 
     @contextmanager
     def step(self, inputs: Tensor, labels: Tensor) -> Iterator[None]:
+        """Mask the head during a step if needed, and refuse a model whose loss escapes the mask."""
         mask = self._mask
         if self._uses_loss and not any(hasattr(buffer, "logits") for buffer in self._buffers):
             yield
@@ -61,13 +63,13 @@ class MultiHead:
 
     @contextmanager
     def ending(self, task: int) -> Iterator[None]:
-        """Models store the logits of the task's samples now."""
+        """Mask the head while a task ends, since some models then store its samples' logits."""
         with self._mask.active(default=task, without_gradients=True):
             yield
 
     def _refuse(self, where: str) -> NoReturn:
         raise InputError(
-            f"{self._name} can't run til: it has a loss of its own, {where}; choose cil"
+            f"{self._name} can't run til: it computes its own loss {where}; use --scenario cil"
         )
 
     def _masked_loss(self, logits: Tensor, labels: Tensor, *more: Any, **options: Any) -> Tensor:
@@ -86,7 +88,7 @@ class MultiHead:
                 tasks = to_task[fields["labels"].to(to_task.device)]
             elif "task_labels" in fields:
                 tasks = fields["task_labels"]
-            elif "logits" in fields:  # they are masked, so the greatest is of their own task
+            elif "logits" in fields:  # they are masked, so the largest is in their own task
                 tasks = to_task[fields["logits"].argmax(1).to(to_task.device)]
             else:
                 return drawn

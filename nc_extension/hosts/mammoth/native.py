@@ -1,4 +1,4 @@
-"""Mammoth's own class-incremental datasets, read once into a task stream of ours."""
+"""Reads one of Mammoth's own class-incremental datasets into our task stream."""
 
 from argparse import Namespace
 from dataclasses import replace
@@ -19,13 +19,13 @@ from nc_extension.hosts.mammoth.command import Request
 from nc_extension.hosts.setup import Setup
 from nc_extension.seeds import random_streams_kept
 
-MEND = "use an nc-* dataset, such as nc-custom with --data_path"
+REMEDY = "use an nc-* dataset, such as nc-custom with --data_path"
 
 
 def settings_of(request: Request, args: Namespace, dataset: Any) -> Settings:
-    """The request's settings, completed by what Mammoth's own defaults decided."""
+    """Return the request's settings, completed with the values that Mammoth's defaults chose."""
     if dataset.SETTING != "class-il":
-        raise InputError(f"{dataset.NAME} is not class-incremental; {MEND}")
+        raise InputError(f"{dataset.NAME} is not class-incremental; {REMEDY}")
     settings = replace(
         request.settings,
         n_tasks=dataset.N_TASKS,
@@ -57,8 +57,9 @@ def settings_of(request: Request, args: Namespace, dataset: Any) -> Settings:
 
 
 def setup_of(settings: Settings, args: Namespace, dataset: Any) -> Setup:
+    """Read every task of the dataset, and check that our preprocessing matches Mammoth's."""
     with random_streams_kept():
-        copy = datasets.get_dataset(args)  # the run's own must stay at its first task
+        copy = datasets.get_dataset(args)  # the run's dataset must stay at its first task
         try:
             tasks = [
                 [loader.dataset for loader in copy.get_data_loaders()] for _ in range(copy.N_TASKS)
@@ -74,7 +75,9 @@ def setup_of(settings: Settings, args: Namespace, dataset: Any) -> Setup:
     recipe = _recipe(dataset, images, strict=settings.is_ours)
     ours = Preprocess(recipe)(torch.from_numpy(images.test_images[:1]))[0]
     if ours.shape != expected.shape or not torch.allclose(ours, expected, atol=1e-4):
-        raise InputError(f"{dataset.NAME} resizes or alters its test images in its own way; {MEND}")
+        raise InputError(
+            f"{dataset.NAME} resizes or alters its test images in its own way; {REMEDY}"
+        )
     blocks = [np.arange(*dataset.get_offsets(task)) for task in range(dataset.N_TASKS)]
     stream = arrange(images, blocks, settings.part(TaskSettings))
     if args.permute_classes:  # Mammoth's class_order maps each class to its position
@@ -86,7 +89,7 @@ def setup_of(settings: Settings, args: Namespace, dataset: Any) -> Setup:
 def _arrays(parts: list[Any], name: str) -> tuple[np.ndarray, np.ndarray]:
     def as_bytes(data: np.ndarray) -> np.ndarray:
         if data.ndim not in (3, 4) or data.dtype.kind not in "uf":
-            raise InputError(f"{name} does not hold its images as one array; {MEND}")
+            raise InputError(f"{name} does not hold its images as one array; {REMEDY}")
         data = data if data.dtype == np.uint8 else (255 * data).astype(np.uint8)
         return data if data.ndim == 4 else data[..., None]
 
@@ -99,7 +102,7 @@ def _steps(dataset: Any) -> list[Any]:
 
 
 def _recipe(dataset: Any, images: Images, *, strict: bool) -> Recipe:
-    """With `strict`, the recipe must also reproduce the dataset's augmentation."""
+    """Work out the dataset's preprocessing. With `strict`, refuse augmentation that we lack."""
     _, height, width, channels = images.train_images.shape
     recipe = Recipe((0.0,) * channels, (1.0,) * channels, (height, width), flip=False)
     if isinstance(normalise := dataset.get_normalization_transform(), transforms.Normalize):
@@ -110,5 +113,7 @@ def _recipe(dataset: Any, images: Images, *, strict: bool) -> Recipe:
         elif isinstance(step, transforms.RandomHorizontalFlip):
             recipe = replace(recipe, flip=True)
         elif strict and not isinstance(step, transforms.ToTensor | transforms.Normalize):
-            raise InputError(f"er_nc only crops and flips, but {dataset.NAME} uses {step}; {MEND}")
+            raise InputError(
+                f"er_nc only crops and flips, but {dataset.NAME} uses {step}; {REMEDY}"
+            )
     return recipe

@@ -12,6 +12,8 @@ from nc_extension.nets.network import Network
 
 
 class Backbone(Network, MammothBackbone):
+    """Our network, with the interface that Mammoth's models expect of a backbone."""
+
     device: torch.device
     layout: torch.memory_format
     feature_dim: int
@@ -46,7 +48,7 @@ class Backbone(Network, MammothBackbone):
         return logits if returnt == "out" else (logits, features)
 
     def _with_blocks(self, inputs: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The logits, and each main block's output as (n, d, H, W)."""
+        """Return the logits, and each main block's output as (n, d, H, W)."""
         outputs: list[Tensor] = []
 
         def note(output: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Any of our methods as a Mammoth model. Mammoth paces the run, which draws its own batches."""
+"""Any of our methods as a Mammoth model. Mammoth runs the loop, but we draw the batches."""
 
 import itertools
 from argparse import Namespace
@@ -14,10 +14,12 @@ from nc_extension.hosts.mammoth.tasks import test_loader
 from nc_extension.methods.trainer import Trainer
 
 STEPS_AT_A_TIME = 100
-"""After each `observe`, Mammoth waits for the GPU and polls its memory. Do that rarely."""
+"""Steps per call of `observe`. After each call, Mammoth waits for the GPU and polls its memory."""
 
 
 class OurModel(ContinualModel):
+    """A Mammoth model that hands every step and task to one of our trainers."""
+
     NAME = "er_nc"
     COMPATIBILITY: ClassVar = ["class-il", "domain-il", "task-il"]
 
@@ -26,7 +28,7 @@ class OurModel(ContinualModel):
     ) -> None:
         super().__init__(net, loss, args, None, dataset=dataset)
         self.run = run
-        args.start_from = run.task  # Mammoth then passes over the finished tasks
+        args.start_from = run.task  # Mammoth then skips the finished tasks
         get_data_loaders = dataset.get_data_loaders
 
         def paced() -> tuple[_Pacer, Any]:
@@ -63,7 +65,7 @@ class CheckpointedModel(ContinualModel):
 
 
 class _Pacer:
-    """In place of a training loader: endless empty batches."""
+    """A replacement for the training loader, which yields empty batches without end."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset

@@ -1,4 +1,7 @@
-"""The flags of Mammoth's models. As a script, in its folder, it prints those with a buffer."""
+"""Finds the flags that Mammoth's models declare.
+
+Run as a script in Mammoth's folder, it prints the names of the models that take a buffer.
+"""
 
 import json
 import subprocess
@@ -13,12 +16,15 @@ from nc_extension.errors import InputError
 
 
 def rehearses(name: str) -> bool:
-    """Within Mammoth. A model that can't be loaded is refused later, with the reason."""
+    """Return whether a model takes a buffer. Call this only inside Mammoth's process.
+
+    A model that can't be loaded gives False here, and is refused later with the reason.
+    """
     return "buffer_size" in own_flags(name)
 
 
 def own_flags(name: str) -> dict[str, Any]:
-    """Within Mammoth, give the flags that a model declares, each with its default."""
+    """Return a model's own flags with their defaults. Call this only inside Mammoth's process."""
     import models
 
     model = models.get_model_names().get(name.replace("_", "-"))
@@ -30,7 +36,10 @@ def own_flags(name: str) -> dict[str, Any]:
 
 
 def rehearses_in(mammoth: Path, name: str) -> bool:
-    """From outside. Mammoth gets a process of its own, as it shadows other packages."""
+    """Return whether a model takes a buffer, from outside Mammoth's process.
+
+    Mammoth is asked in a subprocess, since its modules shadow other packages.
+    """
     return name in PUBLISHED or name in _rehearsing(mammoth)
 
 
@@ -41,7 +50,10 @@ def _rehearsing(mammoth: Path) -> list[str]:
     )
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2]
-        raise InputError(f"the Mammoth in {mammoth} does not start ({cause}); mend it")
+        raise InputError(
+            f"the Mammoth in {mammoth} does not start ({cause}); install the packages that it "
+            "needs, or give another checkout as --mammoth"
+        )
     return json.loads(done.stdout.splitlines()[-1])
 
 

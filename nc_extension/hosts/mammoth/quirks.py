@@ -1,26 +1,30 @@
-"""What can't be seen from outside one of Mammoth's models. Most have no row."""
+"""Facts about Mammoth's models that can't be detected from outside. Most models have none."""
 
 from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
 class Quirks:
+    """The special needs and behaviour of one model."""
+
     no_dil: str | None = None
-    """Why it can't run DIL."""
+    """The reason why the model can't run DIL."""
     decay_flag: str | None = None
-    """It ignores --optim_wd, and adds this flag's value times ‖θ‖² to its loss."""
+    """The model ignores --optim_wd, and adds this flag's value times ‖θ‖² to its loss."""
     slot_per_class: bool = False
+    """Its buffer needs at least one slot per class."""
     equal_tasks: bool = False
+    """It needs the same number of classes in every task."""
     needs_colour: bool = False
     """Its own augmentation takes three channels."""
     fills_at_end: bool = False
-    """Its buffer changes only as a task ends, so the checkpoint before a task has that task's."""
+    """Its buffer changes only at task ends, so a task's buffer is in the previous checkpoint."""
     replays_from: str | None = None
-    """Its --buffer_attr, since it holds other images that it never trains on."""
+    """The default of --buffer_attr, for a model that also holds images that it never replays."""
     keeps_no_samples: bool = False
-    """Its checkpoints can't show that."""
+    """It stores no samples, which its checkpoints alone can't prove."""
     built_for_equal_tasks: bool = False
-    """Only its constructor needs one task size, for an array that it never uses."""
+    """Only its constructor needs equal tasks, for an array that it never uses."""
 
 
 _OFFLINE = Quirks(fills_at_end=True)

@@ -42,6 +42,8 @@ from nc_extension.nets.device import choose_device
 
 
 class Session:
+    """Connects the extension to Mammoth for one command."""
+
     def __init__(self, request: command.Request, mammoth: Path, home: Path) -> None:
         self.request, self.mammoth, self.home = request, mammoth, home
         self.setup: Setup | None = None
@@ -56,6 +58,7 @@ class Session:
             self._saved_flags = self._series.flags_left_out(request)
 
     def install(self) -> None:
+        """Register our dataset, models and backbone with Mammoth, and rewrite its command line."""
         request, settings = self.request, self.request.settings
         is_given = request.given & {"buffer_size", "buffer_percent"}
         if is_given and not settings.replays and not settings.is_ours:
@@ -83,7 +86,7 @@ class Session:
         atexit.register(self._on_exit)
 
     def _placed(self, settings: Settings) -> Settings:
-        """With its run folder. Exits if that run is complete."""
+        """Return the settings with their run folder filled in, or exit if that run is complete."""
         if self._series:
             saved = (f"--{name}={value}" for name, value in self._saved_flags.items())
             flags = (*sorted([*settings.mammoth_flags, *saved]), f"(from {self._series.stem.name})")
@@ -97,8 +100,10 @@ class Session:
         return settings
 
     def _take(self, setup: Setup) -> Setup:
-        """Mammoth's models call view() on inputs and weights, so only our backbone's activations
-        may be channels-last.
+        """Keep this setup for the run.
+
+        Mammoth's models call view() on inputs and weights, so for them only the activations within
+        our backbone may be channels-last.
         """
         if not setup.settings.is_ours:
             self._layout = setup.preprocess.layout
@@ -107,7 +112,7 @@ class Session:
         return setup
 
     def _our_backbone(self) -> Backbone | None:
-        """None for Mammoth's own datasets, whose shape isn't known until the model is built."""
+        """Build our backbone, or return None if the shape of Mammoth's dataset isn't known yet."""
         return Backbone.of(self.setup.network(), self._layout) if self.setup else None
 
     def _checking(self, add_initial_args: Callable[..., Any]) -> Callable[..., Any]:
@@ -195,7 +200,7 @@ class Session:
         exit_with(error)
 
     def _explained(self, error: BaseException, trace: TracebackType | None) -> BaseException:
-        """A failure within a model's own code is one line, with its place."""
+        """Turn a failure in a model's own code into one line that names the file and line."""
         if isinstance(error, EXPECTED) or os.environ.get("LOG_LEVEL") == "DEBUG":
             return error
         places = [(Path(f.filename).resolve(), f.lineno) for f in traceback.extract_tb(trace)]
@@ -211,7 +216,7 @@ class Session:
         return error
 
     def _on_exit(self) -> None:
-        """Mammoth returns 0 even when its loop was cut short, so the run's own state decides."""
+        """Close the run, and exit with 1 if it is unfinished, since Mammoth would exit with 0."""
         if self.run is None:
             return
         try:
@@ -227,5 +232,6 @@ class Session:
 
 
 def log_from(level: int) -> None:
+    """Set the lowest level that is logged, unless the user has set LOG_LEVEL."""
     if "LOG_LEVEL" not in os.environ:  # Mammoth's own switch
         logging.getLogger().setLevel(level)

@@ -28,15 +28,15 @@ def start(mammoth: Path) -> None:
         return
     if flags.keys() & {"h", "help"}:
         parser = Parser(prog=command.PROG, epilog="Mammoth's own flags are passed on to it.")
-        text = "measure what --savecheck task saved there, and train nothing"
+        text = "measure the checkpoints that --savecheck task saved in DIR, without training"
         parser.add_argument("--from_checkpoints", metavar="DIR", help=text)
         add_settings(parser)
         describe_method(parser, argv)
         parser.parse_args(["--help"])
 
     if flags.get("device") == ["cpu"]:
-        # Or Mammoth would poll and seed every GPU. CUDA reads this once, when it is first asked
-        # for one, as some models do on import.
+        # Otherwise Mammoth would poll and seed every GPU. CUDA reads this variable only once, when
+        # it is first asked for a GPU, and some models ask on import.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with report_errors(), remembering():
         # Mammoth has changed the working directory, but torch had imported multiprocessing before.

@@ -20,11 +20,12 @@ from nc_extension.inputs.stream import Split
 from nc_extension.methods.base import Method
 
 ToInputs = Callable[[Tensor], Tensor]
-"""From (n, H, W, C) pixels in 0..255 to the network's input."""
+"""A function from (n, H, W, C) pixels in 0..255 to the network's input."""
 FEATURES_AT_A_TIME = 1024
 
 
 def dataset_class(setup: Setup) -> type:
+    """Return a Mammoth dataset class that serves the tasks of this setup."""
     settings, stream = setup.settings, setup.stream
     sizes = [len(range(stream.n_outputs)[stream.outputs_of(t)]) for t in range(stream.n_tasks)]
     rng, recipe = seeds.stream(settings.seed, "views"), setup.preprocess.recipe
@@ -33,9 +34,8 @@ def dataset_class(setup: Setup) -> type:
 
     class Tasks(ContinualDataset):
         NAME = f"nc-{settings.dataset}"
-        SETTING = (
-            "domain-il" if settings.scenario == "dil" else "class-il"
-        )  # task-il crashes its log
+        # TIL is declared as class-il, since task-il crashes Mammoth's logger.
+        SETTING = "domain-il" if settings.scenario == "dil" else "class-il"
         N_TASKS, N_CLASSES = stream.n_tasks, stream.n_outputs
         N_CLASSES_PER_TASK = sizes[0] if len(set(sizes)) == 1 else sizes
         SIZE, MEAN, STD = recipe.input_shape[1:], recipe.mean, recipe.std
@@ -44,7 +44,7 @@ def dataset_class(setup: Setup) -> type:
         _model: Any = None
 
         def serve(self, model: Any) -> None:
-            """Mammoth would translate what `get_transform` gave it, so the model gets it now."""
+            """Set the model's transforms. Mammoth would convert those from `get_transform`."""
             model.transform = model.original_transform = augmented
             model.normalization_transform = plain
             self._model = model
@@ -62,7 +62,7 @@ def dataset_class(setup: Setup) -> type:
             return Paced(self.train_loader, self._model), test
 
         def get_transform(self) -> None:
-            """See `serve`."""
+            """Return nothing, since `serve` gives the model its transform."""
 
         def get_normalization_transform(self) -> "BatchTransform":
             return plain
@@ -80,7 +80,7 @@ def dataset_class(setup: Setup) -> type:
 
 
 def test_loader(method: Method, task: int) -> "Loader":
-    """Give a task's test data as the method's own network takes it."""
+    """Return a loader of a task's test data, in the form that the method's network takes."""
     plain = BatchTransform(lambda rows: method.preprocess(rows.to(method.device)))
     return Loader(TaskData(method.stream.test, task, plain), FEATURES_AT_A_TIME, None)
 
@@ -97,7 +97,10 @@ def _to_inputs(setup: Setup, rng: np.random.Generator | None) -> ToInputs:
 
 
 class BatchTransform(KorniaAugNoGrad):
-    """For buffer samples, (n, C, H, W) in 0..1. Mammoth hands whole batches to this type only."""
+    """A transform for buffer samples, which are (n, C, H, W) in 0..1.
+
+    Mammoth passes whole batches only to transforms of this base class.
+    """
 
     def __init__(self, to_inputs: ToInputs) -> None:
         super().__init__()
@@ -125,7 +128,7 @@ class TaskData:
         return len(self.data)
 
     def __getitem__(self, index: Any) -> tuple[Tensor, ...]:
-        """(inputs, labels, unaugmented images), for an array of indices or for one."""
+        """Return (inputs, labels, unaugmented images), for one index or an array of them."""
         if np.ndim(index) == 0:
             return tuple(part[0] for part in self[np.array([index])])
         images = torch.as_tensor(self.data[index])
@@ -143,7 +146,7 @@ class TaskData:
 
 
 class Loader:
-    """Batches by one indexing operation each. With `rng`, they are shuffled."""
+    """A loader that makes each batch with one indexing operation. With `rng`, it shuffles."""
 
     def __init__(self, data: TaskData, batch_size: int, rng: np.random.Generator | None) -> None:
         self.dataset = MammothDatasetWrapper(data, train=rng is not None)
@@ -170,8 +173,8 @@ class Paced:
 
     def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
         yield from self._loader
-        # Mammoth takes a batch before it looks at the step count. With one more at hand, a task
-        # ends in the same way wherever in an epoch that falls.
+        # Mammoth takes a batch before it checks the step count. Offering a further batch makes a
+        # task end in the same way, whether or not its last step is also the last of an epoch.
         model = self._model
         if (
             model

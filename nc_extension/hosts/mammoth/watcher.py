@@ -1,4 +1,4 @@
-"""Watching any of Mammoth's models, through hooks on its instance."""
+"""Measures any of Mammoth's models, through hooks on the model object."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -26,13 +26,16 @@ from nc_extension.monitor.subject import Subject
 from nc_extension.nets.heads import start_head
 
 AGREEMENT = 1.0
-"""Points by which Mammoth's own accuracy may differ from ours, through rounding."""
+"""The percentage points by which Mammoth's own accuracy may differ from ours, through rounding."""
 SHORT_BATCH = 1 / 4
-"""A task that ends on less than this share of a full batch draws a warning."""
+"""A task gets a warning if its last batch is smaller than this share of a full batch."""
 
 
 class Watcher:
-    """`opened` is called with the recorder, once the model has proved readable."""
+    """Records the run of one Mammoth model.
+
+    `opened` is called with the recorder once the model is known to be measurable.
+    """
 
     def __init__(
         self,
@@ -64,7 +67,7 @@ class Watcher:
         self.start_here()
 
     def hook(self) -> None:
-        """For a model that is about to be trained."""
+        """Wrap the model's task and step methods, before it is trained."""
         model, self._til = self.model, None
         if self.settings.scenario == "til":
             self._til = MultiHead(model, self.stream, self.storage, self.subject.device)
@@ -74,25 +77,29 @@ class Watcher:
         self._log, self.dataset.log_fn = self.dataset.log_fn, self._compare
 
     def wire(self) -> None:
+        """Find the model's head again, since the model may have changed."""
         self.subject.net = whole(self.model)
         inputs = self.subject.preprocess(self._two.to(self.subject.device))
         wire(self.subject, inputs, self.settings.head_module)
 
     def open(self) -> None:
+        """Say what will be measured, and open the run folder."""
         if self.settings.measure:
             self._announce()
         self._opened(self.recorder.__enter__())
 
     def stored(self) -> Stored:
+        """Return the training samples that the model has stored, or why they are unknown."""
         return self.noting(self.storage.stored(self.recorder.task))
 
     def noting(self, stored: Stored) -> Stored:
+        """Return `stored`, and tell the user once if it is unknown."""
         if isinstance(stored, Undefined) and self.recorder.task > 0:
-            self._leave_out("what needs the buffer", stored.reason)
+            self._leave_out("the metrics that need the buffer", stored.reason)
         return stored
 
     def disagreement(self, theirs: list[float]) -> float:
-        """The largest difference, in points, from Mammoth's accuracies after the last task."""
+        """Return the largest gap in points between Mammoth's latest accuracies and ours."""
         ours = self.recorder.results.accuracy["head"][-1]
         return max(abs(a - b) for a, b in zip(ours, theirs, strict=True))
 
@@ -138,11 +145,11 @@ class Watcher:
         if self._last_batch < SHORT_BATCH * self._full_batch:
             warn(
                 f"A task's last step had a batch of {self._last_batch}, not {self._full_batch}. "
-                "So noisy a step can lower the accuracy by many points. To avoid it, change "
+                "Such a noisy step can lower the accuracy by many points. To avoid it, change "
                 "--batch_size, or give an --n_iters that stops within an epoch."
             )
         measures = self.settings.measure
-        # What the task was trained with, before the model thins it out.
+        # Read the buffer that the task was trained with, before the model shrinks it.
         stored = self.stored() if measures else Undefined("measuring is off")
         with self._til.ending(self.recorder.task) if self._til else nullcontext():
             self._end(dataset)
@@ -153,18 +160,19 @@ class Watcher:
             self._leave_out("NC3", NOT_LAST.reason)
 
     def _compare(self, args: Any, logger: Any, accuracies: Any, *more: Any, **options: Any) -> Any:
-        """Mammoth reports its own accuracies after ours."""
+        """Compare the accuracies that Mammoth logs with ours, which were measured just before."""
         theirs = accuracies[self.settings.scenario == "til"]
         is_task_end = self.settings.measure and "epoch" not in options
         if is_task_end and self.disagreement(theirs) > AGREEMENT:
             warn(
-                "Mammoth's own accuracy differs from the head's here. The model may predict at "
-                "random or by the batch, or change its test images."
+                "The accuracy that Mammoth reports differs from the head's accuracy that is "
+                "recorded here. The model's predictions may be random or depend on the batch, or "
+                "the model may change its test images."
             )
         return self._log(args, logger, accuracies, *more, **options)
 
     def _announce(self) -> None:
-        """What was found, and what will be left out."""
+        """Say which head and buffer were found, and which metrics will be left out."""
         weight = self._head_weight(self.settings.layer_names)  # a wrong layer is refused now
         if self.storage.buffers() or self.settings.buffer_attr:
             kept = "the model's buffer"
@@ -199,11 +207,14 @@ class Watcher:
         )
 
     def start_here(self) -> None:
-        """Take the weights as they are now for untrained ones."""
+        """Treat the present weights as the untrained ones."""
         self._at_start = self._checksum()
 
     def is_untrained(self) -> bool:
-        """No weight has changed or had a gradient, and the model has no rule of its own."""
+        """Return whether the model is still untrained, and if so tell the user once.
+
+        It is if no weight has changed or had a gradient, and the model has no `forward` of its own.
+        """
         model = self.model
         if type(model).forward is not ContinualModel.forward:
             return False
@@ -223,7 +234,7 @@ class Watcher:
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
-        """A model's forward may cache what it computes, or draw augmentations for it."""
+        """Restore what a forward pass may change: cached attributes and the augmentation's RNG."""
         model = self.model
         tables = (vars(model), model._modules, model._buffers)
         kept, views = [dict(table) for table in tables], getattr(self.dataset, "views", None)

@@ -1,4 +1,4 @@
-"""Finding a model's head, by watching two samples pass through it."""
+"""Finds a Mammoth model's head, by watching two samples pass through the model."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,7 +16,7 @@ USUAL_HEAD = "net.classifier"
 
 
 class _Whole(nn.Module):
-    """A model with the modules that its `net` holds, where that is a plain object."""
+    """A module that wraps a model whose `net` is a plain object, with the modules in that `net`."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -28,15 +28,15 @@ class _Whole(nn.Module):
 
 
 def whole(model: Any) -> nn.Module:
-    """A module that has all of a model's weights, with its network's under `net`."""
+    """Return a module that has all of a model's weights, with its network's under `net`."""
     return model if isinstance(model.net, nn.Module) else _Whole(model)
 
 
 def wire(subject: Subject, inputs: Tensor, named: str | None) -> None:
-    """Set the subject's head, and how to reach it. Do so again whenever a model may have changed.
+    """Set the subject's head, and how to reach it. Call this whenever the model may have changed.
 
-    The head is the last module with weights that takes a vector for each sample. Where the
-    model's own forward passes it by, as a nearest-mean rule does, the network is called instead.
+    The head is the last module with weights that takes a vector for each sample. If the model's
+    own forward bypasses it, as a nearest-mean classifier does, the network is called instead.
     """
     model, net = subject.net, subject.backbone
     by_model, failure = _trace(subject, model, inputs)
@@ -47,7 +47,9 @@ def wire(subject: Subject, inputs: Tensor, named: str | None) -> None:
         head = next(name for name, module in model.named_modules() if module is target)
         used = [name for name in (*by_model, *by_net) if head in (name, name.rpartition(".")[0])]
         if not used:
-            raise InputError(f"--head_module {named} gets no vector of features; name another")
+            raise InputError(
+                f"--head_module {named} gets no vector of features; name the module that does"
+            )
         direct = used[0] in by_model
     elif by_model or by_net:
         head, direct = _likely_head(by_model, by_net)
@@ -55,7 +57,7 @@ def wire(subject: Subject, inputs: Tensor, named: str | None) -> None:
         cause = one_line(failure)[:160] if failure else "no module takes a vector for each sample"
         raise InputError(
             f"can't find the model's features on this dataset and backbone ({cause}); change "
-            "them, or give --head_module"
+            "--dataset or --backbone, or give --head_module"
         )
     subject.head_name = head
     subject.call, subject.rule = (None, None) if direct else (lambda x, _tasks: net(x), model)
@@ -77,7 +79,10 @@ def _likely_head(by_model: list[str], by_net: list[str]) -> tuple[str, bool]:
 def _trace(
     subject: Subject, call: Callable[[Tensor], Any], inputs: Tensor
 ) -> tuple[list[str], Exception | None]:
-    """The modules with weights that took (n, d), in the order in which they returned."""
+    """Return the modules with weights that took an (n, d) input, and the call's error if any.
+
+    The modules are in the order in which they returned.
+    """
     names: list[str] = []
 
     def note(name: str, _module: nn.Module, arguments: tuple[Any, ...], _output: Any) -> None:
@@ -91,6 +96,6 @@ def _trace(
                 hooks.enter_context(module.register_forward_hook(partial(note, name)))
         try:
             call(inputs)
-        except Exception as error:  # a model's own rule may not exist before it has trained
+        except Exception as error:  # a model's own classifier may not exist before it has trained
             return [], error
     return names, None
