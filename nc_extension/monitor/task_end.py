@@ -5,7 +5,7 @@ from torch import Tensor
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.table import measure
 from nc_extension.measure.values import Metrics
-from nc_extension.readouts.base import Context, Inputs, Readout, Rule
+from nc_extension.readouts.base import Context, FittedClassifier, Inputs, Readout
 from nc_extension.readouts.depth import measure_depth
 from nc_extension.readouts.pictures import confusions, pictures_of
 from nc_extension.readouts.refits import refit_probes
@@ -38,7 +38,7 @@ class TaskEnd:
         self._pictures: dict[str, Tensor] = {}
 
     @property
-    def classifiers(self) -> dict[str, Rule]:
+    def classifiers(self) -> dict[str, FittedClassifier]:
         """The classifiers of the readouts that have been fitted so far, by name."""
         return joined({}, [*self._scored.values()]).rules
 

@@ -17,7 +17,7 @@ from nc_extension.errors import InputError, warn
 from nc_extension.files import acquire, atomic, file_lock, write_json
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.values import Metrics, flat
-from nc_extension.readouts.base import Rule
+from nc_extension.readouts.base import FittedClassifier
 from nc_extension.store import corrected_file, task_states, wandb_run
 from nc_extension.store.board import Board
 from nc_extension.store.features_file import save_features
@@ -149,7 +149,7 @@ class RunFolder:
             name = "features.npz" if is_last else f"features-task{snapshot.current_task}.npz"
             save_features(snapshot, self.path / name)
 
-    def save_rules(self, rules: dict[str, Rule]) -> None:
+    def save_rules(self, rules: dict[str, FittedClassifier]) -> None:
         """Save the corrected head, if it is among these classifiers. No other readout is saved."""
         if isinstance(head := rules.get("corrected"), CorrectedHead):
             corrected_file.save_corrected_head(head, self.path)
