@@ -33,7 +33,7 @@ SIMPLEX, SCATTERED = np.eye(3), np.array([[0, 0, 0], [0.1, 0, 0], [5, 1, 0]])
 
 
 def story(true, scenario="cil", buffer_percent=5, **variant):
-    """A run's values, and its means after the second task, in the paper's world or its opposite."""
+    """Return a run's values, and its means after the second task, as the paper says or not."""
 
     def pick(paper, opposite):
         return paper if true else opposite
@@ -301,7 +301,7 @@ def test_competition_does_not_count_against_pretraining_in_the_feature_part(tmp_
 
 @pytest.mark.parametrize(("full", "count"), [("", 33), ("1", 294)])
 def test_one_script_plans_every_experiment_and_reports_once(cli, tmp_path, full, count):
-    """It starts the command for each sweep. Here those lines are noted, and planned in process."""
+    """The script starts the command for each sweep. Here those lines are planned in process."""
     (tmp_path / "nc-extension").write_text('#!/bin/sh\necho "$@"\n')
     (tmp_path / "nc-extension").chmod(0o755)
     names = "no_replay buffer_size weight_decay head_init bottleneck"

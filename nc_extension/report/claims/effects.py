@@ -37,9 +37,10 @@ gap = excess("shallow_forgetting", "deep_forgetting")
 
 
 def within_tasks(metric: str) -> OfOne:
-    """The change from a task's first measurement to its last before the end, over the tasks.
+    """Measure the mean change from a task's first measurement to its last one before the end.
 
-    A task's end is measured on all of the data, and its course perhaps on a sample.
+    The end itself is skipped, since it is measured on all the data, while the earlier values may
+    come from a sample.
     """
 
     def effect(trial: Trial) -> float:
@@ -61,14 +62,17 @@ def during_first_task(metric: str) -> OfOne:
 
 
 def classes_in_a_head(trial: Trial, replay: bool = True) -> np.ndarray:
-    """(n_tasks,): K during each task."""
+    """Return K, the number of classes in one head, during each task. The shape is (n_tasks,)."""
     blocks = np.array_split(trial.first.config["class_order"], trial.n_tasks)
     sizes = np.array([len(block) for block in blocks])
     return sizes.cumsum() if replay and trial.first.settings["scenario"] == "cil" else sizes
 
 
 def rank_bound(trial: Trial) -> np.ndarray:
-    """(n_tasks,): nK − 1 in CIL, n(K − 1) in TIL and K − 1 in DIL."""
+    """Return the paper's bound on the rank of the means in each task, with shape (n_tasks,).
+
+    It is nK − 1 in CIL, n(K − 1) in TIL and K − 1 in DIL.
+    """
     bound = classes_in_a_head(trial) - 1
     return bound.cumsum() if trial.first.settings["scenario"] == "til" else bound
 
@@ -78,7 +82,7 @@ def rank_above_bound(trial: Trial) -> float:
 
 
 def past_projection(trial: Trial) -> float:
-    """Of past tasks' means in the active subspace, in percent of the current task's."""
+    """Return the past means' norm in the active subspace, in percent of the current task's."""
     return _share_of_current(trial, trial.at_ends("projection_norm_past"))
 
 
@@ -94,13 +98,13 @@ def _share_of_current(trial: Trial, norms: np.ndarray) -> float:
 
 
 def snr_drift(trial: Trial) -> float:
-    """The first task's, from the end of the second task to that of the last."""
+    """Return the change in the first task's SNR, from the second task's end to the last's."""
     snr = trial.at_ends("snr", 0)
     return snr[-1] - snr[1] if trial.n_tasks > 2 else math.nan
 
 
 def norm_growth(trial: Trial) -> float:
-    """Of the observed means, in percent, from the end of the first task to that of the last."""
+    """Return the growth of the observed means' norm from the first task to the last, in percent."""
     norms = trial.at_ends("mean_norm_observed")
     return 100 * (_ratio(norms[-1], norms[0]) - 1) if trial.n_tasks > 1 else math.nan
 
@@ -111,7 +115,7 @@ def norm_below_others(dil: Trial, cil: Trial, til: Trial) -> float:
 
 
 def lost_pattern(trial: Trial) -> float:
-    """After the second task: the spread of the first task's cosines, less that of the second's."""
+    """Return the first task's spread of cosines minus the second's, after the second task."""
     arrays = trial.pictures(1)
     if "gram" in arrays:
         size = len(np.array_split(trial.first.config["class_order"], trial.n_tasks)[0])
@@ -124,7 +128,7 @@ def lost_pattern(trial: Trial) -> float:
 
 
 def _cosine_spread(gram: np.ndarray) -> float:
-    """With the means centred among themselves."""
+    """Return the spread of the cosines between the means, centred among themselves."""
     centring = np.eye(len(gram)) - 1 / len(gram)
     gram = centring @ gram @ centring
     if len(gram) < 3 or gram.diagonal().min() <= 0:

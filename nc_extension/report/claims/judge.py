@@ -15,14 +15,14 @@ from nc_extension.report.runs.intervals import Estimate
 from nc_extension.report.runs.study import Study
 
 TERMINAL_LOSS = 0.05
-"""The paper's terminal phase is a training loss of zero. This much counts as that."""
+"""The paper's terminal phase has a training loss of zero. Any loss below this counts as zero."""
 
 
 @dataclass(frozen=True)
 class Finding:
     claim: Claim
     groups: list[Group]
-    """The setting, then those that it is compared with."""
+    """The group that is tested, followed by those that it is compared with."""
     effect: Estimate
 
     @property
@@ -40,20 +40,23 @@ class Finding:
 
     @property
     def seeds_needed(self) -> str:
-        """The same in words. It is empty for a clear verdict, and for one seed."""
+        """That number in words. It is empty for a clear verdict, and for a single seed."""
         if self.verdict != "unclear" or self.effect.n < 2:
             return ""
         return f"needs {self.seeds_to_settle or f'over {MOST_SEEDS:,}'} seeds"
 
     @cached_property
     def loss(self) -> float:
-        """The highest training loss with which a task of any of its runs ended."""
+        """The highest training loss at any task's end, over all the runs behind this finding."""
         trials = [trial for seed in shared_seeds(*self.groups) for trial in seed]
         return float(np.max([trial.at_ends("train_loss").max() for trial in trials]))
 
     @property
     def terminal(self) -> Literal["yes", "no", "unknown"]:
-        """Another method's loss may have terms that never reach zero, so a high one says little."""
+        """Say whether the runs reached the terminal phase.
+
+        Another method's loss may have terms that never reach zero, so a high one gives "unknown".
+        """
         if self.loss < TERMINAL_LOSS:
             return "yes"
         return "no" if ours(self.group) and math.isfinite(self.loss) else "unknown"
@@ -64,6 +67,7 @@ Findings = dict[Claim, list[Finding]]
 
 
 def judge(study: Study) -> Findings:
+    """Test each of the paper's claims on every group that can test it."""
     return {claim: _findings(claim, study) for claim in CLAIMS}
 
 

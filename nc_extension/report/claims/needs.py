@@ -21,7 +21,7 @@ def where(*conditions: Condition, against: Sequence[Counterpart] = ()) -> Needs:
 
 
 def plain(group: Group) -> bool:
-    """The paper's replay, without either of its ablations."""
+    """Say whether the group is the paper's replay, without either of its ablations."""
     return ours(group) and not group["bottleneck_dim"] and group["head_init"] == "default"
 
 
@@ -42,7 +42,7 @@ def replay(group: Group) -> bool:
 
 
 def small(group: Group) -> bool:
-    """The paper's buffers short of all the data are 1% to 10%."""
+    """Say whether the buffer is small. Apart from 0% and 100%, the paper uses 1% to 10%."""
     return 0 < group.buffer.percent <= 10
 
 
@@ -67,7 +67,7 @@ def pretrained(group: Group) -> bool:
 
 
 def bottleneck(group: Group) -> bool:
-    """With too few dimensions for a simplex of the classes."""
+    """Say whether the group has a bottleneck that is too narrow for a simplex of its classes."""
     width, classes = group["bottleneck_dim"], len(group.first.config["class_order"])
     in_space = classes // group["n_tasks"] if group.scenario == "DIL" else classes
     return bool(width) and width < in_space - 1

@@ -16,18 +16,21 @@ MOST_SEEDS = 1000
 Verdict = Literal["holds", "fails", "unclear", "untested"]
 
 Needs = Callable[[Study, Group], Sequence[Group | None]]
-"""The groups whose trials an effect takes. Empty, or with a None, if the group can't test it."""
+"""Finds the groups that an effect is computed from.
+
+The result is empty, or holds a None, if the given group can't test the claim.
+"""
 
 
 @dataclass(frozen=True)
 class Region:
-    """Where the paper puts an effect."""
+    """The range in which the paper predicts an effect to lie."""
 
     low: float = -math.inf
     high: float = math.inf
 
     def verdict(self, effect: Estimate) -> Verdict:
-        """It holds if the whole 95% interval is inside, and fails if none of it is.
+        """Judge an effect: it holds if its whole 95% interval is inside, and fails if none is.
 
         >>> [Region(low=0).verdict(Estimate.of(v)) for v in ([5, 6, 7], [-1, 1, 3], [9])]
         ['holds', 'unclear', 'unclear']
@@ -64,10 +67,10 @@ class Claim:
     name: str
     statement: str
     figure: str
-    """Where the paper makes it."""
+    """The figure, table or theorem in which the paper makes the claim."""
     needs: Needs
     effect: Callable[..., float]
-    """Of one seed: it takes a trial of each group that `needs` gives."""
+    """Computes the effect for one seed, from one trial of each group that `needs` gives."""
     measured: str
     """The effect in words."""
     region: Region

@@ -11,7 +11,7 @@ PUBLISHED = {
     "DIL": ("46.38 ± 1.88", "35.07 ± 0.51"),
     "TIL": ("18.45 ± 2.78", "14.89 ± 1.77"),
 }
-"""Shallow and deep forgetting. The paper doesn't say what its ± is."""
+"""The paper's shallow and deep forgetting in each scenario. It doesn't say what its ± is."""
 
 _PRESET = asdict(resolve(preset="cifar100-bottleneck"))
 _STATED = ("model", "dataset", "n_tasks", "bottleneck_dim")
@@ -19,7 +19,10 @@ _RESNETS = ("resnet18", "small-resnet")
 
 
 def matches(group: Group) -> bool:
-    """On what the table and its section state: CIFAR-100 in 4 tasks, a ResNet, d = 10 and 5%."""
+    """Say whether a group has the settings that the table and its section state.
+
+    They are CIFAR-100 in 4 tasks, a ResNet, a bottleneck of 10 and a 5% buffer.
+    """
     whole = group["n_classes"] in (None, 100) and group.buffer.percent == 5
     as_stated = all(group[key] == _PRESET[key] for key in _STATED)
     return whole and as_stated and group["backbone"] in _RESNETS
@@ -32,7 +35,7 @@ def by_authors_probe(group: Group) -> str:
 
 
 def departures(group: Group) -> list[str]:
-    """Its other settings that aren't the paper's."""
+    """List, in words, the group's other settings that differ from the paper's."""
     return [
         phrase(key, value, group.first)
         for key, value in group.facts.items()

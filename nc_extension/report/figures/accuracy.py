@@ -31,7 +31,7 @@ def readouts_of(groups: list[Group]) -> list[str]:
 
 
 def overview(study: Study, groups: list[Group]) -> Figure:
-    """A row for each group, in the table's order."""
+    """Draw final accuracy and forgetting, with a row for each group in the table's order."""
     figure = Figure(figsize=(6.2, min(1.5 + 0.27 * len(groups), 100)), layout="constrained")
     accuracy, forgetting = figure.subplots(1, 2, sharey=True)
     readouts = readouts_of(groups)
@@ -113,7 +113,7 @@ def accuracy_by_classes(study: Study, groups: list[Group]) -> Figure | None:
 
 
 def line_name(study: Study, group: Group, groups: list[Group]) -> str:
-    """Its method, and its buffer if the figure has several."""
+    """Name a group's line by its method, and by its buffer too if the figure has several."""
     name = study.method(group).name
     return f"{name}, buffer {group.buffer.label}" if len({g.buffer for g in groups}) > 1 else name
 
@@ -141,7 +141,7 @@ def accuracy_matrices(study: Study, groups: list[Group]) -> Figure | None:
 
 
 def depth(study: Study, groups: list[Group]) -> Figure | None:
-    """Networks with other layers get another panel."""
+    """Draw forgetting against depth. Networks with different layers get separate panels."""
     alike = split(groups, lambda group: (group.scenario, group.buffer, layers_of(group)))
     figure, grid = wrapped_panels(len(alike), sharey=True, width=3.6)
     for axes, ((scenario, buffer, layers), members) in zip(grid, alike.items(), strict=True):
@@ -160,6 +160,6 @@ def depth(study: Study, groups: list[Group]) -> Figure | None:
 
 
 def layers_of(group: Group) -> tuple[str, ...]:
-    """In order of depth, as they are logged."""
+    """Return the names of a group's measured layers, in order of depth as they are logged."""
     prefix = "deep_forgetting@"
     return tuple(name.removeprefix(prefix) for name in group.metrics if name.startswith(prefix))

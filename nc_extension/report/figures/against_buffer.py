@@ -48,7 +48,7 @@ def accuracy(study: Study, groups: list[Group]) -> Figure | None:
 def _readouts(
     study: Study, groups: list[Group], metrics: dict[str, str], unit: str
 ) -> Figure | None:
-    """With three methods or more, each readout has a row of panels to itself."""
+    """Draw each readout's metric. With three or more methods, each gets its own row of panels."""
     if not any(group.has(metrics["head"]) for group in groups):
         return None
     axis, scenarios = BufferAxis(groups), split(groups, lambda group: group.scenario)
@@ -94,7 +94,7 @@ def separability(study: Study, groups: list[Group]) -> Figure | None:
 
 
 def _predicted_snr(trial: Trial) -> float:
-    """Theorem 3 at the run's own β, δ and π, one task after the terminal phase."""
+    """Evaluate Theorem 3 at the run's own β, δ and π, one task after the terminal phase."""
     if (v := decay_factor(trial)) is None:
         return math.nan
     pi = np.clip(np.nan_to_num(trial["mixture_weight"]), 0, 1)
@@ -114,7 +114,10 @@ def decay_factor(trial: Trial) -> float | None:
 
 
 def statistical_gap(study: Study, groups: list[Group]) -> Figure | None:
-    """A row for each method and scenario, since colour tells the LDA variants apart."""
+    """Draw the buffer's statistics against the population's.
+
+    Each method and scenario gets its own row, since colour is used for the LDA variants.
+    """
     groups = [group for group in groups if group.buffer.percent > 0]
     axis = BufferAxis(groups)
     if len(axis.buffers) < 2:

@@ -20,7 +20,7 @@ from nc_extension.report.runs.study import Study
 Choice = Callable[[Study, list[Group]], list[Group]]
 
 MOST_PANELS = 6
-"""Of groups that each take a row or a panel. More go on to a further figure."""
+"""The most methods in a figure that gives each its own row or panel. The rest get another."""
 
 
 def every(study: Study, groups: list[Group]) -> list[Group]:
@@ -28,7 +28,7 @@ def every(study: Study, groups: list[Group]) -> list[Group]:
 
 
 def along_buffer(study: Study, groups: list[Group]) -> list[Group]:
-    """Methods with several buffers, and beside them other models that have only one."""
+    """Choose the methods that ran at several buffer sizes, and any other models beside them."""
     groups = [group for group in groups if group.buffer.known]
     lines = split(groups, lambda group: (group.scenario, study.method(group))).values()
     swept = [group for line in lines if len(line) > 1 for group in line]
@@ -45,16 +45,16 @@ def without_replay(study: Study, groups: list[Group]) -> list[Group]:
 
 
 _WANTS: dict[Choice, str] = {
-    along_buffer: "several buffers",
+    along_buffer: "runs at several buffer sizes",
     without_replay: "a run without replay",
-    forgetting.with_confusion: "a CIL run that recorded it",
+    forgetting.with_confusion: "a CIL run that recorded its task confusion",
 }
 
 
 @dataclass(frozen=True)
 class Drawing:
     name: str
-    """Its file's, without the suffix."""
+    """The name of the figure's file, without the suffix."""
     title: str
     groups: list[Group]
     figure: Figure
@@ -70,7 +70,7 @@ class Plan:
     groups: list[Group]
 
     def draw(self, study: Study) -> Figure | None:
-        """Return None if the groups turn out to have nothing to show."""
+        """Draw the figure, or return None if the groups turn out to have nothing to show."""
         if figure := self.kind.draw(study, self.groups):
             finish(figure, self.title)
         return figure
@@ -84,18 +84,18 @@ class Kind:
     draw: Callable[[Study, list[Group]], Figure | None]
     choose: Choice
     sweep: str
-    """The script in sweeps/ whose runs allow it, then any flags that it needs."""
+    """The script in sweeps/ that makes the runs for this figure, then any flags that it needs."""
     reading: str
     needs: str = "head_accuracy"
     """A metric without which a group has nothing to show."""
     panel_each: bool = False
-    """Methods can't share its plots, so several of them get a figure for each scenario."""
+    """True if each method needs its own panel. Several methods then get a figure per scenario."""
     final_only: bool = False
-    """It shows only final values, so the summaries of runs are enough to draw it."""
+    """True if the figure shows only final values, so that run summaries are enough to draw it."""
 
     @property
     def wants(self) -> str:
-        """What a method that it doesn't draw is without."""
+        """Name what a method lacks if this kind of figure leaves it out."""
         return _WANTS.get(self.choose, "these measurements")
 
     def drawings(self, study: Study) -> Iterator[Drawing]:
@@ -113,7 +113,7 @@ class Kind:
                 yield Plan(self, slug(" ".join([self.name, *which])), title, part)
 
     def _parts(self, study: Study, groups: list[Group]) -> Iterator[tuple[str, list[Group]]]:
-        """The groups of each figure, with the words that tell it from the others."""
+        """Yield the groups of each figure, with the words that tell that figure from the others."""
         if not self.panel_each or len(study.by_method(groups)) < 2:
             yield from [("", groups)] if groups else []
             return
@@ -128,7 +128,7 @@ class Kind:
 
 
 def _shared(study: Study, groups: list[Group]) -> str:
-    """What a figure's groups have in common, since its panels and lines name only the rest."""
+    """Name what a figure's groups have in common, since its panels and lines name the rest."""
     buffers = {f"buffer {g.buffer.label}" if g.buffer.known else "" for g in groups}
     values = [{study.method(g).name for g in groups}, {g.scenario for g in groups}, buffers]
     words = [study.title(groups[0]), *(each.pop() for each in values if len(each) == 1)]
@@ -159,8 +159,8 @@ KINDS = (
         accuracy.accuracy_by_classes,
         Study.at_one_buffer,
         "buffer_size",
-        "Each method's accuracy on all test samples of the classes so far. A line's last point is "
-        "Last, and the mean of its points is Avg.",
+        "Each line shows a method's accuracy on all test samples of the classes seen so far. Its "
+        "last point is Last, and the mean of its points is Avg.",
         "head_pooled_accuracy",
     ),
     Kind(
@@ -170,9 +170,10 @@ KINDS = (
         forgetting.confusion,
         forgetting.with_confusion,
         "buffer_size",
-        "A row shows which task's classes a task's test samples are given after the last task, as "
-        "a mean over seeds. A last column that is darker for the head than for the probe is a bias "
-        "towards the newest task. The probe shows which tasks the features themselves mix up.",
+        "Each row takes one task's test samples, and shows which tasks their predicted classes "
+        "belong to. Values are means over seeds, after the last task. If the last column is darker "
+        "for the head than for the probe, the head is biased towards the newest task. The probe's "
+        "matrix shows which tasks the features themselves mix up.",
         "probe_accuracy",
         panel_each=True,
     ),
@@ -183,10 +184,11 @@ KINDS = (
         against_buffer.forgetting,
         along_buffer,
         "buffer_size",
-        "The distance between the head's curve and the probe's is what the features still hold and "
-        "the head has lost. Each counts from its own first score, so a head that learns a task "
-        "poorly has little to forget: read the final accuracies too. The probe's curve includes "
-        "competition from later classes, so it is above 0 even for features that never change.",
+        "The gap between the head's curve and the probe's is what the features still hold but the "
+        "head has lost. Forgetting counts from the accuracy just after a task was learned, so a "
+        "head that learns a task poorly has little to forget: read the final accuracies too. In "
+        "CIL, the probe's curve includes competition from later classes, so it is above 0 even for "
+        "features that never change.",
         final_only=True,
     ),
     Kind(
@@ -207,8 +209,8 @@ KINDS = (
         accuracy.accuracy_over_tasks,
         Study.at_one_buffer,
         "buffer_size",
-        "The mean test accuracy on the tasks so far. In CIL it falls as classes are added, even if "
-        "nothing is forgotten.",
+        "Each point is the mean test accuracy on the tasks so far. In CIL it falls as classes are "
+        "added, even if nothing is forgotten.",
     ),
     Kind(
         "accuracy-matrices",
@@ -217,7 +219,8 @@ KINDS = (
         accuracy.accuracy_matrices,
         Study.at_one_buffer,
         "buffer_size",
-        "A column follows one task. Forgetting is its fall from the diagonal to the last row.",
+        "Each column follows the accuracy on one task as later tasks are learned. That task's "
+        "forgetting is the fall from the diagonal to the last row.",
         panel_each=True,
     ),
     Kind(
@@ -227,8 +230,8 @@ KINDS = (
         accuracy.depth,
         with_layers,
         "collapse_over_time --layers auto",
-        "What a probe on each layer's output has forgotten, and last the head itself. A steep step "
-        "shows where the loss happens.",
+        "Each point is the forgetting of a probe on one layer's output, and the last point is that "
+        "of the head itself. A steep step shows where in the network the loss happens.",
     ),
     Kind(
         "boundary",
@@ -237,8 +240,10 @@ KINDS = (
         one_seed.boundary,
         Study.at_one_buffer,
         "buffer_size",
-        "One seed, in the plane of two principal components. Where the dashed line leaves the "
-        "solid one, a boundary that suits the buffer is wrong for the population.",
+        "The features of two classes from one seed, in the plane of their first two principal "
+        "components. The solid boundary is fitted to the population (all training samples), and "
+        "the dashed one to the observed samples (after the first task, those in the buffer). Where "
+        "the two differ, a boundary that suits the buffer is wrong for the population.",
         "nc1_within",
         panel_each=True,
     ),
@@ -249,23 +254,26 @@ KINDS = (
         over_training.collapse,
         Study.at_one_buffer,
         "collapse_over_time",
-        "Under Neural Collapse NC1, the spread of the cosines and NC3 fall towards 0 within each "
-        "task, and NC4 rises to 1. The dotted line is a simplex's cosine, −1/(K − 1). Random means "
-        "have that cosine too, so judge NC2 by the spread, which a single pair of classes lacks. "
-        "Behind a bottleneck, the spread can't fall below its own dotted line, the Welch floor. "
-        "Only the overall curve has its band.",
+        "NC1 is the variance within classes, NC2 compares the class means with a regular simplex "
+        "by their cosines, NC3 is the distance between the head's weights and the class means, and "
+        "NC4 is how often the head picks the nearest class mean. Under Neural Collapse, NC1, the "
+        "spread of the cosines and NC3 fall towards 0 within each task, and NC4 rises to 1. The "
+        "dotted line is the cosine of a simplex of K classes, −1/(K − 1). Random means have that "
+        "cosine too, so judge NC2 by the spread, which needs at least three classes. With a "
+        "bottleneck, the spread can't fall below its own dotted line, the Welch floor. Only the "
+        "overall curve is drawn with its interval.",
         "nc1_within",
         panel_each=True,
     ),
     Kind(
         "collapse-by-method",
-        "Collapse, method against method",
+        "Collapse, compared across methods",
         "Figure 7",
         over_training.collapse_by_method,
         Study.at_one_buffer,
         "pretraining --backbone timm:resnet18.a1_in1k",
-        "The overall curves on one plot. The paper expects a pretrained network to reach the same "
-        "values sooner.",
+        "Each plot compares the methods' overall curves of one Neural Collapse metric. The paper "
+        "expects a pretrained network to reach the same values sooner.",
         "nc1_within",
     ),
     Kind(
@@ -275,7 +283,8 @@ KINDS = (
         over_training.collapse_by_buffer,
         along_buffer,
         "buffer_size",
-        "The paper expects smaller buffers to collapse further: lower NC1 at the same step.",
+        "The paper expects a smaller buffer to give stronger collapse, that is, a lower NC1 at the "
+        "same step.",
         "nc1_within",
         panel_each=True,
     ),
@@ -286,8 +295,10 @@ KINDS = (
         over_training.rank,
         Study.at_one_buffer,
         "collapse_over_time",
-        "The bound is nK − 1 in CIL, n(K − 1) in TIL and K − 1 in DIL. Centring each task alone "
-        "forces TIL's bound, so its rank under global centring is drawn too.",
+        "The observed means are the class means of the current task's data and the buffer. After n "
+        "tasks of K classes each, the paper bounds their rank by nK − 1 in CIL, n(K − 1) in TIL "
+        "and K − 1 in DIL. In TIL, centring each task on its own mean forces that bound, so the "
+        "rank under global centring is drawn too.",
         "means_rank",
     ),
     Kind(
@@ -297,8 +308,11 @@ KINDS = (
         over_training.projection,
         without_replay,
         "no_replay",
-        "If forgotten data is out of distribution, a task's curve falls back after its own turn to "
-        "where it was before. With --track_population on, the curves show each task's course too.",
+        "The active subspace is the span of the centred means of the classes in training. Each "
+        "curve shows how much of one task's class means lies in it. If forgotten data is out of "
+        "distribution, a task's curve falls back, once the task has ended, to where it was before "
+        "the task began. With --track_population on, the curves also show what happens within each "
+        "task.",
         "projection_norm",
         panel_each=True,
     ),
@@ -309,8 +323,10 @@ KINDS = (
         over_training.snr_decay,
         without_replay,
         "no_replay",
-        "The first task's SNR as later tasks are learned. The theorem is drawn at the measured β "
-        "and holds up to a constant, so compare the shapes.",
+        "The first task's signal-to-noise ratio (SNR) is drawn as later tasks are learned. A "
+        "higher SNR means that its classes are easier to separate. Theorem 2 is drawn at the "
+        "measured β, the squared norm of the means. It holds only up to a constant factor, so "
+        "compare the shapes of the curves.",
         "snr",
     ),
     Kind(
@@ -320,8 +336,11 @@ KINDS = (
         against_buffer.separability,
         along_buffer,
         "weight_decay",
-        "Replay should raise the SNR and move the means into the active subspace. Theorem 3 is "
-        "drawn at the measured β, δ and π and holds up to a constant, so compare the shapes.",
+        "The paper expects replay to raise the signal-to-noise ratio (SNR) of past classes, and to "
+        "move their means into the active subspace, which is the span of the centred means of the "
+        "classes in training. Theorem 3 is drawn at the measured β (squared norm of the means), δ "
+        "(variance within classes) and π (mixture weight). It holds only up to a constant factor, "
+        "so compare the shapes of the curves.",
         "snr",
         final_only=True,
     ),
@@ -332,8 +351,10 @@ KINDS = (
         against_buffer.statistical_gap,
         along_buffer,
         "buffer_size",
-        "How far the buffer's statistics are from the population's, and the accuracy lost as LDA "
-        "swaps the true ones for them. Those named for their means have identity covariance.",
+        "The first three panels show how far the buffer's class statistics are from those of the "
+        "population (all training samples). The last shows the accuracy that linear discriminant "
+        "analysis (LDA) loses when the buffer's estimates replace the true statistics. The "
+        "variants that are named only for their means use the identity as their covariance.",
         "mean_gap",
         panel_each=True,
         final_only=True,
@@ -345,8 +366,9 @@ KINDS = (
         one_seed.gram,
         without_replay,
         "no_replay",
-        "Population means after the second task, of one seed. A simplex has an even red diagonal "
-        "on an even pale blue ground, and a forgotten task has no such pattern.",
+        "The inner products of the centred class means of all training samples, after the second "
+        "task, for one seed. A simplex shows as an even red diagonal on an even pale blue "
+        "background, and a forgotten task has no such pattern.",
         "nc1_within",
         panel_each=True,
     ),
@@ -357,8 +379,9 @@ KINDS = (
         over_training.norm_growth,
         Study.at_one_buffer,
         "head_init",
-        "The paper expects growth with each task in CIL and TIL, and none in DIL or with "
-        "norm-matched heads.",
+        "The observed means come from the current task's data and the buffer, and the population "
+        "means from all training samples. The paper expects their norms to grow with each task in "
+        "CIL and TIL, but not in DIL or with norm-matched heads.",
         "mean_norm_observed",
     ),
 )

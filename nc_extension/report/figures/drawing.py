@@ -23,7 +23,7 @@ COLOURS = (BLUE, ORANGE, GREEN, "#CC79A7", "#E69F00", "#56B4E9", "#332288", "#88
 MARKERS = "osD^vP<X"
 THEORY: Style = {"color": "black", "linestyle": ":", "linewidth": 1.6, "zorder": 5}
 KEY_GREY = "0.3"
-"""Of a legend's entries that explain a line's style, whatever its colour."""
+"""The colour of legend entries that explain a line's style, whatever the line's colour."""
 
 DPI = 130
 STYLE: dict[Any, Any] = {
@@ -72,7 +72,7 @@ def panels(rows: int, columns: int, width: float = 3.1, **options: Any) -> tuple
 
 
 def wrapped_panels(count: int, **options: Any) -> tuple[Figure, list[Axes]]:
-    """`count` panels, in rows of up to four."""
+    """Make a figure with `count` panels, in rows of up to four."""
     rows = math.ceil(count / 4)
     figure, grid = panels(rows, math.ceil(count / rows), **options)
     for spare in grid.flat[count:]:
@@ -85,7 +85,7 @@ def wrap(text: str, width: int = 30) -> str:
 
 
 def key(axes: Axes, text: str, style: Style) -> None:
-    """An entry of the legend, with nothing drawn."""
+    """Add an entry to the legend, without drawing anything."""
     style = {"color": KEY_GREY, "marker": "o"} | style | {"label": text}
     axes.plot([], [], **style)
 
@@ -94,7 +94,7 @@ def finish(figure: Figure, title: str) -> None:
     """Add the title, and one legend for all the panels."""
     entries: dict[str, Any] = {}
     for axes in figure.axes:
-        # Not matplotlib's own list, which passes over a user's name that starts with "_".
+        # Not matplotlib's own list, which skips a user's name that starts with "_".
         for artist in (*axes.lines, *axes.collections, *axes.patches):
             if (text := str(artist.get_label())) and not text.startswith(("_child", "_nolegend_")):
                 entries.setdefault(text, artist)
@@ -106,12 +106,12 @@ def finish(figure: Figure, title: str) -> None:
         figure.legend(entries.values(), texts, **placing)
         figure.set_figheight(figure.get_figheight() + 0.2 * (math.ceil(len(texts) / columns) - 1))
     if len(figure.axes) == 1:
-        figure.axes[0].set_title("")  # the figure's says it all
+        figure.axes[0].set_title("")  # the figure's title is enough
     figure.suptitle(wrap(title, int(12 * figure.get_figwidth())), fontsize=10, weight="bold")
 
 
 def points(axes: Axes, places: Sequence[float], values: Sequence[Estimate], **style: Any) -> None:
-    """A line through the means, with a bar for each interval that exists."""
+    """Draw a line through the means, with an error bar for each interval that exists."""
     x, means = np.asarray(places, dtype=float), np.array([value.mean for value in values])
     if not np.isfinite(means).any():
         return
@@ -123,7 +123,7 @@ def points(axes: Axes, places: Sequence[float], values: Sequence[Estimate], **st
 
 
 def dodge(index: int, count: int) -> float:
-    """A small shift, so that the bars of several lines don't hide each other."""
+    """Return a small sideways shift, so that the error bars of several lines don't overlap."""
     return (index - (count - 1) / 2) * min(0.05, 0.3 / count)
 
 
@@ -157,7 +157,7 @@ def write_values(axes: Axes, percents: np.ndarray, *, low: str, high: str) -> No
 
 
 def within_percent(axes: Axes) -> None:
-    """An interval from few seeds can reach past what an accuracy can be."""
+    """Limit the y axis to about 0 to 100, since an interval from few seeds can reach beyond."""
     low, high = axes.get_ylim()
     axes.set_ylim(max(low, -2), min(high, 102))
 
@@ -196,7 +196,10 @@ def time_axis(axes: Axes, group: Group, title: str) -> None:
 
 
 def scaled_to(theory: Sequence[float], measured: Sequence[float]) -> np.ndarray:
-    """The theorems hold up to a constant: choose the one that fits best on a log scale."""
+    """Scale a theorem's curve by the constant that best fits the measurements on a log scale.
+
+    The theorems hold only up to a constant factor.
+    """
     with np.errstate(divide="ignore", invalid="ignore"):
         logs = np.log(np.asarray(measured) / np.asarray(theory))
     logs = logs[np.isfinite(logs)]

@@ -38,7 +38,7 @@ MOST_TASKS_NAMED = 10
 
 
 def collapse(study: Study, groups: list[Group]) -> Figure | None:
-    """A row for each group. Those of one scenario share their axes."""
+    """Draw the collapse metrics, with a row per group. Rows share axes if in one scenario."""
     one_scenario = len({group.scenario for group in groups}) == 1
     figure, grid = panels(len(groups), len(CURVES), sharey="col" if one_scenario else False)
     for row, group in zip(grid, groups, strict=True):
@@ -77,7 +77,7 @@ def collapse_by_buffer(study: Study, groups: list[Group]) -> Figure | None:
 def _compared(
     rows: list[tuple[str, list[Group]]], style: Callable[[Group], Style]
 ) -> Figure | None:
-    """The overall collapse metrics, with a line for each group of a row."""
+    """Draw the overall collapse metrics, with a line for each group of a row."""
     if not rows:
         return None
     one_scenario = len({members[0].scenario for _, members in rows}) == 1
@@ -151,7 +151,7 @@ def norm_growth(study: Study, groups: list[Group]) -> Figure | None:
 
 
 def _by_scenario(groups: list[Group], quantity: str) -> tuple[Figure, list[tuple[Axes, Group]]]:
-    """A panel for each scenario, against the tasks, and each group with its panel."""
+    """Make a panel per scenario, with tasks on the x axis, and pair each group with its panel."""
     scenarios = split(groups, lambda group: group.scenario)
     figure, grid = panels(1, len(scenarios), sharey=True)
     placed = []
@@ -180,7 +180,10 @@ def _each_task(axes: Axes, group: Group, metric: str, band: bool) -> None:
 
 
 def _classes_known(group: Group) -> bool:
-    """A user's own tasks may be of any sizes, and an unknown buffer may hold any classes."""
+    """Say whether the number of classes in training is known for each task.
+
+    A user's own tasks may have any size, and an unknown buffer may hold any classes.
+    """
     return group.first.trained_here and group.buffer.known
 
 

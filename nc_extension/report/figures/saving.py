@@ -32,7 +32,7 @@ class FigureFiles:
 
     @property
     def is_drawn(self) -> bool:
-        """Whether the PNG is whole, and shows what it should."""
+        """Whether the PNG is intact and up to date."""
         try:
             with Image.open(self.png) as image:
                 drawn_from = image.info.get(_DRAWN_FROM)
@@ -47,7 +47,7 @@ class FigureFiles:
             return image.width / DPI
 
     def write_png(self, study: Study) -> Figure | None:
-        """Return the figure too, or None if the runs turn out to have nothing to show."""
+        """Write the PNG and return its figure, or return None if the runs have nothing to show."""
         with matplotlib.rc_context(STYLE):
             if figure := self.plan.draw(study):
                 _lay_out_once(figure)
@@ -97,7 +97,7 @@ def _digest(parts: list[object]) -> str:
 
 
 def _lay_out_once(figure: Figure) -> None:
-    """While a figure has a layout engine, matplotlib draws it twice for every file."""
+    """Lay the figure out and remove its layout engine, which would draw it twice per file."""
     figure.set_dpi(DPI)
     FigureCanvasAgg(figure)
     if engine := figure.get_layout_engine():

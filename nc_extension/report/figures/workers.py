@@ -54,8 +54,9 @@ def _draw_in_workers(
         list(_progress(pdfs, "The page is ready. Writing PDFs", len(figures)))
     except BrokenProcessPool as error:
         raise RunError(
-            "a process that drew figures was killed, perhaps for want of memory. The tables and "
-            "the finished figures are kept; go on in one process with OMP_NUM_THREADS=1"
+            "a process that drew figures was killed, perhaps because memory ran out. The tables "
+            "and the finished figures are kept; run the report again with OMP_NUM_THREADS=1, which "
+            "draws in one process"
         ) from error
     finally:
         pool.shutdown(cancel_futures=True)

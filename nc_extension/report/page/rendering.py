@@ -62,6 +62,7 @@ def render(content: Content, drawn: dict[Kind, list[SavedFigure]]) -> str:
     return environment.get_template("page.html").render(
         **vars(content),
         opening=opening_rows(study),
+        scenarios={group.scenario for group in study.groups},
         paper_tables=paper_tables(study),
         overviews={study.title(saved.groups[0]): saved for saved in drawn[OVERVIEW]},
         drawn={kind: saved for kind, saved in kinds.items() if saved},
