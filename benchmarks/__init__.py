@@ -17,7 +17,7 @@ Row = tuple[str, str, str]
 class Clock:
     device: torch.device
     cpu_time: bool = False
-    """The process's own, on one thread: other work on the machine then matters far less."""
+    """Count this process's CPU time on one thread, so that other work matters far less."""
 
     @property
     def threads(self) -> int | None:
@@ -36,7 +36,7 @@ class Clock:
 
 
 def peak_memory(device: torch.device) -> float:
-    """In GB: of a GPU's tensors, or else of this process, on Linux."""
+    """Return the peak memory in GB of a GPU's tensors, or else of this process (on Linux)."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 1e9
     # getrusage would count the peak of its parent too.
@@ -45,6 +45,6 @@ def peak_memory(device: torch.device) -> float:
 
 
 def ratio(slow: Sequence[float], fast: Sequence[float]) -> str:
-    """The median of the ratios of paired rounds, and their range."""
+    """Format the median of the ratios of paired rounds, and their range."""
     ratios = [a / b for a, b in zip(slow, fast, strict=True)]
     return f"{statistics.median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})"

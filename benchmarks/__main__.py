@@ -47,27 +47,29 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
     parser.add_argument("--device", help="default: a GPU if there is one")
     parser.add_argument(
-        "--rounds", type=int, default=3, help="the step timings take 3 times as many"
+        "--rounds", type=int, default=3, help="rounds per timing; step timings take 3 times as many"
     )
     parser.add_argument(
         "--features", type=Path, help="a features.npz for the probe (default: synthetic)"
     )
-    parser.add_argument("--preset", help="of run (default: cifar100, on a CPU fashion-mnist)")
+    parser.add_argument(
+        "--preset", help="preset of the section run (default: cifar100, or fashion-mnist on a CPU)"
+    )
     parser.add_argument(
         "--data_root", type=Path, help="real data for the runs (default: random pixels)"
     )
-    parser.add_argument("--whole", action="store_true", help="don't shorten run")
+    parser.add_argument("--whole", action="store_true", help="don't shorten the section run")
     parser.add_argument(
         "--cpu_time", action="store_true", help="time one thread's CPU time, on a busy machine"
     )
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
-        parser.error(f"{min(unknown)} is not a section")
+        parser.error(f"{min(unknown)} is not a section; choose from {', '.join(SECTIONS)}")
     device, rounds = choose_device(options.device), options.rounds
     if device.type == "mps":  # the probe and the statistics need float64
         device = torch.device("cpu")
     if options.cpu_time and device.type != "cpu":
-        parser.error("--cpu_time goes with --device cpu")
+        parser.error("--cpu_time works only on the CPU; add --device cpu")
     sections_asked = options.sections or [
         name for name in SECTIONS if not (options.cpu_time and name in AGAINST_A_RELEASE)
     ]

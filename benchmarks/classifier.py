@@ -17,13 +17,13 @@ N_CLASSES, N_FEATURES, PER_CLASS, STORED = 1000, 768, 100, 5
 @dataclass(frozen=True)
 class Measured:
     seconds: list[float]
-    """Of each task's end."""
+    """The time of each task's end."""
     memory: float
     accuracy: float
 
 
 def compare(clock: Clock) -> Iterator[Row]:
-    """Each case has a process of its own, so that its peak memory is its own."""
+    """Measure each case in its own process, so that their peak memories are separate."""
     for n_tasks, is_readout in ((10, False), (10, True), (2, False), (1, False)):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             found = pool.apply(_measure, (n_tasks, is_readout, clock))

@@ -39,7 +39,7 @@ def take_turns(steps: int, clock: Clock) -> None:
 
 
 def bare(name: str, device: torch.device) -> None:
-    """Forward, backward and update on one fixed batch, with the built-in step's kernels."""
+    """Repeat forward, backward and update on one batch, with the built-in step's kernels."""
     from nc_extension.config import Settings
     from nc_extension.config.parts import KernelSettings
     from nc_extension.nets.bodies import BODIES

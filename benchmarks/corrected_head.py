@@ -1,4 +1,4 @@
-"""python -m benchmarks.corrected_head DIR: the corrected head beside the simpler cures.
+"""python -m benchmarks.corrected_head DIR: the corrected head beside simpler remedies.
 
 DIR is a sweep with --corrected_head on --save_features final. For its CIL runs at 1% and 5%, this
 fits the other readouts to the saved features, and trains plain replay with the corrected head's
@@ -61,8 +61,8 @@ def _readouts(run: RunRecord) -> dict[str, float]:
     train, test = snapshot.train, snapshot.test
     assert test is not None and isinstance(snapshot.observed, torch.Tensor)
 
-    def accuracy(rule: Linear) -> float:
-        hits = (rule.predict(test.features) == test.labels).double()
+    def accuracy(classifier: Linear) -> float:
+        hits = (classifier.predict(test.features) == test.labels).double()
         return (
             100
             * float(sum(hits[test.tasks == t].mean() for t in snapshot.seen_tasks))
@@ -92,7 +92,7 @@ def _aligned(snapshot: Snapshot) -> Linear:
 
 
 def _refitted(observed: Samples) -> Linear:
-    """The converged probe on the buffer and the current task, with the classes balanced."""
+    """Fit the converged probe to the buffer and the current task, with the classes balanced."""
     by_class = [(observed.labels == c).nonzero()[:, 0] for c in observed.labels.unique()]
     turns = torch.arange(max(map(len, by_class)))
     rows = torch.cat([own[turns % len(own)] for own in by_class])

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The GPU tests and benchmarks. Needs ./run.sh setup first, and downloads nothing.
-# Usage: benchmarks/gpu.sh [PART ...]. Each part is cut off within ten minutes.
+# Usage: benchmarks/gpu.sh [PART ...]. Each part is stopped within ten minutes.
 #
 # tests   the tests that need a GPU
 # steps   a step of stock ER against ours

@@ -35,7 +35,7 @@ def default_run(race: Race, data_root: Path) -> Iterator[Row]:
 
 
 def task_ends(race: Race) -> Iterator[Row]:
-    """Fifty tasks of two classes, with 20 training images of each class and 10 steps a task."""
+    """Time 50 tasks of two classes, with 20 training images per class and 10 steps per task."""
     rng, arrays = np.random.default_rng(0), {}
     means = rng.integers(40, 215, (100, 16, 16, 1))
     for split, count in (("train", 20), ("test", 10)):

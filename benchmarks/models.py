@@ -36,7 +36,7 @@ FLAGS = {
     r"si$": "--c 0.5 --xi 1",
     r"twf": "--der_alpha 0.3 --der_beta 0.5 --lambda_fp 0.01",
 }
-"""What models require, or what keeps them short, by the start of their names."""
+"""The flags that models require or that keep them short, by the start of a model's name."""
 PRELOAD = ["torch._dynamo", "timm", "kornia", "sklearn.datasets", "nc_extension.methods.trainer"]
 
 
@@ -92,7 +92,7 @@ def _row(name: str, scenario: str, scratch: Path) -> list[str]:
 
 
 def _past_images(path: Path) -> str:
-    """How many the model was found to hold during the last task."""
+    """Count the past images that the model was found to hold during the last task."""
     with np.load(path) as saved:
         tasks = saved["train_tasks"]
         return str(saved["observed"][tasks < tasks.max()].sum())
@@ -113,7 +113,7 @@ def _launch(words: list[str], scratch: Path, measure: str) -> tuple[int, str]:
 
 
 def _mammoth(words: list[str], log: Path) -> None:
-    """As `python main.py` would, with its error handler."""
+    """Run Mammoth as `python main.py` would, with its error handler."""
 
     def offline(*_: Any, **__: Any) -> NoReturn:
         raise OSError("it needs a download")

@@ -16,7 +16,7 @@ from nc_extension.readouts.base import Context
 
 
 def compare(root: Path, clock: Clock, rounds: int) -> Iterator[Row]:
-    """Each comparison begins with a round that is not counted, to warm up."""
+    """Run both comparisons. Each begins with a warm-up round, which is not counted."""
     device = clock.device
 
     def last_task(**settings: Any) -> Trainer:
@@ -50,7 +50,7 @@ def _statistics(run: Trainer, clock: Clock, rounds: int) -> Row:
 
 
 def _correction(run: Trainer, clock: Clock, rounds: int) -> Row:
-    """Updates on all five tasks, against their training, of which a fifteenth is timed."""
+    """Time the updates on all five tasks against their training, of which a fifteenth is run."""
     method, monitor = run.method, run.recorder.monitor
     assert monitor is not None
     updates, training = [0.0] * (1 + rounds), [0.0] * (1 + rounds)

@@ -46,8 +46,8 @@ def compare(path: Path | None, clock: Clock, rounds: int) -> Iterator[Row]:
     yield f"{name}: scikit-learn / converged", ratio(theirs, ours), raw
 
     weight, bias = (torch.tensor(v).double() for v in (model.coef_, model.intercept_))
-    their_rule = Linear(weight, bias, probe.labels)
-    iterations = _iterations_to(_objective(their_rule, scaled, labels)[0], on_device, labels)
+    their_probe = Linear(weight, bias, probe.labels)
+    iterations = _iterations_to(_objective(their_probe, scaled, labels)[0], on_device, labels)
     stopped: list[float] = []
     for _ in range(rounds):
         with clock.timing(stopped), _stopping_after(iterations):
@@ -57,11 +57,11 @@ def compare(path: Path | None, clock: Clock, rounds: int) -> Iterator[Row]:
     yield what, ratio(theirs, stopped), f"{raw}, after {iterations} iterations"
 
     exact = _minimum(on_device, labels)
-    rules = {"converged": probe, "scikit-learn": their_rule, "exact": exact}
-    for who, rule in rules.items():
-        share = 100 * (rule.predict(test) == exact.predict(test)).double().mean()
+    probes = {"converged": probe, "scikit-learn": their_probe, "exact": exact}
+    for who, classifier in probes.items():
+        share = 100 * (classifier.predict(test) == exact.predict(test)).double().mean()
         what = f"{name}: {who}, test predictions equal to the exact minimum's"
-        value, steepest = _objective(rule, scaled, labels)
+        value, steepest = _objective(classifier, scaled, labels)
         yield what, f"{share:.2f}%", f"objective {value:.6f}, largest gradient {steepest:.0e}"
 
     paper: list[float] = []
@@ -88,7 +88,7 @@ def _iterations_to(target: float, scaled: Tensor, labels: Tensor) -> int:
 
 
 def _minimum(scaled: Tensor, labels: Tensor) -> Linear:
-    """In float64. `_objective` checks it by a gradient that owes nothing to the solver."""
+    """Find the exact minimum in float64. `_objective` checks it by an independent gradient."""
     ids, inputs = labels.unique(), pad(scaled.double(), (0, 1), value=1.0)
     classes, penalty = labels.to(inputs.device), 1 / (C * len(labels))
     found = logistic.solve(inputs, classes, len(ids), penalty, method=logistic.LARGE)
@@ -96,9 +96,9 @@ def _minimum(scaled: Tensor, labels: Tensor) -> Linear:
     return Linear(parameters[:, :-1], parameters[:, -1], ids)
 
 
-def _objective(rule: Linear, scaled: Tensor, labels: Tensor) -> tuple[float, float]:
+def _objective(classifier: Linear, scaled: Tensor, labels: Tensor) -> tuple[float, float]:
     """Return the objective, and the largest entry of its gradient."""
-    weight, bias = (v.clone().requires_grad_() for v in (rule.weight, rule.bias))
+    weight, bias = (v.clone().requires_grad_() for v in (classifier.weight, classifier.bias))
     loss = cross_entropy(scaled.double() @ weight.T + bias, labels)
     value = loss + weight.square().sum() / (2 * C * len(labels))
     steepest = max(float(g.abs().max()) for g in torch.autograd.grad(value, (weight, bias)))

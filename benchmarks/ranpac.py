@@ -25,7 +25,7 @@ class Fitted:
 
 
 def compare(clock: Clock) -> Iterator[Row]:
-    """Each has a process of its own, so that its peak memory is its own."""
+    """Measure each solver in its own process, so that their peak memories are separate."""
     found = []
     for is_ours in (False, True):
         with multiprocessing.get_context("spawn").Pool(1) as pool:

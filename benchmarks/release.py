@@ -45,7 +45,7 @@ def command(*words):
 
 @dataclass(frozen=True)
 class Race:
-    """Wall time only, since today's code shares its work among processes.
+    """Times scripts under both versions. It uses wall time, since today's has several processes.
 
     A script reports seconds with `mark` and `timed`, and runs nc-extension with `command`.
     """
@@ -65,7 +65,7 @@ class Race:
         return folder
 
     def times(self, script: str, code: Path = ROOT) -> dict[str, float]:
-        """Run the script in a new process and an empty folder. "process" is its whole life."""
+        """Run the script in a new process and an empty folder. "process" is its total time."""
         variables = os.environ | {"PYTHONPATH": str(code)}
         command = [sys.executable, "-c", _PRELUDE + script]
         with tempfile.TemporaryDirectory() as folder:

@@ -14,11 +14,11 @@ from nc_extension.monitor import overlap, task_end
 from nc_extension.readouts.refits import refit_probes
 
 STEPS = 201
-"""Of each task of a shortened run. It takes the statistics twice."""
+"""The steps per task of a shortened run, which is enough to take the statistics twice."""
 
 
 def compare(preset: str, root: Path, clock: Clock, *, shortened: bool) -> Iterator[Row]:
-    """Steps and the statistics between them are scaled up to the preset's. Task ends are whole."""
+    """Time a run. If it is shortened, all but its task ends is scaled up to the preset's steps."""
     device, threads = str(clock.device), clock.threads
     setup = Setup.load(resolve(preset=preset, data_root=str(root), device=device, threads=threads))
     full = setup.settings.steps_per_task(len(setup.stream.train.of_task(0)))
@@ -29,7 +29,7 @@ def compare(preset: str, root: Path, clock: Clock, *, shortened: bool) -> Iterat
         training, statistics, ends = _timed(setup, clock, steps, setup.settings.nc_every)
     training, statistics = (seconds * full / steps for seconds in (training, statistics))
     total = training + statistics + ends
-    name = f"{preset} run" + (f", projected from {steps} steps a task" if steps < full else "")
+    name = f"{preset} run" + (f", projected from {steps} steps per task" if steps < full else "")
     yield f"{name}: time", f"{total / 60:.1f} minutes", f"{training:.0f} s of it are steps"
     raw = f"{statistics:.0f} s during training, {ends:.0f} s at task ends"
     yield f"{name}: measuring's share", f"{(statistics + ends) / total:.0%}", raw
@@ -38,11 +38,11 @@ def compare(preset: str, root: Path, clock: Clock, *, shortened: bool) -> Iterat
     yield f"{name}: the three parts' probe fits / the rest", f"{fits / rest:.1%}", raw
 
 
-@patch.dict(os.environ, {overlap.SWITCH: "0"})  # a share is of work that takes turns
+@patch.dict(os.environ, {overlap.SWITCH: "0"})  # shares only add up if no work overlaps
 def _timed(
     setup: Setup, clock: Clock, n_iters: int, nc_every: int, *, warm_up: bool = False
 ) -> tuple[float, float, float]:
-    """Seconds of steps, of the statistics between them, and of task ends."""
+    """Return the seconds spent on steps, on the statistics between them, and on task ends."""
     learning: list[float] = []
     statistics: list[float] = []
     ends: list[float] = []

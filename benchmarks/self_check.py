@@ -16,7 +16,7 @@ EXAMPLE = Path(__file__).parents[1] / "examples" / "pytorch_loop.py"
 
 
 def compare(root: Path, clock: Clock, rounds: int) -> Iterator[Row]:
-    """The example attaches twice, and both count. The first round is not counted, to warm up."""
+    """Time the self-checks of both of the example's `attach` calls, after one warm-up round."""
     inside: list[float] = []
 
     def timed(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -76,7 +76,7 @@ def _commands(network: str, root: Path, clock: Clock, n_iters: int) -> dict[str,
 def _race(
     commands: dict[str, list[str]], root: Path, steps: int, clock: Clock, rounds: int
 ) -> tuple[dict[str, list[float]], dict[str, float]]:
-    """Seconds a step in each round, and peak GB. Only one contender runs at a time."""
+    """Return each round's seconds per step, and peak GB. Only one contender runs at a time."""
     script = [sys.executable, "-m", "benchmarks.contender", str(steps), str(clock.device)]
     script += ["cpu" if clock.cpu_time else "wall"]
     seconds: dict[str, list[float]] = {name: [] for name in commands}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def write_datasets(root: Path) -> None:
-    """MNIST's and CIFAR-100's files, where both Mammoth and our readers find them."""
+    """Write random MNIST and CIFAR-100 files, where both Mammoth and our readers find them."""
     rng = np.random.default_rng(0)
     mnist, cifar = root / "MNIST" / "MNIST" / "raw", root / "CIFAR100" / "cifar-100-python"
     for folder in (mnist, cifar):
@@ -32,7 +32,7 @@ def write_datasets(root: Path) -> None:
 
 
 def features(n: int, d: int, n_classes: int, seed: int = 0) -> tuple[Tensor, Tensor]:
-    """Overlapping classes after a ReLU, with a decaying spectrum. Seeds share the classes."""
+    """Draw overlapping classes after a ReLU, with a decaying spectrum. Seeds share the classes."""
     shared, own = torch.Generator().manual_seed(0), torch.Generator().manual_seed(seed + 1)
     mixing = torch.randn(d, d, generator=shared) / torch.arange(1, d + 1)[:, None] ** 0.7
     means = 4 / d**0.5 * torch.randn(n_classes, d, generator=shared)

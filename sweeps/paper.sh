@@ -3,7 +3,8 @@
 #
 # FULL=1           the paper's own grids, in place of the fewest runs that test its claims
 # EXPERIMENTS=...  only these of the cases below, such as "no_replay buffer_size"
-# BOTTLENECK=N     its width, 10 by default; it must be below the number of classes less one
+# BOTTLENECK=N     the bottleneck's width, 10 by default; it must be below the
+#                  number of classes minus one
 set -euo pipefail
 # shellcheck source=sweeps/common.bash
 source "$(dirname "$0")/common.bash"

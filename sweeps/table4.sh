@@ -2,7 +2,7 @@
 # The paper's Table 4: three scenarios and three seeds of cifar100-bottleneck, then the report.
 # Usage: sweeps/table4.sh [further flags]
 #
-# MINUTES=10   stop within this time, with status 75. The same command then carries on
+# MINUTES=10   stop within this time, with status 75. The same command then resumes
 set -euo pipefail
 # shellcheck source=sweeps/common.bash
 source "$(dirname "$0")/common.bash" cifar100-bottleneck "$@"
@@ -21,9 +21,9 @@ status=0
 timeout --foreground --kill-after 10 $((60 * MINUTES - 15)) \
   "$command" sweep --out "$out" ${summaries:+"$summaries"} --preset "$preset" --checkpoint_every 15 \
   --grid "$SEEDS" "$SCENARIOS" "$@" || status=$?
-# The report needs time too, so a piece that has used half of its own leaves it to the next.
+# The report needs time too, so a call that has used half of its time leaves it to the next.
 if ((status == 124 || status == 137 || (status == 0 && SECONDS > 30 * MINUTES))); then
-  echo "This piece's time is up. Run the same command to carry on." >&2
+  echo "The time limit is reached. Run the same command to resume." >&2
   exit 75
 fi
 ((status == 0)) || exit "$status"

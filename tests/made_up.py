@@ -14,8 +14,11 @@ USUAL = {"head_accuracy": 40, "probe_accuracy": 60, "shallow_forgetting": 30, "d
 
 
 def write_run(folder, values=None, *, config=None, own=None, **settings):
-    """`values` are by metric or (metric, task): one for all task ends, a list with one for each,
-    or a function of the step. `own` is all that a user's loop says of itself."""
+    """Write a complete run folder with these values, and return its path.
+
+    `values` is keyed by metric or (metric, task). Each is one number for all task ends, a list with
+    one per task end, or a function of the step. `own` holds the settings of a user's own loop.
+    """
     values, chosen = USUAL | (values or {}), resolve(**SETTINGS | settings)
     n_tasks = chosen.n_tasks
     accuracy = {

@@ -189,7 +189,7 @@ def test_each_run_is_paired_with_the_baseline_that_differs_from_it_least(tmp_pat
     leads = {pair.group["lr"]: pair.difference("head_accuracy").mean for pair in pairs}
     assert leads == {0.1: 5, 0.5: 15}
     assert [(note.run, note.reason) for note in left_out] == [
-        ("between", "several baselines fit it; name more settings")
+        ("between", "several baselines fit it; name more settings in --baseline")
     ]
 
 

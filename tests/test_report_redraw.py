@@ -84,7 +84,7 @@ def test_other_code_or_another_style_redraws_everything(runs, monkeypatch):
 
 
 @pytest.mark.parametrize("suffix", ["png", "pdf"])
-def test_a_cut_or_missing_file_is_made_again(runs, suffix):
+def test_a_truncated_or_missing_file_is_made_again(runs, suffix):
     path = runs / "report" / f"overview-digits.{suffix}"
     whole = path.read_bytes()
     if suffix == "png":

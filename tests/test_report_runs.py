@@ -27,7 +27,7 @@ def edit(path, change):
     path.write_bytes(change(path.read_bytes()))
 
 
-def cut_rows(count):
+def drop_last_rows(count):
     return lambda data: b"".join(data.splitlines(keepends=True)[:-count])
 
 
@@ -36,8 +36,8 @@ def cut_rows(count):
     [
         ("metrics.csv", lambda data: data[: len(data) // 2]),
         ("metrics.csv", lambda data: data[:-2]),
-        ("metrics.csv", cut_rows(1)),
-        ("metrics.csv", cut_rows(10)),
+        ("metrics.csv", drop_last_rows(1)),
+        ("metrics.csv", drop_last_rows(10)),
         ("metrics.csv", lambda data: b""),
         ("metrics.csv", lambda data: data.splitlines(keepends=True)[0]),
         ("metrics.csv", lambda data: data.replace(b",", b";")),
@@ -66,7 +66,7 @@ def test_a_damaged_run_is_named_with_its_file_and_stops_nothing(tmp_path, file, 
         assert set(load_metrics(tmp_path).run) == {str(tmp_path / "good")}
 
 
-def test_a_real_run_cut_at_any_row_never_gives_other_final_values(tmp_path):
+def test_a_real_run_truncated_at_any_row_never_gives_other_final_values(tmp_path):
     (source,) = (ROOT / "tests/released/runs").glob("*-cil-*")
     folder = shutil.copytree(source, tmp_path / "run")
     lines = (folder / "metrics.csv").read_bytes().splitlines(keepends=True)
@@ -99,7 +99,7 @@ def test_unfinished_runs_have_no_final_value_and_say_why(tmp_path):
     assert load_runs(tmp_path).head_accuracy.isna().tolist() == [True, True, False, False]
 
 
-def test_a_cut_picture_costs_only_the_pictures(tmp_path):
+def test_a_truncated_picture_costs_only_the_pictures(tmp_path):
     folder = write_run(tmp_path / "run")
     np.savez(folder / "pictures-task1.npz", gram=np.eye(6))
     edit(folder / "pictures-task1.npz", lambda data: data[:-30])

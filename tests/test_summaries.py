@@ -123,7 +123,7 @@ def edited(text, change):
 DAMAGE = {
     "can't be read (Expecting": lambda text: f"<<<<<<< HEAD\n{text}",
     "can't be read (": lambda text: text[: len(text) // 2],
-    "is of format 2, from a later release": lambda text: text.replace('"format":1', '"format":2'),
+    "has format 2, from a later release": lambda text: text.replace('"format":1', '"format":2'),
     "has no final": lambda text: edited(text, lambda content: content.pop("final")),
     "has no identity": lambda text: text.replace('"identity"', '"other"'),
     "can't be read (zip": lambda text: edited(text, lambda content: content["curve_steps"].pop()),
@@ -154,7 +154,7 @@ def test_a_summary_under_another_runs_name_is_not_taken_for_that_run(cli, kept, 
     first, second, *_ = sorted(kept.iterdir())
     shutil.copy(first, second)
     result = cli("sweep", "--out", tmp_path / "out", "--summaries", kept, *SMALL, *GRID)
-    assert f"{second} is of a run with other settings, images or labels" in result.err
+    assert f"{second} belongs to a run with other settings, images or labels" in result.err
 
 
 def test_a_summary_of_other_images_is_not_taken_for_the_run(cli, kept, tmp_path, monkeypatch):

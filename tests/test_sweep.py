@@ -101,14 +101,14 @@ def test_a_run_has_the_threads_that_train_would_give_it(monkeypatch, variable, f
 
 
 def test_a_damaged_run_is_named_and_stops_no_other(cli):
-    cut, whole = jobs_for("seed=1,2", argv=SHORT)[0]
-    run(cut.folder, seed=1, n_iters=1, measure=False)
-    (cut.folder / "summary.json").write_text('{"format": 1, "sta')
+    truncated, whole = jobs_for("seed=1,2", argv=SHORT)[0]
+    run(truncated.folder, seed=1, n_iters=1, measure=False)
+    (truncated.folder / "summary.json").write_text('{"format": 1, "sta')
     command = ["sweep", "--out", "out", *flags(), *SHORT, "--grid", "seed=1,2"]
     assert cli(*command, "--dry_run").out.startswith("damaged")
     result = cli(*command)
     assert (result.status, summary(whole.folder)["status"]) == (1, "complete")
-    assert f"seed=1: DAMAGED: {cut.folder / 'summary.json'}" in result.err
+    assert f"seed=1: DAMAGED: {truncated.folder / 'summary.json'}" in result.err
 
 
 @pytest.mark.parametrize("host", ["builtin", pytest.param("mammoth", marks=pytest.mark.mammoth)])
@@ -239,7 +239,7 @@ def test_a_slurm_task_runs_under_submitit_and_requeues_as_itself(tmp_path):
 
 @pytest.fixture
 def submit(tmp_path, monkeypatch):
-    """The script that a sweep hands to an sbatch which only keeps it, and the sweep's outcomes."""
+    """Return a function that gives the script which a sweep hands to a mock sbatch."""
     (tools := tmp_path / "bin").mkdir()
     for name, body in {"sbatch": 'cp "$1" script; echo job 7', "srun": "", "squeue": ""}.items():
         (tools / name).write_text(f"#!/bin/sh\n{body}\n")
@@ -306,7 +306,7 @@ def test_a_sweep_from_inside_a_job_passes_on_only_the_users_variables(submit, mo
 
 
 def scheduled(first_time):
-    """A job whose command does this the first time, and succeeds the second."""
+    """Make a job whose command does this the first time, and succeeds the second time."""
     script = f"echo >> starts; test $(wc -l < starts) = 2 || {{ {first_time}; }}"
     return replace(jobs_for()[0][0], mammoth_command=["sh", "-c", script])
 
@@ -325,7 +325,7 @@ def test_a_command_that_fails_by_itself_fails_its_job():
 
 @pytest.mark.mammoth
 def test_a_preempted_mammoth_job_resumes(launch, tmp_path):
-    """SLURM sends SIGTERM to every process of the job, and submitit passes over its own."""
+    """SLURM sends SIGTERM to every process of the job, and submitit ignores its own."""
     options = {"n_iters": 1500, "n_classes": 4, "n_tasks": 2, "measure": False}
     Path("job.py").write_text(
         "import os, signal, sys\n"

@@ -20,7 +20,7 @@ _BY_PRESET = {
 
 @dataclass(frozen=True)
 class Studies:
-    """A study that has no run yet has no group."""
+    """The runs of each study. A study that has no runs yet has no groups."""
 
     collapse: Study
     digits: Study

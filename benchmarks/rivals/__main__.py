@@ -36,9 +36,13 @@ SIZES = ("n_iters", "n_classes", "n_tasks")
 def main() -> None:
     parser = argparse.ArgumentParser(PROG, description=__doc__, allow_abbrev=False)
     parser.add_argument("contender", choices=CONTENDERS)
-    parser.add_argument("changes", nargs="*", metavar="FLAG=VALUE", help="of the contender's flags")
+    parser.add_argument(
+        "changes", nargs="*", metavar="FLAG=VALUE", help="changes to the contender's flags"
+    )
     parser.add_argument("--results", type=Path, default=RESULTS)
-    parser.add_argument("--out", type=Path, default=Path("runs/rivals"), help="for run folders")
+    parser.add_argument(
+        "--out", type=Path, default=Path("runs/rivals"), help="where the run folders go"
+    )
     arguments, rest = parser.parse_known_args()
     results, contender = arguments.results.absolute(), CONTENDERS[arguments.contender]
     contender = replace(contender, flags=contender.flags | dict(map(_flag, arguments.changes)))

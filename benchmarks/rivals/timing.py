@@ -13,7 +13,7 @@ from nc_extension.monitor import overlap
 from nc_extension.monitor.recorder import Recorder
 
 REFERENCE_STEPS = 200
-"""So many steps of er_nc are timed in all, a few at each task's end."""
+"""The total number of er_nc's steps that are timed, a few at each task's end."""
 
 
 @dataclass
@@ -21,7 +21,7 @@ class LearningTime:
     """CPU seconds of this process."""
 
     learning: float = 0.0
-    """All but the measuring at the tasks' ends."""
+    """The run's time, without the measuring at the tasks' ends."""
     er_nc: float = 0.0
     """What er_nc's steps would have taken."""
 

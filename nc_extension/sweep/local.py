@@ -17,7 +17,7 @@ Outcome = tuple[Job, str | None]
 
 
 def gpus_for(jobs: Sequence[Job]) -> int:
-    """How many GPUs there are to share out among the jobs that name no particular device."""
+    """Count the GPUs that can be shared among the jobs that name no particular device."""
     devices = _devices(jobs)
     for device in devices - {None}:
         choose_device(device)  # one that isn't there fails once, and not in every run
@@ -25,7 +25,7 @@ def gpus_for(jobs: Sequence[Job]) -> int:
 
 
 def default_workers(jobs: Sequence[Job] = ()) -> int:
-    """One for each GPU, or on the CPU as many as have their threads."""
+    """Choose the number of workers: one per GPU, or on a CPU as many as fit its cores, up to 8."""
     if n_gpus := gpus_for(jobs):
         return n_gpus
     devices = {choose_device(name) for name in _devices(jobs)}
@@ -42,7 +42,7 @@ def _devices(jobs: Sequence[Job]) -> set[str | None]:
 
 
 def run_locally(jobs: list[Job], n_workers: int, n_gpus: int) -> Iterator[Outcome]:
-    """Each run has a process of its own, so a crash takes no other."""
+    """Run the jobs and yield the outcomes. Each has its own process, so a crash stops no other."""
     context = _context()
     threads = min(max(1, available_cores() // n_workers), 8)
     waiting, free = list(jobs), list(range(min(n_workers, len(jobs))))
@@ -73,7 +73,7 @@ def run_locally(jobs: list[Job], n_workers: int, n_gpus: int) -> Iterator[Outcom
 
 
 def _context() -> Any:
-    """A server that has done the imports and forks the runs, or on Windows a fresh Python each."""
+    """Start runs from a fork server that has done the imports, or on Windows in a fresh Python."""
     if "forkserver" not in multiprocessing.get_all_start_methods():
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")

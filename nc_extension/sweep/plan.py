@@ -30,11 +30,11 @@ MAX_RUNS = 100_000
 @dataclass(frozen=True)
 class Job:
     settings: Settings
-    """With its run_dir."""
+    """The run's settings, including its run_dir."""
     label: str
-    """Its point of the grid."""
+    """The run's point in the grid, in words."""
     mammoth_command: list[str] | None
-    """None on the built-in host."""
+    """The command that starts Mammoth, or None if the run uses the built-in loop."""
     summary: Path | None = None
     """The file that holds its summary, or will, if the sweep keeps summaries."""
 
@@ -55,7 +55,7 @@ class Job:
 
     @property
     def damage(self) -> str | None:
-        """What is wrong with the files of an earlier attempt."""
+        """What is wrong with the files of an earlier attempt, or None if nothing is."""
         try:
             self._is_finished()
         except Damaged as error:
@@ -73,13 +73,13 @@ class Job:
         config = read_run_summary(self.summary).config
         digests = {config.get("data_digest"), data_digest(self.settings)} - {None}
         if config["identity"] != identity(self.settings) or len(digests) > 1:
-            problem = "is of a run with other settings, images or labels"
+            problem = "belongs to a run with other settings, images or labels"
             raise Damaged(self.summary, problem, "give another --summaries")
         return True
 
 
 def parse_grid(words: list[str]) -> dict[str, list[str]]:
-    """KEY=V1,V2 words. A later one replaces an earlier, so a script's axis can be overridden."""
+    """Parse KEY=V1,V2 words. A later word replaces an earlier one, so it can override a script."""
     grid: dict[str, list[str]] = {}
     # After a comma and a space, the shell has begun a new word.
     for word in re.sub(",\0(?![^\0]*=)", ",", "\0".join(words)).split("\0") if words else ():
@@ -101,9 +101,9 @@ def plan(
     mammoth: Path | None,
     summaries: Path | None = None,
 ) -> tuple[list[Job], list[str]]:
-    """The distinct runs, and a note for each kind that is impossible.
+    """Return the distinct runs of a grid, and a note for each kind of run that is impossible.
 
-    A plain flag beats an axis of the same name, so `sweeps/x.sh PRESET --seed 1` runs one seed.
+    A plain flag replaces an axis of the same name, so `sweeps/x.sh PRESET --seed 1` runs one seed.
     """
     argv = normalise(argv)
     fixed = command.group_flags(argv)
@@ -114,7 +114,10 @@ def plan(
     beaten = {flag_name(name) for name in fixed} | {ALTERNATIVES.get(name) for name in fixed}
     grid = {key: values for key, values in grid.items() if flag_name(key) not in beaten}
     if (count := math.prod(map(len, grid.values()))) > MAX_RUNS:
-        raise InputError(f"the grid has {count:,} runs, over the limit of {MAX_RUNS:,}; split it")
+        raise InputError(
+            f"the grid has {count:,} runs, over the limit of {MAX_RUNS:,}; split it into several "
+            "sweeps"
+        )
     jobs: dict[str, Job] = {}
     notes: dict[str, None] = {}
     folders = _Folders(out.absolute(), compare=bool(grid.keys() & {"data_root", "data_path"}))
@@ -144,7 +147,7 @@ def plan(
 
 
 def _without_others_settings(point: dict[str, str], grid: dict[str, list[str]]) -> dict[str, str]:
-    """Where the grid has several models, an axis of one method's own setting varies only that."""
+    """Drop the axes that are settings of another model in the grid, and not of this point's."""
     if "model" not in grid or point.keys() <= FLAGS.keys():
         return point
 

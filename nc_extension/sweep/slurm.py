@@ -34,18 +34,21 @@ SMALL_DATASETS = ("digits", "fashion-mnist")
 BEYOND_SUBMITIT = ("gpus", "reservation", "begin", "nice", "tmp")
 """Options of sbatch that submitit has no name for."""
 USERS_VARIABLES = ("SBATCH_", "SLURM_CONF", "SLURM_CLUSTERS", "SUBMITIT_PREEMPT_SIGNAL")
-"""The starts of the names of variables that a user or a site sets, and that no job does."""
+"""The prefixes of the environment variables that a user or a site sets, and that no job sets."""
 
 
 class Task(submitit.helpers.Checkpointable):
-    """Requeued as it is on a time-out or preemption: the run folder has the checkpoint."""
+    """One run as a SLURM task.
+
+    After a time-out or preemption it is requeued unchanged, and resumes from its run folder.
+    """
 
     def __call__(self, job: Job) -> None:
         work_in_place(job)
 
 
 def parse_options(words: list[str]) -> dict[str, Any]:
-    """KEY=VALUE words, named as sbatch's options are."""
+    """Parse KEY=VALUE words, whose keys are named as sbatch's options are."""
     options: dict[str, Any] = dict(DEFAULTS)
     named = set()
     for word in words:
@@ -55,7 +58,7 @@ def parse_options(words: list[str]) -> dict[str, Any]:
             raise InputError(f"--slurm_options {word} is not KEY=VALUE; try partition=gpu")
         if key == "time":
             options[key] = minutes(value)
-        elif key in ("setup", "teardown"):  # a line of the script each
+        elif key in ("setup", "teardown"):  # each value is one line of the script
             options.setdefault(key, []).append(value)
         elif key == "srun_args":
             options[key] = value.split()
@@ -70,7 +73,9 @@ def parse_options(words: list[str]) -> dict[str, Any]:
 
 
 def minutes(text: str) -> int:
-    """A time in any of sbatch's forms. submitit needs minutes to tell a time-out from preemption.
+    """Convert a time in any of sbatch's forms to minutes.
+
+    submitit needs minutes to tell a time-out from a preemption.
 
     >>> [minutes(text) for text in ("90", "1:30", "24:00:00", "2-12", "1-0:30")]
     [90, 2, 1440, 3600, 1470]
@@ -85,7 +90,10 @@ def minutes(text: str) -> int:
 
 
 def parameters(jobs: list[Job], options: dict[str, Any]) -> dict[str, Any]:
-    """For submitit: the options, with the GPU and memory that the runs need if they name none."""
+    """Return submitit's parameters: the options, plus a GPU and memory if they name none.
+
+    The GPU and the memory are chosen by what the runs need.
+    """
     needs: dict[str, Any] = {}
     on_gpu = any(_wants_gpu(job.settings) for job in jobs)
     if on_gpu and not options.keys() & GPU_OPTIONS:
@@ -109,7 +117,7 @@ def _gigabytes(settings: Settings) -> int:
 
 
 def log_folder(out: Path) -> Path:
-    """`out`/logs/slurm, by a link if SLURM would read its path as a pattern, such as %j."""
+    """Return `out`/logs/slurm, or a link to it if SLURM would see a pattern such as %j in it."""
     logs = out.absolute() / "logs" / "slurm"
     plain = next(place for place in (logs, *logs.parents) if not re.search(r"[%\\]", str(place)))
     if plain == logs:
@@ -134,12 +142,12 @@ def run_on_slurm(
             submitted = executor.map_array(Task(), jobs)
     except (ValueError, FailedJobError, FailedSubmissionError) as error:
         raise InputError(
-            f"the array was refused ({one_line(error)[:200]}); check --slurm_options"
+            f"the SLURM job array was refused ({one_line(error)[:200]}); check --slurm_options"
         ) from error
     array = submitted[0].job_id.split("_")[0]
     asked = (f"{key}={chosen[key]}" for key in chosen if key in GPU_OPTIONS | MEMORY_OPTIONS)
     say(f"Each run asks for {', '.join(asked)} and {chosen['time']} minutes.")
-    say(f"Submitted SLURM job {array}. It carries on if you stop waiting; scancel {array} ends it.")
+    say(f"Submitted SLURM job {array}. It continues if you stop waiting; scancel {array} ends it.")
     yield from _outcomes(array, list(zip(submitted, jobs, strict=True)))
 
 
@@ -153,7 +161,7 @@ def _outside_any_job() -> Iterator[None]:
 
 
 def _outcomes(array: str, waiting: list[tuple[Any, Job]]) -> Iterator[Outcome]:
-    """Run folders and the queue tell how a job ended, since not every cluster keeps accounts."""
+    """Yield each job's outcome from its run folder and the queue, as sacct may be unavailable."""
     while waiting:
         time.sleep(POLL_SECONDS)
         queued = _is_queued(array)

@@ -13,6 +13,7 @@ from nc_extension.sweep.plan import Job
 
 
 def run_sweep(jobs: list[Job], execute: Callable[[list[Job]], Iterator[Outcome]]) -> None:
+    """Pass the unfinished jobs to `execute`, and raise at the end if any failed or is damaged."""
     states = [job.state for job in jobs]
     say(f"{len(jobs)} runs, of which {states.count('complete')} are already complete.")
     pending, failed = [], []
@@ -36,7 +37,10 @@ def run_sweep(jobs: list[Job], execute: Callable[[list[Job]], Iterator[Outcome]]
 
 
 def _fetch(jobs: list[Job]) -> None:
-    """Once and in view, since compute nodes are often offline. What is missing then fails once."""
+    """Download the datasets and weights before any run starts.
+
+    Compute nodes are often offline, and a missing file then fails once and not in every run.
+    """
     ours = [job.settings for job in jobs if job.settings.dataset in DATASETS]
     for settings in {(s.dataset, s.data_root, s.data_path): s for s in ours}.values():
         load_dataset(settings.part(DatasetSettings))

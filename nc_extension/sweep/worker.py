@@ -29,7 +29,7 @@ ANY_GPU = (None, "cuda")
 
 
 def placed(job: Job, device: str | None, threads: int | None) -> Job:
-    """On this device and with this many threads, unless the user said otherwise."""
+    """Return the job on this device and with this many threads, unless the user chose others."""
     settings = job.settings
     if device is None or settings.device not in ANY_GPU:
         device = settings.device
@@ -51,7 +51,7 @@ def command_of(job: Job) -> list[str]:
 
 
 def is_being_written(job: Job, *, wait: bool = False) -> bool:
-    """By another sweep, or by a run that has outlived its own."""
+    """Say whether another sweep, or a run that outlived its sweep, is writing the job's folder."""
     if (job.folder / ".lock").exists():
         lock = file_lock(job.folder / ".lock", timeout=-1 if wait else 0)
         try:
@@ -63,7 +63,7 @@ def is_being_written(job: Job, *, wait: bool = False) -> bool:
 
 
 def work(job: Job, cores_are_taken: bool = False) -> None:
-    """A local worker: its output goes to the job's log, and it exits with the run's status."""
+    """Run one job in a local worker. Its output goes to its log, and it exits with its status."""
     if cores_are_taken:  # by the sweep's other runs
         os.environ[overlap.SWITCH] = "0"
     with job.log.open("ab") as log:
@@ -79,14 +79,14 @@ def work(job: Job, cores_are_taken: bool = False) -> None:
 
 
 def _end_with_the_sweep() -> None:
-    """However it ends: a sweep that is killed has no chance to stop its runs."""
+    """Stop this worker when the sweep's process ends, since a killed sweep can't stop its runs."""
     if sweep := multiprocessing.parent_process():
         sweep.join()
         os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _supervised(command: list[str]) -> int:
-    """The status of a command that is stopped if this process is."""
+    """Run a command and return its exit status. If this process is stopped, so is the command."""
     with subprocess.Popen(command) as process:
         try:
             status = process.wait()
@@ -99,7 +99,7 @@ def _supervised(command: list[str]) -> int:
 
 
 def work_in_place(job: Job) -> None:
-    """For a scheduler that owns the process, its signals and its output. Raises on failure."""
+    """Run one job for a scheduler that owns the process and its output, and raise on failure."""
     if job.mammoth_command is None:
         train(job.settings)
         return
@@ -108,7 +108,7 @@ def work_in_place(job: Job) -> None:
 
 
 def _is_stopped_by_the_scheduler(command: list[str]) -> bool:
-    """Run a command, and raise if it fails by itself.
+    """Run a command, and say whether the scheduler stopped it. Raise if it fails by itself.
 
     SLURM announces a preemption to every process of a job. A job that ends on that notice is
     not requeued, so this process must outlive the command.

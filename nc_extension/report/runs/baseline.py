@@ -1,4 +1,4 @@
-"""Each group against a baseline that the user names, seed by seed."""
+"""Comparing each group, seed by seed, with a baseline that the user names."""
 
 import shlex
 from collections.abc import Sequence
@@ -26,7 +26,9 @@ class Pair:
 
 
 def against_baseline(study: Study, words: Sequence[str]) -> tuple[list[Pair], list[LeftOut]]:
-    """`words` are KEY=VALUE, of settings or tags. A bare word is a model.
+    """Pair each group with its baseline, and list the runs that can't be paired.
+
+    `words` name the baseline as KEY=VALUE, where KEY is a setting or tag. A bare word is a model.
 
     A group is paired with the baseline of its own benchmark, scenario and buffer, unless the words
     name a buffer. Of several, it takes the one that differs from it in the fewest settings.
@@ -57,7 +59,7 @@ def against_baseline(study: Study, words: Sequence[str]) -> tuple[list[Pair], li
 
 
 def _baseline_of(study: Study, group: Group, named: list[Group], any_buffer: bool) -> Group | str:
-    """Or the reason why there is none."""
+    """Return the group's baseline, or the reason why it has none."""
     rivals = [
         g for g in named if (study.title(g), g.scenario) == (study.title(group), group.scenario)
     ]
@@ -67,10 +69,12 @@ def _baseline_of(study: Study, group: Group, named: list[Group], any_buffer: boo
     if not any_buffer and (has_several_buffers or _all_replay(group, *rivals)):
         rivals = [rival for rival in rivals if rival.buffer == group.buffer]
     if not rivals:
-        return "no baseline has its buffer; to compare across sizes, name one in --baseline"
+        return "no baseline has its buffer size; to compare across sizes, name one in --baseline"
     distance = {rival: len(differing([rival.facts, group.facts])) for rival in rivals}
     nearest = [rival for rival in rivals if distance[rival] == min(distance.values())]
-    return nearest[0] if len(nearest) == 1 else "several baselines fit it; name more settings"
+    if len(nearest) > 1:
+        return "several baselines fit it; name more settings in --baseline"
+    return nearest[0]
 
 
 def _all_replay(*groups: Group) -> bool:
@@ -95,7 +99,7 @@ def _matches(group: Group, wanted: dict[str, str]) -> bool:
 
 
 def _same(value: object, text: str) -> bool:
-    """As people type it: 1e-3 for 0.001, er-nc for er_nc, and None for none."""
+    """Match a value as people type it: 1e-3 for 0.001, er-nc for er_nc, and None for none."""
     spellings = {spelled(value), str(value)}
     return sort_key(spelled(value)) == sort_key(text) or _name(text).lower() in {
         _name(spelling).lower() for spelling in spellings

@@ -1,4 +1,4 @@
-"""What tells runs apart, and how it reads in words."""
+"""The facts that tell runs apart, and how to put them into words."""
 
 import json
 import re
@@ -13,16 +13,16 @@ from nc_extension.config.settings import settings_with
 from nc_extension.report.runs.record import TAG, RunRecord
 
 Facts = Mapping[str, Any]
-"""The known settings, tags and flags of Mammoth's that affect a run's results, but for its seed."""
+"""A run's known settings, tags and Mammoth flags that affect its results, except its seed."""
 
 MEASURING = settings_with(role=Role.MEASURING, scores=False)
-"""These add measurements, and change no value at a task's end."""
+"""The settings that add measurements, but change no value at a task's end."""
 
 _TITLE_START = ("dataset", "data", "images", "n_classes", "n_tasks", "class_order")
-"""The order in which a title names them. `data` and `images` are digests of the dataset."""
+"""The order of the facts in a title. `data` and `images` are digests of the dataset."""
 _OF_DATA = [name for name in settings_with(role=Role.DATA, identity=True) if name != "scenario"]
 BENCHMARK = tuple(dict.fromkeys([*_TITLE_START, *_OF_DATA, *settings_with(scores=True)]))
-"""These change what an accuracy means, so runs that differ in them are never compared.
+"""The settings that change what an accuracy means. Runs that differ in them are never compared.
 
 The scenario is left out, since one figure shows the three scenarios side by side.
 """
@@ -64,9 +64,9 @@ _ABSENT = {
 
 
 def facts_of(run: RunRecord) -> Facts:
-    # A method's own settings count only where they leave their defaults, as the identity has them.
-    passed_over = {*_IDLE, *run.method_settings}
-    settings = {key: value for key, value in run.settings.items() if key not in passed_over}
+    # A method's own settings count only if they differ from their defaults, as in the identity.
+    ignored = {*_IDLE, *run.method_settings}
+    settings = {key: value for key, value in run.settings.items() if key not in ignored}
     # The identity has a digest in place of a file's name.
     facts = settings | run.config["identity"]
     for flag in run.config["settings"].get("mammoth_flags") or ():
@@ -82,7 +82,7 @@ def facts_of(run: RunRecord) -> Facts:
 
 
 def _plain(value: Any) -> Any:
-    """Hashable, so that facts can be compared as sets."""
+    """Make a value hashable, so that facts can be compared as sets."""
     return json.dumps(value, sort_keys=True) if isinstance(value, list | dict) else value
 
 
@@ -98,12 +98,12 @@ def differing(several: Iterable[Facts]) -> list[str]:
 
 
 def is_methods_own(key: str) -> bool:
-    """Whether a fact is a setting that one method declares for itself."""
+    """Say whether a fact is a setting that one method declares for itself."""
     return key not in _SHARED and key not in BENCHMARK and not key.startswith((TAG, "--"))
 
 
 def short_name(key: str) -> str:
-    """As the user typed it, without what marks a tag or a flag of Mammoth's."""
+    """Return a name as the user typed it, without the prefix of a tag or a Mammoth flag."""
     return key.removeprefix(TAG).removeprefix("--")
 
 
@@ -114,7 +114,7 @@ def spelled(value: Any) -> str:
 
 
 def phrase(key: str, value: Any, run: RunRecord | None = None) -> str:
-    """A setting in words. A file's digest is given with its name, from `run`.
+    """Put a setting into words. A file's digest is shown with its name, which `run` supplies.
 
     >>> phrase("optim_wd", 0.001), phrase("--alpha", "0.3"), phrase("bottleneck_dim", None)
     ('weight decay 0.001', 'alpha 0.3', 'no bottleneck')
@@ -132,7 +132,7 @@ def phrase(key: str, value: Any, run: RunRecord | None = None) -> str:
 
 
 def sort_key(value: Any) -> tuple[int, float, str]:
-    """Nothing, then numbers by size, then text."""
+    """Return a key that sorts None first, then numbers by size, then text."""
     if value is None:
         return 0, 0, ""
     try:

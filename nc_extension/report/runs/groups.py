@@ -39,7 +39,7 @@ class Group:
     trials: list[Trial]
 
     def __getitem__(self, setting: str) -> Any:
-        """None if it is unknown."""
+        """Return the value of a setting, or None if it is unknown."""
         return self.facts.get(setting)
 
     @property
@@ -56,7 +56,7 @@ class Group:
 
     @property
     def is_whole(self) -> bool:
-        """Whether all of its runs have their folders here, and none only its summary."""
+        """Whether every run of the group was read from its folder, and none from a summary."""
         return all(run.IS_WHOLE for run in self.runs)
 
     @property
@@ -75,7 +75,7 @@ class Group:
 
     @cached_property
     def metrics(self) -> list[str]:
-        """Those with a final value, defined or not."""
+        """The names of the metrics that have a final value, even an undefined one."""
         return list(dict.fromkeys(metric for trial in self.trials for metric in trial.final))
 
     def has(self, metric: str) -> bool:
@@ -101,7 +101,7 @@ class Group:
         return [Estimate.of(row) for row in table]
 
     def curve(self, metric: str, task: int | None = None) -> pd.DataFrame:
-        """Columns `mean` and `margin`, at the steps that every seed with the metric has logged."""
+        """Return a metric's `mean` and `margin` at the steps that all its seeds have logged."""
         steps, means, margins = self.over_steps(metric, task)
         return pd.DataFrame({"mean": means, "margin": margins}, index=steps)
 
@@ -137,7 +137,7 @@ class Group:
 
 
 def paired(effect: Callable[..., float], *groups: Group) -> Estimate:
-    """`effect` of a trial of each group, over the seeds that they share.
+    """Estimate `effect` over the seeds that the groups share. It takes one trial of each group.
 
     The seed decides the class order, so pairing takes that out of a difference's spread.
     """
@@ -160,7 +160,7 @@ def split(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[I
 
 
 def group_by_seed(runs: list[RunRecord]) -> tuple[list[Group], list[LeftOut]]:
-    """The groups, and the runs that repeat another's seed and so are not counted."""
+    """Return the groups, and the runs that are not counted since they repeat another's seed."""
     groups, left_out, facts = [], [], _with_contents(runs)
     for alike in split(runs, lambda run: frozenset(facts[run].items())).values():
         trials: list[Trial] = []
@@ -178,7 +178,7 @@ def _precedence(run: RunRecord) -> tuple[bool, str]:
 
 
 def _with_contents(runs: list[RunRecord]) -> dict[RunRecord, Facts]:
-    """Each run's facts, with its images' digest where one dataset's name covers several."""
+    """Return each run's facts, with its images' digest if one dataset name covers several."""
     facts = {run: facts_of(run) for run in runs}
     source = {run: tuple(map(facts[run].get, ("dataset", "data", "image_size"))) for run in runs}
     for namesakes in split(runs, source.get).values():

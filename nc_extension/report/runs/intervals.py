@@ -11,7 +11,10 @@ from scipy.special import stdtrit
 
 
 def margin(std: ArrayLike, n: ArrayLike) -> np.ndarray:
-    """Half the width of Student's 95% interval for a mean: t(0.975, n − 1) · std / √n."""
+    """Return half the width of Student's 95% interval for a mean.
+
+    t(0.975, n − 1) · std / √n
+    """
     count = np.asarray(n, dtype=float)
     return stdtrit(count - 1, 0.975) * np.asarray(std) / np.sqrt(np.maximum(count, 1))
 
@@ -30,7 +33,7 @@ class Estimate:
 
     @classmethod
     def of(cls, values: ArrayLike) -> Self:
-        """Over the values that are defined."""
+        """Estimate the mean from the values that are defined."""
         kept = np.asarray(values, dtype=float)
         kept = kept[np.isfinite(kept)]
         mean = float(kept.mean()) if len(kept) else math.nan

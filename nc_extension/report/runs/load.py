@@ -23,7 +23,7 @@ class LeftOut:
 
 
 def survey(folder: str | Path) -> tuple[list[RunRecord], list[LeftOut]]:
-    """Every run under `folder`, finished or not, and those whose settings can't be read."""
+    """Return every run under `folder`, finished or not, and a list of the unreadable ones."""
     runs, unreadable = open_runs(folder)
     if not runs and not unreadable:
         raise InputError(f"{folder} holds no run; give the --out of a sweep, or a run folder")
@@ -55,7 +55,7 @@ def _run_folders(root: Path) -> list[Path]:
 
 
 def _is_given_up(folder: Path) -> bool:
-    """Whether it holds an earlier attempt at a run, which nobody has finished since."""
+    """Say whether a folder holds an earlier attempt at a run that was never finished."""
     try:
         return folder.name.startswith(ATTEMPT) and not says_complete(folder)
     except Damaged:
@@ -63,7 +63,7 @@ def _is_given_up(folder: Path) -> bool:
 
 
 def find_runs(folder: str | Path) -> list[RunRecord]:
-    """Every run under `folder` whose settings can be read. Damaged ones are named in warnings."""
+    """Return every run under `folder` whose settings can be read, and warn of damaged ones."""
     runs, unreadable = survey(folder)
     if not runs:
         raise none_usable(folder, unreadable)
@@ -80,10 +80,28 @@ def none_usable(folder: str | Path, left_out: list[LeftOut]) -> InputError:
 
 
 def load_runs(folder: str | Path) -> pd.DataFrame:
-    """A row for each run: its folder, status and settings, and its final overall values.
+    """Load the settings and final results of every run under a folder, as a pandas table.
 
-    Only a `complete` run has final values. A `damaged` one is also named in a warning. A setting
-    that the run doesn't record is empty, and each tag has a column `tags.NAME`.
+    Only a complete run has final values. A damaged run is also named in a warning, and gets no
+    row if even its settings can't be read. If the folder holds no readable run, this raises
+    `InputError`. For the values at every step, or for single tasks, use `load_metrics`.
+
+    Args:
+        folder: A run folder, or a folder with run folders at any depth below it, such as the
+            `--out` of a sweep. Symbolic links are followed.
+
+    Returns:
+        A DataFrame with one row per run. `run` is the path of the run's folder, and `status` is
+        `complete`, `running`, `failed` or `damaged`. Each setting has a column, which is empty if
+        the run doesn't record it, and each tag has a column `tags.NAME`. Each metric of
+        docs/metrics.md that was measured has a column with its overall value after the last task.
+
+    Example:
+        >>> finals = load_runs(example_run)
+        >>> finals["status"].tolist()
+        ['complete']
+        >>> finals[["scenario", "head_accuracy", "probe_accuracy"]].shape
+        (1, 3)
     """
     return pd.DataFrame(
         {"run": str(run.path), "status": run.status}
@@ -94,7 +112,29 @@ def load_runs(folder: str | Path) -> pd.DataFrame:
 
 
 def load_metrics(folder: str | Path) -> pd.DataFrame:
-    """Every row of every complete run's metrics.csv. Join it to `load_runs` on `run`."""
+    """Load every logged value of every complete run under a folder, as one pandas table.
+
+    The table holds all rows of those runs' metrics.csv files. To add the settings, join it to
+    `load_runs` on the column `run`. A damaged run is skipped and named in a warning. If the folder
+    holds no complete run, this raises `InputError`.
+
+    Args:
+        folder: A run folder, or a folder with run folders at any depth below it, such as the
+            `--out` of a sweep. Symbolic links are followed.
+
+    Returns:
+        A DataFrame with one row per logged value. `step` is the training step, and `trained_task`
+        is the task that was being learned, counted from 0. `metric` is a name from
+        docs/metrics.md. `task` is the task that the value is about, and is missing for an overall
+        value. `value` is NaN where the metric is undefined. `run` is the path of the run's folder.
+
+    Example:
+        >>> rows = load_metrics(example_run)
+        >>> list(rows.columns)
+        ['step', 'trained_task', 'metric', 'task', 'value', 'run']
+        >>> overall = rows[(rows.metric == "head_accuracy") & rows.task.isna()]
+        >>> with_settings = overall.merge(load_runs(example_run), on="run")
+    """
     runs = find_runs(folder)
     tables = [run.metrics.assign(run=str(run.path)) for run in runs if run.status == "complete"]
     if not tables:

@@ -17,7 +17,7 @@ from nc_extension.store.stored import Damaged, read_config, read_summary
 
 COLUMNS = {"step": int, "trained_task": int, "metric": str, "task": "Int64", "value": float}
 TAG = "tags."
-"""Starts the name of a user's own hyperparameter, among the settings."""
+"""The prefix of a user's own hyperparameter, when it is listed among the settings."""
 
 _MEASURED_WITH = (
     "scenario",
@@ -38,11 +38,11 @@ _MEASURED_WITH = (
 class RunRecord:
     path: Path
     name: str
-    """Its path below the folder that was searched."""
+    """The run's path, relative to the folder that was searched."""
     config: dict[str, Any]
 
     IS_WHOLE: ClassVar[bool] = True
-    """Whether every logged value and picture is at hand."""
+    """Whether every logged value and picture is available."""
 
     @classmethod
     def open(cls, path: Path, name: str) -> Self:
@@ -53,22 +53,25 @@ class RunRecord:
 
     @property
     def status(self) -> str:
-        """`complete`, `running`, `failed` or `damaged`."""
+        """The run's status: `complete`, `running`, `failed` or `damaged`."""
         return self._state[0]
 
     @property
     def problem(self) -> str:
-        """Why the run isn't complete. Empty if it is."""
+        """The reason why the run isn't complete, or an empty string if it is."""
         return self._state[1]
 
     @property
     def trained_here(self) -> bool:
-        """Then every setting is known, and the default of one that was added later held for it."""
+        """Whether the built-in loop or Mammoth trained the run.
+
+        If so, every setting is known, and a setting that was added later had its default value.
+        """
         return self.config.get("host") in ("builtin", "mammoth")
 
     @property
     def paper_role(self) -> str | None:
-        """Which of the paper's methods this is, if any. A name that a user gave proves nothing."""
+        """Which of the paper's methods this is, if any. A name that a user gave never counts."""
         return PAPER_ROLES.get(self.settings["model"]) if self.trained_here else None
 
     @property
@@ -105,7 +108,7 @@ class RunRecord:
 
     @cached_property
     def end_rows(self) -> pd.DataFrame:
-        """What was measured when each task ended. Tasks may share a step, if none was counted."""
+        """The rows logged at each task's end. If no steps were counted, tasks may share a step."""
         rows = self.metrics
         return rows[rows.step == rows.groupby("trained_task").step.transform("max")]
 

@@ -27,7 +27,7 @@ from nc_extension.report.runs.summarised import survey_with_summaries
 
 SCENARIOS = ("CIL", "TIL", "DIL")
 USUAL_BUFFER = 5
-"""Percent: that of most of the paper's figures."""
+"""The buffer size, in percent, that most of the paper's figures use."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Variant:
 
     name: str
     index: int
-    """Decides its colour and marker, in every figure."""
+    """The number that decides its colour and marker in every figure."""
 
 
 class Study:
@@ -72,19 +72,19 @@ class Study:
         return self._methods[group]
 
     def title(self, group: Group) -> str:
-        """Of the group's benchmark."""
+        """Return the title of the group's benchmark."""
         return self._titles[group]
 
     @cached_property
     def benchmarks(self) -> dict[str, list[Group]]:
-        """By title. Only the groups of one benchmark are compared, or share a figure."""
+        """The groups by benchmark title. Groups are only compared within one benchmark."""
         return split(self.groups, self.title)
 
     def by_method(self, groups: list[Group]) -> dict[Variant, list[Group]]:
         return split(sorted(groups, key=lambda group: self.method(group).index), self.method)
 
     def at_one_buffer(self, groups: list[Group]) -> list[Group]:
-        """A group for each method and scenario, at the buffer that most of them share."""
+        """Choose one group per method and scenario, at the buffer size that most of them share."""
         counts = Counter(group.buffer for group in groups)
 
         def from_usual(buffer: BufferSize) -> tuple[bool, bool, int, float]:
@@ -96,7 +96,7 @@ class Study:
         return [group for group in groups if group in chosen]
 
     def twin(self, group: Group, **changes: Any) -> Group | None:
-        """The group with the same facts but for `changes`. `buffer` is a percentage."""
+        """Find the group with the same facts except for `changes`. `buffer` is a percentage."""
         keys = [*changes, *(BUFFER if "buffer" in changes else ())]
         return next(
             (
@@ -111,12 +111,12 @@ class Study:
         )
 
     def differing_in(self, group: Group, *keys: str) -> list[Group]:
-        """The groups that differ from this one in nothing else, itself included."""
+        """Return the groups that differ from this one only in `keys`, including itself."""
         rest = without(group.facts, keys)
         return [other for other in self.groups if without(other.facts, keys) == rest]
 
     def describe(self, group: Group, among: list[Group] | None = None) -> str:
-        """Its method, scenario and buffer: only those that tell it from the others `among`."""
+        """Name a group's method, scenario and buffer, or only those that vary in `among`."""
         parts = [
             (self.method, self.method(group).name),
             (lambda g: g.scenario, group.scenario),
@@ -127,13 +127,13 @@ class Study:
         return ", ".join(text for key, text in parts if len(set(map(key, among))) > 1)
 
     def command(self, sweep: str) -> str:
-        """The command line of a script in sweeps/, given as its name and any flags."""
+        """Return the command line for a script in sweeps/, given its name and any flags."""
         presets = (run.settings["preset"] for group in self.groups for run in group.runs)
         script, *flags = sweep.split()
         return shlex.join([f"sweeps/{script}.sh", next(filter(None, presets), "PRESET"), *flags])
 
     def unsaid(self, groups: list[Group]) -> dict[Variant, list[str]]:
-        """For each method, its tags and the settings that differ by method, if not in its name."""
+        """List each method's tags and distinguishing settings that its name does not show."""
         firsts = {method: line[0] for method, line in self.by_method(groups).items()}
         varied = differing(_recipe(group) for group in firsts.values())
         return {
@@ -152,7 +152,7 @@ def _recipe(group: Group) -> Facts:
 
 
 def _methods(groups: list[Group], titles: dict[Group, str]) -> dict[Group, Variant]:
-    """Named within each benchmark, since presets differ in much that is not the method's."""
+    """Name the methods within each benchmark, since presets differ in more than the method."""
     models = split(groups, lambda group: (titles[group], group["model"])).values()
     named = sorted((entry for members in models for entry in _variants(members)), key=itemgetter(0))
     names = list(dict.fromkeys(name for _, name, _ in named))
@@ -160,9 +160,9 @@ def _methods(groups: list[Group], titles: dict[Group, str]) -> dict[Group, Varia
 
 
 def _variants(groups: list[Group]) -> Iterator[tuple[Any, str, list[Group]]]:
-    """Of one model: each one's place in the order, its name and its groups.
+    """Yield each variant of one model, as its place in the order, its name and its groups.
 
-    A name has the settings that vary, but for a value that most of the variants share. A
+    A name has the settings that vary, except for a value that most of the variants share. A
     classifier is always named, and so is a recipe.
     """
     model = str(groups[0]["model"] or "model")
@@ -180,7 +180,7 @@ def _variants(groups: list[Group]) -> Iterator[tuple[Any, str, list[Group]]]:
 
 
 def _is_named(key: str, recipe: Facts, recipes: list[Facts]) -> bool:
-    """Whether a variant's name needs this setting, in which the model's variants differ."""
+    """Say whether a variant's name needs this setting, in which the model's variants differ."""
     if key in (defaults := RECIPE_2 | RECIPE_2_OWN):  # "recipe 2" stands for these values
         if recipe.get("recipe") == 2:
             return recipe.get(key) != defaults[key]
@@ -194,7 +194,7 @@ def _is_named(key: str, recipe: Facts, recipes: list[Facts]) -> bool:
 
 
 def _titles(groups: list[Group]) -> dict[Group, str]:
-    """The preset, or else the dataset, and what tells the benchmark from others of that name."""
+    """Title each benchmark by its preset or dataset, and what tells it from others of that name."""
     benchmarks = split(groups, lambda group: tuple(group[key] for key in BENCHMARK))
     titles: dict[Group, str] = {}
     for name, namesakes in split(benchmarks.values(), _preset_name).items():

@@ -1,4 +1,4 @@
-"""Runs of which only the summary is at hand, since their folders are on another machine."""
+"""Runs of which only the summary is available, since their folders are on another machine."""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -14,7 +14,10 @@ from nc_extension.report.runs.record import RunRecord
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """Measuring never changes training, so runs that differ only in it pool their metrics."""
+    """The runs of one seed that differ only in what they measure.
+
+    Measuring never changes training, so their metrics are pooled.
+    """
 
     runs: list[RunRecord]
 
@@ -36,12 +39,12 @@ class Trial:
         return {metric: value for run in self.runs for metric, value in run.final.items()}
 
     def __getitem__(self, metric: str) -> float:
-        """A final value. NaN if it wasn't measured."""
+        """Return a metric's final value, or NaN if it wasn't measured."""
         return self.final.get(metric, math.nan)
 
     @cached_property
     def counts_steps(self) -> bool:
-        """False for saved features, and for a loop that doesn't report its steps."""
+        """Whether steps were counted. Saved features have none, and a loop may not report them."""
         lengths = np.diff(self._last_steps, prepend=0)
         return bool(lengths.min() > 0 and lengths.max() > 1)
 
@@ -50,12 +53,12 @@ class Trial:
         return self._last_steps if self.counts_steps else list(range(1, self.n_tasks + 1))
 
     def at_ends(self, metric: str, task: int | None = None) -> np.ndarray:
-        """(n_tasks,): the value when each task ended."""
+        """Return a metric's value at the end of each task, with shape (n_tasks,)."""
         values = self.by_step(metric, task)
         return np.array([values.get(step, math.nan) for step in self.task_ends])
 
     def curve(self, metric: str, task: int | None = None) -> pd.Series:
-        """Every logged value, by step."""
+        """Return every logged value of a metric, indexed by step."""
         return pd.Series(dict(sorted(self.by_step(metric, task).items())), dtype=float)
 
     def pictures(self, task: int) -> dict[str, np.ndarray]:
@@ -80,11 +83,11 @@ class Trial:
 
     @property
     def classes_seen(self) -> np.ndarray:
-        """(n_tasks,): the number of classes that had been learned when each task ended."""
+        """The number of classes learned by the end of each task, with shape (n_tasks,)."""
         config = self.first.config
         if "classes_per_task" in config:
             return np.cumsum(config["classes_per_task"])
-        # An earlier release began the run. Only our own way of cutting tasks is known.
+        # An earlier release began the run. Only our own way of splitting tasks is known.
         if not self.first.trained_here:
             return np.full(self.n_tasks, math.nan)
         blocks = np.array_split(config["class_order"], self.n_tasks)

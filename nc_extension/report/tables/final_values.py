@@ -13,7 +13,7 @@ from nc_extension.report.runs.record import TAG
 from nc_extension.report.runs.study import Study
 
 Columns = dict[str, tuple[str, str]]
-"""For each metric, the heading over its block of columns, and its own."""
+"""For each metric, the heading over its block of columns, and the heading of its own column."""
 
 PARTS_HEADING = "Parts of shallow forgetting"
 
@@ -32,7 +32,7 @@ def headline_columns(groups: list[Group]) -> Columns:
 
 
 def cell(estimate: Estimate, n_seeds: int) -> str:
-    """With the number of seeds, where it isn't the row's."""
+    """Format an estimate, with its number of seeds if that is below the row's."""
     return f"{estimate} (n = {estimate.n})" if 0 < estimate.n < n_seeds else str(estimate)
 
 
@@ -45,7 +45,7 @@ def row_names(study: Study, group: Group) -> dict[str, str]:
 
 
 def headline_table(study: Study, groups: list[Group]) -> pd.DataFrame:
-    """As text, under two rows of headings."""
+    """Build the table of final accuracy and forgetting, as text under two rows of headings."""
     columns = headline_columns(groups)
     return _table(
         {("", key): name for key, name in row_names(study, group).items()}
@@ -79,7 +79,7 @@ def _table(rows: Iterable[dict[tuple[str, str], str]]) -> pd.DataFrame:
 
 
 def full_table(study: Study) -> pd.DataFrame:
-    """summary.csv. A row for each group: its settings, and every final value over the seeds."""
+    """Build summary.csv: a row per group, with its settings and each final value over the seeds."""
     stored = {key for group in study.groups for run in group.runs for key in run.config["identity"]}
     tags = {key for group in study.groups for key in group.facts if key.startswith(TAG)}
     keys = dict.fromkeys([*_ALWAYS, *sorted((stored | tags) - {"seed", "tags"})])
@@ -97,7 +97,7 @@ def full_table(study: Study) -> pd.DataFrame:
 
 
 def full_differences(study: Study, pairs: list[Pair]) -> pd.DataFrame:
-    """differences.csv. A row for each pair and metric."""
+    """Build differences.csv, which has a row for each pair and metric."""
     return pd.DataFrame(
         {
             "benchmark": study.title(pair.group),
@@ -125,6 +125,6 @@ def as_csv(table: pd.DataFrame) -> str:
 
 
 def _inert(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+    """Quote text that starts like a formula, since a spreadsheet would run it."""
     is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{value}" if is_formula else value

@@ -14,7 +14,7 @@ class Bound(NamedTuple):
     name: str
     group: Group
     metric: str
-    """The group's final value of this is the bound."""
+    """The metric whose final value in the group is the bound."""
 
 
 def joint_bounds(study: Study, groups: list[Group]) -> list[Bound]:
@@ -26,7 +26,7 @@ def joint_bounds(study: Study, groups: list[Group]) -> list[Bound]:
 
 
 def _probes_on_frozen_features(groups: list[Group]) -> Iterator[Bound]:
-    """The last probe is fitted on every task's training data, with features that never changed."""
+    """Yield the last probe of frozen runs, which is fitted on every task's training data."""
     frozen = [group for group in groups if group.is_frozen]
     features = {group: without(group.facts, ("classifier", *BUFFER)) for group in frozen}
     varied = differing(features.values())
@@ -37,7 +37,7 @@ def _probes_on_frozen_features(groups: list[Group]) -> Iterator[Bound]:
 
 
 def _runs_of_one_task(study: Study, like: Group) -> Iterator[Bound]:
-    """Only in CIL, since one task of all the classes is another problem than TIL's or DIL's."""
+    """Yield the runs that learn all classes as one task. They are a bound only for CIL."""
     same = [key for key in (*BENCHMARK, "scenario") if key not in _OF_THE_SPLIT]
     for group in study.groups if like.scenario == "CIL" else ():
         if group["n_tasks"] == 1 and all(group[key] == like[key] for key in same):

@@ -35,7 +35,7 @@ _SHRINK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth \linewidth\else \width\fi}
 
 
 def escape(text: str) -> str:
-    r"""A character that LaTeX's base fonts lack is given by its code point.
+    r"""Escape text for LaTeX. A character that its base fonts lack is written as its code point.
 
     >>> print(escape("$x_$ é α 雪"))
     \$x\_\$ \'{e} $\alpha$ U+96EA
@@ -55,7 +55,7 @@ def _character(char: str) -> str:
 
 
 def document(tables: dict[str, pd.DataFrame]) -> str:
-    """`tables` are by caption, with two rows of headings."""
+    """Return a LaTeX file of `tables`, which are keyed by caption and have two heading rows."""
     body = "".join(_table(caption, table) for caption, table in tables.items())
     return _whole_file(body, "booktabs", most_rows=max(map(len, tables.values())))
 

@@ -24,9 +24,9 @@ class Entry:
     group: Group
     name: str
     values: dict[str, Estimate]
-    """By column. A run that an earlier release stored has no Last and no Avg."""
+    """The values by column. A run that an earlier release stored has no Last and no Avg."""
     is_bound: bool = False
-    """A joint upper bound has a Last alone, and competes with nothing."""
+    """True for a joint upper bound, which has only a Last and is never marked as the best."""
 
     @property
     def buffer(self) -> str:
@@ -70,9 +70,9 @@ class PaperTable:
     def caption(self) -> str:
         sentences = [
             f"Results on {self.benchmark} in {self.scenario}.",
-            "Last is the accuracy (%) on all test samples after the last task, and Avg is its mean "
-            "over all task ends.",
-            "Forgetting is the mean fall in a past task's accuracy since that task ended.",
+            "Last is the accuracy (%) on all test samples after the last task, and Avg is the "
+            "mean of that accuracy after each task.",
+            "Forgetting is the mean fall in a past task's accuracy since that task was learned.",
             "Values are means over seeds",
         ]
         has_interval = any(len(entry.group.trials) > 1 for entry in self.entries)
@@ -83,12 +83,15 @@ class PaperTable:
         if any(entry.is_bound for entry in self.entries):
             sentences.append(
                 "A joint row learns all tasks at once. It is the usual upper bound, but another "
-                "kind of classifier may pass it."
+                "kind of classifier may exceed it."
             )
         return " ".join(sentences)
 
     def is_best(self, entry: Entry, column: str) -> bool:
-        """Means that are printed alike are both the best. An entry with no rival is not."""
+        """Say whether an entry has the best mean of its block in this column.
+
+        Means that are printed alike are both the best. An entry with no rival is never the best.
+        """
         if entry.is_bound:
             return False
         block = next(block for block in self.blocks if entry in block)
@@ -100,7 +103,7 @@ class PaperTable:
 
 
 def _score(entry: Entry, column: str) -> float | None:
-    """Higher is better."""
+    """Return the rounded mean with a sign that makes higher better, or None if it is missing."""
     value = entry.values.get(column)
     if value is None or not value.n:
         return None
@@ -135,7 +138,7 @@ def _entries(study: Study, group: Group) -> Iterator[Entry]:
 
 
 def as_frame(tables: list[PaperTable]) -> pd.DataFrame:
-    """paper-table.csv has the same entries as unrounded numbers, and marks the best ones."""
+    """Build paper-table.csv, which has the entries as unrounded numbers and marks the best."""
     rows = []
     for table in tables:
         for entry in table.entries:

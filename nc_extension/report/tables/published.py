@@ -23,7 +23,7 @@ class PublishedValue:
     classes_per_task: int
     readout: str
     n_classes: int
-    """The value is the pooled accuracy once this many have been learned."""
+    """The number of classes that had been learned when the pooled accuracy was measured."""
     accuracy: float
 
 
