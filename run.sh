@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# ./run.sh [--out DIR]   the digits sweep and its report
+# ./run.sh [--out DIR]   set up, compare two methods on the digits, and write their report
 # ./run.sh test [...]    the tests; further arguments go to pytest
 # ./run.sh setup         only make .venv, and register the extension with Mammoth
 set -euo pipefail

@@ -1,5 +1,6 @@
-"""Shallow and deep forgetting, measured. docs/api.md describes these names.
+"""Measure why a continual learner forgets: through its head, or through its features.
 
+docs/api.md shows how to use these names, and docs/api-reference.md lists them.
 They load on first use, so that importing the package costs Mammoth's other runs nothing.
 """
 

@@ -4,34 +4,27 @@ import argparse
 import atexit
 import gc
 import json
-import os
 import sys
-from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from nc_extension.config import Settings, resolve
-from nc_extension.config.flags import (
-    Parser,
-    add_settings,
-    describe_method,
-    given_settings,
-    normalise,
-    parse_method_flags,
-)
+from nc_extension.config.command_line import ABOUT_TRAINING, make_parser
+from nc_extension.config.flags import given_settings, normalise, parse_method_flags
 from nc_extension.errors import InputError, report_errors
 from nc_extension.files import remembering, strict
 
 DEMO_GRID = ("scenario=cil,til,dil", "buffer_percent=0,1,5,10,100", "seed=1000,2000,3000")
-_ABOUT_TRAINING = dict.fromkeys(("model", "dataset", "backbone"), str) | {
-    "seed": int,
-    "buffer_size": int,
-    "buffer_percent": float,
-}
+"""The demo starts with plain replay, in every scenario and at five buffer sizes."""
+DEMO_CURES = (
+    ("corrected_head=on", "buffer_percent=5", "seed=1000,2000,3000"),
+    ("model=er_keep", "buffer_percent=0,1,5,10,100", "seed=1000,2000,3000"),
+)
+"""Then it follows the report's advice in CIL, and adds a second method to compare with."""
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Run the command with these arguments, or with the process's own if none are given."""
     if argv is None:  # the process is ours, and collecting torch's objects would delay its exit
         atexit.register(gc.freeze)
     with report_errors(), remembering():
@@ -39,7 +32,7 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _dispatch(argv: list[str]) -> None:
-    parser = _parser(argv)
+    parser = make_parser(argv)
     argv = normalise(argv, also=_flags_of(parser))
     if argv[:1] == ["sweep"]:  # its other flags belong to the runs
         _sweep(*parser.parse_known_args(argv))
@@ -47,93 +40,18 @@ def _dispatch(argv: list[str]) -> None:
         _train(*parser.parse_known_args(argv))
     else:
         options = parser.parse_args(argv)
-        options.run(options)
+        commands = {"analyze": _analyze, "report": _report, "demo": _demo}
+        commands[options.command](options)
 
 
 def _flags_of(parser: argparse.ArgumentParser) -> set[str]:
-    """Of the command and its subcommands."""
+    """Collect the names of the flags of the command and of its subcommands."""
     names = set()
     for action in parser._actions:
         names |= {flag[2:] for flag in action.option_strings if flag.startswith("--")}
         if isinstance(action.choices, dict):
             names = names.union(*map(_flags_of, action.choices.values()))
     return names
-
-
-def _path(text: str) -> Path:
-    return Path(os.path.expanduser(text))  # noqa: PTH111  # Path's raises for an unknown ~user
-
-
-def _parser(argv: list[str]) -> Parser:
-    parser = Parser(prog="nc-extension", description="Shallow and deep forgetting, measured.")
-    parser.add_argument("--version", action="version", version=version("nc-extension"))
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    train = commands.add_parser("train", help="run one of our methods in the built-in loop")
-    add_settings(train)
-    describe_method(train, argv if argv[:1] == ["train"] else [])
-
-    analyze = commands.add_parser(
-        "analyze", help="every metric of a features file, or forgetting from one for each task"
-    )
-    analyze.add_argument(
-        "features", type=_path, nargs="+", metavar="FEATURES", help=".npz, .pt or .safetensors"
-    )
-    analyze.add_argument("--scenario", choices=("cil", "til", "dil"), help="default: the file's")
-    probes = ("paper", "converged", "authors")
-    analyze.add_argument("--probe", choices=probes, help="default: the file's")
-    analyze.add_argument("--probe_classes", choices=("seen", "all"), help="default: the file's")
-    analyze.add_argument("--readouts", metavar="NAME,NAME", help="such as knn,probe_all")
-    analyze.add_argument("--run_dir", type=_path, metavar="DIR", help="the run folder to write")
-    about = analyze.add_argument_group("what the run folder says of the training")
-    for name, kind in _ABOUT_TRAINING.items():
-        about.add_argument(f"--{name}", type=kind)
-    analyze.add_argument("--json", action="store_true", help="one flat object of overall values")
-    analyze.set_defaults(run=_analyze)
-
-    sweep = commands.add_parser(
-        "sweep",
-        help="a grid of runs",
-        epilog="Every other flag goes to the runs; see train --help.",
-    )
-    many = partial(sweep.add_argument, nargs="+", action="extend", default=[])
-    sweep.add_argument("--out", type=_path, required=True, metavar="DIR")
-    many("--grid", metavar="KEY=V1,V2", help="an axis for each flag that varies")
-    sweep.add_argument(
-        "--jobs", type=int, help="runs at once (default: one a GPU, else one a core)"
-    )
-    sweep.add_argument("--host", type=str.lower, choices=("builtin", "mammoth"), default="builtin")
-    sweep.add_argument(
-        "--mammoth", type=_path, metavar="DIR", help="the checkout (default: ./mammoth)"
-    )
-    sweep.add_argument("--slurm", action="store_true", help="submit the runs as a SLURM array")
-    many("--slurm_options", metavar="KEY=VALUE", help="such as partition=gpu time=4:00:00")
-    sweep.add_argument(
-        "--summaries",
-        type=_path,
-        metavar="DIR",
-        help="keep a small file for each finished run here, and skip the runs that have one",
-    )
-    sweep.add_argument("--dry_run", action="store_true", help="list the runs, and start none")
-
-    report = commands.add_parser("report", help="figures and a page, from a folder of runs")
-    report.add_argument("out", type=_path, metavar="DIR")
-    report.add_argument(
-        "--baseline",
-        nargs="+",
-        default=[],
-        metavar="KEY=VALUE",
-        help="compare with these runs, seed by seed: a model, or values of settings or tags",
-    )
-    report.add_argument(
-        "--summaries", type=_path, metavar="DIR", help="add the runs that a sweep summarised here"
-    )
-    report.set_defaults(run=_report)
-
-    demo = commands.add_parser("demo", help="the buffer-size sweep on digits, and its report")
-    demo.add_argument("--out", type=_path, default=Path("runs/demo"), metavar="DIR")
-    demo.set_defaults(run=_demo, baseline=[], summaries=None)
-    return parser
 
 
 def _train(options: argparse.Namespace, flags: list[str]) -> None:
@@ -149,13 +67,15 @@ def _train(options: argparse.Namespace, flags: list[str]) -> None:
 
 
 def _analyze(options: argparse.Namespace) -> None:
-    names = ("scenario", "probe", "probe_classes", "readouts", *_ABOUT_TRAINING)
+    names = ("scenario", "probe", "probe_classes", "readouts", *ABOUT_TRAINING)
     given = {name: value for name in names if (value := getattr(options, name)) is not None}
     if options.run_dir is not None:
         _analyze_tasks(options, given)
         return
-    if needs := [*options.features[1:2], *(f"--{k}" for k in given if k in _ABOUT_TRAINING)]:
-        raise InputError(f"{needs[0]} is for a run folder, from one file a task; give --run_dir")
+    if needs := [*options.features[1:2], *(f"--{k}" for k in given if k in ABOUT_TRAINING)]:
+        raise InputError(
+            f"{needs[0]} is for making a run folder from one file per task; give --run_dir"
+        )
     from nc_extension.analysis import analyze, as_table
     from nc_extension.measure.values import reasons
 
@@ -196,7 +116,9 @@ def _sweep(options: argparse.Namespace, flags: list[str]) -> None:
     for note in notes:
         print(f"Left out: {note}.", file=sys.stderr)
     if not jobs:
-        raise InputError("no run of this grid is possible; change it")
+        raise InputError(
+            "every run was left out, for the reasons above; give other values in --grid"
+        )
 
     if options.dry_run:
         for job in jobs:
@@ -230,5 +152,6 @@ def _report(options: argparse.Namespace) -> None:
 
 def _demo(options: argparse.Namespace) -> None:
     flags = ["--preset", "digits", "--device", "cpu", "--out", str(options.out)]
-    _dispatch(["sweep", *flags, "--grid", *DEMO_GRID])
+    for grid in (DEMO_GRID, *DEMO_CURES):
+        _dispatch(["sweep", *flags, "--grid", *grid])
     _report(options)

@@ -1,4 +1,4 @@
-"""One typed settings object, the presets that fill it, and the flags both hosts derive from it."""
+"""The settings of a run, the presets that fill them in, and the command-line flags."""
 
 from nc_extension.config.models import OUR_MODELS
 from nc_extension.config.presets import PRESETS, resolve

@@ -11,7 +11,10 @@ FOR_IMAGES = {"image_size": None, "resize_to": None, "interpolation": "bilinear"
 
 
 def holds_features(path: Path) -> bool:
-    """Judge by the suffix and the keys' names. Reading the file says what is wrong with it."""
+    """Tell from its suffix and its keys' names whether a file holds features.
+
+    A damaged file is not reported here, since reading it later gives the clearer error.
+    """
     if not path.is_file():
         return False
     if path.suffix.lower() in (".pt", ".pth", ".safetensors"):

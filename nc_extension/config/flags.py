@@ -31,9 +31,9 @@ class Parser(argparse.ArgumentParser):
 
 
 def normalise(argv: list[str], also: Collection[str] = (), flags: Flags = FLAGS) -> list[str]:
-    """A command line with our flags and their values in one spelling, and other words as they are.
+    """Return the command line with our flags and their values in their standard spelling.
 
-    `also` names further flags, whose values are left alone.
+    Other words stay as they are. `also` names further flags, whose values are left alone.
 
     >>> normalise(["--Buffer-Percent", "5%", "--scenario=CIL", "--corrected-head", "--their-flag"])
     ['--buffer_percent', '5', '--scenario=cil', '--corrected_head', 'on', '--their-flag']
@@ -58,7 +58,7 @@ def normalise(argv: list[str], also: Collection[str] = (), flags: Flags = FLAGS)
 
 
 def _takes_more(name: str, values: list[str]) -> bool:
-    """The shell splits a list that is typed with spaces."""
+    """Tell whether the next word belongs to this value, as in a list typed with spaces."""
     return not values or name == "class_order" or values[-1].endswith(",")
 
 
@@ -77,15 +77,12 @@ def add_settings(parser: argparse.ArgumentParser, skip: frozenset[str] = frozens
 
 def describe_method(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     """If `argv` asks for help and names one of our methods, list that method's own settings."""
-    parser.description = (
-        "Defaults come from the preset. To see a method's own settings, give --model with --help."
-    )
     if not {"-h", "--help"} & set(argv):
         return
     model = _parse(argv, FLAGS, parser.prog)[0].get("model", "").replace("-", "_")
     group = parser.add_argument_group(f"{model}'s own settings")
     for item in method_fields(model).values():
-        _add_flag(group, item, f" (default: {item.default})")
+        _add_flag(group, item)
 
 
 def given_settings(namespace: argparse.Namespace) -> dict[str, Any]:
@@ -120,10 +117,33 @@ def _parse(argv: list[str], flags: Flags, prog: str) -> tuple[dict[str, Any], li
     return vars(namespace), rest
 
 
-def _add_flag(group: Any, item: Field[Any], remark: str = "") -> None:
+def help_text(item: Field[Any]) -> str:
+    """Return a setting's description, followed by its default or, for --preset, the presets.
+
+    >>> help_text(FLAGS["n_tasks"])
+    'The number of tasks. Default: 10.'
+    """
+    text = item.metadata["help"]
     if item.name == "preset":
-        remark = f": {', '.join(PRESETS)}"
-    text = (item.metadata["help"] + remark).replace("%", "%%")
+        return f"{text} The presets are {', '.join(PRESETS)}."
+    if item.default is None:
+        return text
+    return f"{text} Default: {as_typed(item.default)}."
+
+
+def as_typed(value: Any) -> str:
+    """Write a setting's value as it is typed on a command line.
+
+    >>> as_typed(True), as_typed(60.0), as_typed("cil")
+    ('on', '60', 'cil')
+    """
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def _add_flag(group: Any, item: Field[Any]) -> None:
+    text = help_text(item).replace("%", "%%")
     group.add_argument(
         f"--{item.name}", default=argparse.SUPPRESS, help=text, **_conversion(item.type)
     )

@@ -17,7 +17,10 @@ from nc_extension.files import remembered
 
 
 def identity(settings: Settings) -> dict[str, Any]:
-    """The result-affecting settings that aren't at their defaults. Files count by content."""
+    """Return the settings that affect the results and are not at their defaults.
+
+    A file is represented by a digest of its content, so that moving it changes nothing.
+    """
     values = {
         item.name: getattr(settings, item.name)
         for item in fields(settings)
@@ -33,10 +36,10 @@ def identity(settings: Settings) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class RunIdentity:
-    """All that the store is told of a run."""
+    """The description of a run that its folder is given: its path and its settings."""
 
     path: Path
-    """Its folder."""
+    """The run folder."""
     values: dict[str, Any]
     """What `identity` gives. A folder that holds other values is never written to."""
     settings: dict[str, Any]
@@ -83,7 +86,7 @@ def file_digest(path: Path) -> str:
 
 @remembered
 def _digest(path: Path, flag: str) -> str:
-    """Of a file's bytes, or of the names and sizes of a folder's visible files.
+    """Hash a file's bytes, or the names and sizes of a folder's visible files.
 
     Stored runs are named by this, so it must never change. It misses edits in place and linked
     folders, which the digest of the pixels in each run's config tells apart.

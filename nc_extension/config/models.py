@@ -20,7 +20,7 @@ OWN_DEFAULTS: dict[str, dict[str, Any]] = {
 RECIPE_2: dict[str, Any] = {"optimizer": "muon", "lr": 0.03}
 """The defaults that `er_keep --recipe 2` gives to shared settings."""
 RECIPE_2_OWN = {"recovery_weight": 6.0}
-"""And to the method's own."""
+"""The defaults that it gives to the method's own settings."""
 
 
 def method_class(model: str) -> Any:
@@ -33,7 +33,7 @@ def method_class(model: str) -> Any:
 
 
 def trains(model: str) -> bool:
-    """Whether a model's features change. Other people's models are taken to train."""
+    """Tell whether a model's features change. Other people's models are taken to train."""
     return model not in OUR_MODELS or method_class(model).TRAINS
 
 
@@ -112,10 +112,12 @@ def check_ablation(model: str, part: str) -> None:
 
 @dataclass(frozen=True)
 class Published:
+    """The settings with which the paper ran one of Mammoth's models."""
+
     settings: dict[str, float] = field(default_factory=dict)
-    """A preset with a value of its own keeps it."""
+    """The published values of our settings. A preset with a value of its own keeps that."""
     flags: dict[str, str] = field(default_factory=dict)
-    """Of Mammoth's own."""
+    """The published values of Mammoth's own flags."""
 
 
 PUBLISHED = {

@@ -11,10 +11,10 @@ from nc_extension.errors import InputError
 class Role(Enum):
     """What a setting decides. The value is the heading of its section in --help."""
 
-    DATA = "data: what is learned, and in which tasks"
-    METHOD = "method: how the network is built and trained"
-    MEASURING = "measuring: what is recorded, which never changes the training"
-    HARDWARE = "hardware: where and how fast it runs, which is no part of a run's identity"
+    DATA = "data (what is learned, and in which tasks)"
+    METHOD = "method (how the network is built and trained)"
+    MEASURING = "measuring (what is recorded; this never changes the training)"
+    HARDWARE = "hardware (where and how fast it runs; changing these gives the same run)"
 
 
 def option(

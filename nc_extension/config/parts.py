@@ -83,7 +83,7 @@ class ScheduleSettings(SettingsPart):
         if steps * self.batch_size > MAX_SAMPLES_PER_TASK:
             raise InputError(
                 f"{steps:,} steps of {self.batch_size:,} samples are over the limit of "
-                f"{MAX_SAMPLES_PER_TASK:,} a task; lower --n_iters, --n_epochs or --batch_size"
+                f"{MAX_SAMPLES_PER_TASK:,} per task; lower --n_iters, --n_epochs or --batch_size"
             )
         return steps
 

@@ -123,13 +123,17 @@ _ALTERNATIVES = (("n_epochs", "n_iters"), ("buffer_size", "buffer_percent"))
 
 
 def resolve(**given: Any) -> Settings:
-    """The settings of a run: what is given, over the preset, over the defaults.
+    """Return the settings of a run, as the command line would build them.
 
-    The keywords are the fields of `Settings` and the method's own, as docs/settings.md lists them.
+    A keyword overrides the preset, and the preset overrides the defaults.
 
-    >>> settings = resolve(preset="digits", buffer_size=50)
-    >>> settings.backbone, settings.buffer_size, settings.buffer_percent
-    ('mlp', 50, None)
+    Args:
+        **given: Any of the flags in docs/flags.md without its hyphens, including the method's own.
+
+    Example:
+        >>> settings = resolve(preset="digits", buffer_size=50)
+        >>> settings.backbone, settings.buffer_size, settings.buffer_percent
+        ('mlp', 50, None)
     """
     shared = {item.name for item in fields(Settings)}
     own = {name: given.pop(name) for name in given.keys() - shared}
@@ -179,21 +183,21 @@ def _defaults(model: str, preset: dict[str, Any], data_path: str | None) -> dict
 
 
 def _recipe_defaults(preset: dict[str, Any], optimizer: str | None) -> dict[str, Any]:
-    """A learning rate suits one optimiser, so the recipe sets both of them or neither."""
+    """Return recipe 2's optimiser and rate, or neither, since a rate suits one optimiser only."""
     if optimizer is None:
         return {} if RECIPE_2.keys() & preset.keys() else RECIPE_2
     return RECIPE_2 if optimizer == RECIPE_2["optimizer"] else {}
 
 
 def _is_its_own(model: str, classifier: str | None) -> bool:
-    """Naming a method's own classifier is the same run as naming none."""
+    """Tell whether this is the method's own classifier, so that naming it changes nothing."""
     if classifier is None:
         return True
     return model in OUR_MODELS and classifier == method_class(model).CLASSIFIER
 
 
 def _class_list(order: Any) -> str:
-    """Names or ids joined by commas, from a sequence or from a list as papers print one."""
+    """Join names or ids with commas. They come as a sequence, or as text in a paper's style."""
     if isinstance(order, str):
         text = order.strip().removeprefix("[").removesuffix("]")
         order = re.split(r"[,;\t\r\n]" if re.search(r"[,;\t\n]", text) else " ", text)
@@ -206,7 +210,7 @@ def _class_list(order: Any) -> str:
         return _numpy_order(by_numpy[1])
     if len(items) < 2:
         raise InputError(
-            f"--class_order {''.join(items)!r} is no list of classes; give one such as 3,0,2,1 "
+            f"--class_order {''.join(items)!r} is not a list of classes; give one such as 3,0,2,1 "
             "(in --grid, 'class_order=3 0 2 1'), numpy:1993 or natural"
         )
     return ",".join(items)

@@ -31,7 +31,9 @@ DATA, METHOD, MEASURING, HARDWARE = Role.DATA, Role.METHOD, Role.MEASURING, Role
 
 @dataclass(frozen=True)
 class Settings:
-    """The defaults are the paper's CIFAR-100 run. `resolve` applies a preset over them.
+    """All the settings of a run. Each one that has a help text is also a command-line flag.
+
+    The defaults are the paper's CIFAR-100 run, and `resolve` applies a preset over them.
 
     A run's identity leaves out settings that are at these defaults, so that adding a field
     renames no run folder. For the same reason, a default must never change. A new field goes
@@ -39,133 +41,287 @@ class Settings:
     """
 
     model: str = option(
-        OUR_MODELS[0], f"{', '.join(OUR_MODELS)}, or under Mammoth one of its own models", METHOD
+        OUR_MODELS[0],
+        f"The method to train: {', '.join(OUR_MODELS)}. Under Mammoth it may also be one of "
+        "Mammoth's own models, such as er, der, fdr or icarl.",
+        METHOD,
     )
-    preset: str | None = option(None, "named settings; a given flag beats it", DATA, identity=False)
+    preset: str | None = option(
+        None,
+        "A named group of settings. A flag that you give overrides the preset's value. With only "
+        "--dataset, the preset of that name applies, and with neither, cifar100.",
+        DATA,
+        identity=False,
+    )
 
     # Data
     dataset: str = option(
-        "cifar100", "cifar100, tiny-imagenet, cub200, fashion-mnist, digits or custom", DATA
+        "cifar100",
+        "The dataset: cifar100, tiny-imagenet, cub200, fashion-mnist, digits, or custom for your "
+        "own. Under Mammoth these are named nc-cifar100 and so on.",
+        DATA,
     )
     data_root: str | None = option(
-        None, "folder of datasets (default: $NC_DATA_ROOT, else ./data)", HARDWARE
+        None,
+        "The folder that holds the datasets. The default is $NC_DATA_ROOT, or else ./data.",
+        HARDWARE,
     )
     data_path: str | None = option(
-        None, "image folder, .npz of images, or features file", DATA, identity=False
+        None,
+        "Your own data: an image folder, an .npz of images, or a features file. It implies "
+        "--dataset custom.",
+        DATA,
+        identity=False,
     )
     image_size: int | None = option(
         None,
-        "side of the network's input (default: the backbone's, else the data's)",
+        "The side of the network's input, in pixels. The default is a timm backbone's own size, "
+        "or else the data's.",
         METHOD,
         least=1,
         most=4096,
     )
-    augment: bool = option(True, "random crop and flip", METHOD)
+    augment: bool = option(True, "Whether to crop and flip the training images at random.", METHOD)
     holdout: float = option(
         0.0,
-        "percent of the training data to set aside and score on, not the test set",
+        "The percentage of each training class to set aside and score on, in place of the test "
+        "set. Use it for tuning.",
         DATA,
         least=0,
     )
-    scenario: Scenario = option("cil", "class-, task- or domain-incremental", DATA)
-    n_tasks: int = option(10, "number of tasks", DATA, least=1)
-    n_classes: int | None = option(None, "use the first classes of the order", DATA, least=2)
+    scenario: Scenario = option(
+        "cil",
+        "Class-incremental (cil), task-incremental (til) or domain-incremental (dil) learning.",
+        DATA,
+    )
+    n_tasks: int = option(10, "The number of tasks.", DATA, least=1)
+    n_classes: int | None = option(
+        None, "Use only this many classes, from the start of the class order.", DATA, least=2
+    )
     class_order: str | None = option(
         None,
-        "class names or ids in their order, natural, or numpy:SEED (default: by --seed)",
+        "The order in which the classes are learned: a list of names or ids, natural, or "
+        "numpy:SEED as in numpy:1993. By default --seed shuffles them.",
         DATA,
     )
 
     # Replay
-    buffer_size: int | None = option(None, "stored samples in all; 0 is plain SGD", METHOD, least=0)
-    buffer_percent: float | None = option(
-        None, "percent of each class stored (default 5)", METHOD, least=0
+    buffer_size: int | None = option(
+        None,
+        "The number of samples that the replay buffer stores in all. 0 means no replay. Give this "
+        "or --buffer_percent.",
+        METHOD,
+        least=0,
     )
-    ablate: str = option("nothing", "a part of the method to leave out", METHOD)
+    buffer_percent: float | None = option(
+        None,
+        "The percentage of each class that the replay buffer stores. 0 means no replay. The "
+        "default is 5, and 0 for --model frozen.",
+        METHOD,
+        least=0,
+    )
+    ablate: str = option(
+        "nothing",
+        "A part of the method to leave out. er_keep's parts are less_replay, recovery, shapes "
+        "and, in recipe 2, masking.",
+        METHOD,
+    )
 
     # Network
     backbone: str = option(
-        "resnet18", "resnet18, small-resnet, small-cnn, mlp, none or timm:NAME", METHOD
+        "resnet18",
+        "The network that computes the features: resnet18, small-resnet, small-cnn, mlp, "
+        "timm:NAME for any model of timm, or none, which is the default for a features file.",
+        METHOD,
     )
-    weights: str = option("scratch", "pretrained (the default for timm), scratch or a file", METHOD)
+    weights: str = option(
+        "scratch",
+        "The backbone's first weights: scratch, pretrained, or the path of a weights file. A timm "
+        "backbone is pretrained by default.",
+        METHOD,
+    )
     bottleneck_dim: int | None = option(
-        None, "width of a linear layer before the head", METHOD, least=1, most=65_536
+        None,
+        "Add a linear layer of this width before the head, and measure its output as the features.",
+        METHOD,
+        least=1,
+        most=65_536,
     )
     head_init: Literal["default", "norm_matched"] = option(
-        "default", "how new head rows start", METHOD
+        "default",
+        "How the head's rows for new classes are initialised. norm_matched scales them to the "
+        "mean norm of the earlier rows.",
+        METHOD,
     )
 
     # Optimisation
     n_epochs: int | None = option(
-        None, "steps a task, in epochs of the first task", METHOD, least=1, most=10**6
+        None,
+        "The length of every task, in epochs of the first task. Give this or --n_iters. With "
+        "neither, and none in the preset, it is one epoch.",
+        METHOD,
+        least=1,
+        most=10**6,
     )
-    n_iters: int | None = option(None, "steps a task", METHOD, least=1, most=10**8)
+    n_iters: int | None = option(
+        None,
+        "The length of every task, in steps. Give this or --n_epochs.",
+        METHOD,
+        least=1,
+        most=10**8,
+    )
     batch_size: int = option(
-        64, "for our methods the whole batch, replay included", METHOD, least=1, most=10**6
+        64,
+        "The batch size. For er_nc and er_keep it includes the replayed samples, and for "
+        "Mammoth's own models it counts the new samples only.",
+        METHOD,
+        least=1,
+        most=10**6,
     )
-    lr: float = option(0.1, "constant learning rate", METHOD, least=0, most=1e30)
+    lr: float = option(0.1, "The learning rate, which stays constant.", METHOD, least=0, most=1e30)
     optimizer: Literal["sgd", "adam", "adamw", "muon"] = option(
-        "sgd", "optimiser, fresh in each task", METHOD
+        "sgd",
+        "The optimiser, which starts afresh in each task. muon is for er_nc and er_keep, and "
+        "suits an --lr of about 0.03.",
+        METHOD,
     )
-    optim_wd: float = option(1e-4, "weight decay", METHOD, least=0, most=1e30)
-    seed: int = option(1000, "seeds the class order, weights, buffer and batches", METHOD, least=0)
+    optim_wd: float = option(1e-4, "The weight decay.", METHOD, least=0, most=1e30)
+    seed: int = option(
+        1000,
+        "The seed of the class order, the initial weights, the buffer and the batches.",
+        METHOD,
+        least=0,
+    )
     precision: Literal["fp32", "bf16", "auto"] = option(
-        "fp32", "of our methods' training steps, or of a frozen backbone (there: auto)", METHOD
+        "fp32",
+        "The precision of er_nc's and er_keep's training steps. They are always measured in "
+        "float32. For --model frozen it is the precision of the features, and defaults to auto, "
+        "which takes bf16 where that is fast and accurate.",
+        METHOD,
     )
 
     # Measurement
-    measure: bool = option(True, "probes and collapse statistics", MEASURING)
+    measure: bool = option(
+        True,
+        "Whether to fit the probes and compute the Neural Collapse statistics. For one of "
+        "Mammoth's own models on one of Mammoth's own datasets, it is off unless you ask.",
+        MEASURING,
+    )
     nc_every: int = option(
-        100, "steps between collapse statistics; 0: task ends only", MEASURING, least=0
+        100,
+        "The number of steps between Neural Collapse statistics during training. With 0 they are "
+        "computed only at the end of each task.",
+        MEASURING,
+        least=0,
     )
     nc_samples: int | None = option(
-        None, "cap per class for in-training statistics", MEASURING, least=2, most=10**9
+        None,
+        "Use at most this many samples per class, drawn by the seed, for the statistics during "
+        "training. It makes them cheaper, and leaves the values at the end of a task as they are.",
+        MEASURING,
+        least=2,
+        most=10**9,
     )
     track_population: bool = option(
-        False, "also measure projection_norm during training", MEASURING
+        False,
+        "Whether to log projection_norm and nc5_cos during training too. They need a pass over "
+        "the whole training set.",
+        MEASURING,
     )
     probe: Literal["paper", "converged", "authors"] = option(
-        "paper", "the linear probe", MEASURING, scores=True
+        "paper",
+        "The linear probe. paper follows the paper's text, authors follows its authors' code, and "
+        "converged is solved to its minimum on rescaled features.",
+        MEASURING,
+        scores=True,
     )
     probe_classes: Literal["seen", "all"] = option(
-        "seen", "classes the probe is fitted on", MEASURING, scores=True
+        "seen",
+        "Whether the probe is fitted to the classes seen so far, or to all classes from the start.",
+        MEASURING,
+        scores=True,
     )
-    save_features: Literal["none", "final", "all"] = option("none", "write features.npz", MEASURING)
+    save_features: Literal["none", "final", "all"] = option(
+        "none",
+        "Save the features in the run folder, after the final task or after all tasks.",
+        MEASURING,
+    )
     corrected_head: bool = option(
-        False, "a third readout, from drift-corrected class statistics", MEASURING
+        False,
+        "Whether to score the corrected head too. It is a classifier that is refitted to class "
+        "statistics which are corrected for feature drift, and it never changes the training.",
+        MEASURING,
     )
-    readouts: str | None = option(None, "further readouts, such as knn,probe_all", MEASURING)
-    layers: str | None = option(None, "modules to measure too, as NAME,NAME or auto", MEASURING)
+    readouts: str | None = option(
+        None,
+        "Further classifiers to score on the features, separated by commas: any of knn, "
+        "probe_all, probe_authors, ncm, ridge, ranpac and gaussian.",
+        MEASURING,
+    )
+    layers: str | None = option(
+        None,
+        "Also measure these modules of the backbone, given as NAME,NAME. auto takes its main "
+        "blocks.",
+        MEASURING,
+    )
 
     # These two describe a Mammoth model, so runs that differ in them are different methods.
     head_module: str | None = option(
-        None, "a Mammoth model's head (default: found by running it)", METHOD
+        None,
+        "The name of a Mammoth model's head. Give it only if the head is not found automatically.",
+        METHOD,
     )
     buffer_attr: str | None = option(
         None,
-        "a Mammoth model's stored images, as NAME,NAME or empty (default: found by type)",
+        "The attributes in which a Mammoth model stores images, as NAME,NAME, or empty if it "
+        "stores none. Give it only if the buffer is not found automatically.",
         METHOD,
     )
 
     # Where and how fast
-    run_dir: str | None = option(None, "default: runs/<name>-<hash of settings>", HARDWARE)
-    device: str | None = option(None, "cpu, cuda, cuda:N or mps (default: a GPU if any)", HARDWARE)
-    threads: int | None = option(
-        None, "CPU threads (default: up to 8)", HARDWARE, least=1, most=1024
+    run_dir: str | None = option(
+        None,
+        "The folder for this run's results. The default is runs/NAME-HASH in the current folder, "
+        "where the hash stands for the settings.",
+        HARDWARE,
     )
-    compile: bool = option(False, "torch.compile our methods' step", HARDWARE)
+    device: str | None = option(
+        None,
+        "The device: cpu, cuda, cuda:N or mps. The default is the first GPU, or else Apple's mps, "
+        "or else the CPU.",
+        HARDWARE,
+    )
+    threads: int | None = option(
+        None,
+        "The number of CPU threads. The default is $OMP_NUM_THREADS, or else the CPUs that SLURM "
+        "gave the task, or else the number of cores, up to 8.",
+        HARDWARE,
+        least=1,
+        most=1024,
+    )
+    compile: bool = option(
+        False,
+        "Whether to compile the training step of er_nc and er_keep with torch.compile.",
+        HARDWARE,
+    )
     fast_kernels: Literal["auto", "on", "off"] = option(
-        "auto", "channels-last and a fused optimiser; auto is on for a CPU only", HARDWARE
+        "auto",
+        "Whether to use the channels-last layout and a fused optimiser. auto uses them on a CPU, "
+        "and not on a GPU.",
+        HARDWARE,
     )
     grad_checkpointing: Literal["auto", "on", "off"] = option(
-        "auto", "recompute a timm transformer's activations; auto: if they need it", HARDWARE
+        "auto",
+        "Whether to save memory by recomputing a timm transformer's activations in the backward "
+        "pass. auto does so when they would take too much memory.",
+        HARDWARE,
     )
     checkpoint_every: float = option(
-        60.0, "seconds between checkpoints within a task", HARDWARE, least=0
+        60.0, "The number of seconds between checkpoints within a task.", HARDWARE, least=0
     )
 
     mammoth_flags: tuple[str, ...] = without_flag((), METHOD)
-    """Flags of Mammoth's own that affect the results, such as `--alpha=0.3`. Sorted."""
+    """Those of Mammoth's own flags that affect the results, such as `--alpha=0.3`, sorted."""
 
     tags: dict[str, Any] | None = without_flag(None, METHOD)
     """A user's own hyperparameters."""
@@ -174,21 +330,40 @@ class Settings:
     """The method's own settings that are not at their defaults. Its file declares their flags."""
 
     classifier: str | None = option(
-        None, f"{', '.join(CLASSIFIER_NAMES)}: what our methods predict by (default: their own)"
+        None,
+        "The classifier with which er_nc, er_keep or frozen predicts, in place of its own: "
+        f"{', '.join(CLASSIFIER_NAMES)}.",
     )
     first_task_classes: int | None = option(
-        None, "classes in the first task; the other tasks share the rest", DATA, least=1
+        None,
+        "The number of classes in the first task. The other tasks share the remaining classes.",
+        DATA,
+        least=1,
     )
     resize_to: int | None = option(
-        None, "resize to this side, then crop the input from the centre", METHOD, least=1, most=4096
+        None,
+        "Resize each image to this side, and then crop the network's input from its centre.",
+        METHOD,
+        least=1,
+        most=4096,
     )
-    interpolation: Literal["bilinear", "bicubic"] = option("bilinear", "of resizing", METHOD)
-    normalize: bool = option(True, "off leaves the pixels in 0..1", METHOD)
+    interpolation: Literal["bilinear", "bicubic"] = option(
+        "bilinear",
+        "How images are resized. bicubic gives Pillow's pixels, to within one level.",
+        METHOD,
+    )
+    normalize: bool = option(
+        True, "Whether to normalise the pixels. With off they stay between 0 and 1.", METHOD
+    )
     wandb_project: str | None = option(
-        None, "also log every value to this Weights & Biases project", HARDWARE
+        None, "Also log every value to this Weights & Biases project.", HARDWARE
     )
     freeze_after: int | None = option(
-        None, "our methods train the features on this many tasks, then only the head", least=0
+        None,
+        "Train the features on this many tasks, and afterwards only the head. BatchNorm's "
+        "statistics are frozen too. With 0 the features are never trained. It is for er_nc and "
+        "er_keep.",
+        least=0,
     )
 
     def __post_init__(self) -> None:
@@ -233,9 +408,12 @@ class Settings:
         if self.seed >= 2**32:
             raise InputError(f"--seed {self.seed} is too large; give one below 2**32")
         if self.dataset == "custom" and self.data_path is None:
-            raise InputError("--dataset custom needs --data_path, an image folder or a file")
+            raise InputError("--dataset custom needs --data_path; give an image folder or a file")
         if self.dataset != "custom" and self.data_path is not None:
-            raise InputError("--data_path goes with --dataset custom; other data is in --data_root")
+            raise InputError(
+                "--data_path goes with --dataset custom; for another dataset, give its parent "
+                "folder as --data_root"
+            )
         needs_monitor = self.corrected_head or self.track_population or self.save_features != "none"
         if (self.readouts or self.layers) and not self.measure:
             raise InputError("--readouts and --layers need --measure on")

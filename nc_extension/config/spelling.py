@@ -17,14 +17,14 @@ NAMED = {
     "backbone": OUR_BACKBONES,
     "classifier": CLASSIFIER_NAMES,
 }
-"""Settings with known values that take others too."""
+"""The settings that have known values, and accept other values too."""
 SYNONYMS = {"classil": "cil", "taskil": "til", "domainil": "dil", "float32": "fp32"}
 SYNONYMS |= {"bfloat16": "bf16"} | dict.fromkeys(("true", "yes", "1"), "on")
 SYNONYMS |= dict.fromkeys(("false", "no", "0"), "off")
 
 
 def respelled(name: str, annotation: Any, text: str) -> str:
-    """What `text` plainly means for this setting. Anything else is left for the parser to refuse.
+    """Return the standard spelling of a value. An unclear one is left for the parser to refuse.
 
     >>> respelled("holdout", float, "5 %"), respelled("n_iters", int, "1e3")
     ('5', '1000')
@@ -57,7 +57,7 @@ def _one_of(choices: Iterable[str], text: str) -> str:
 
 
 def _whole(text: str) -> str:
-    """Of 1e3 or 2500.0. Not of 1.000 or 1,000, whose meaning depends on the country."""
+    """Write 1e3 or 2500.0 as an integer. 1.000 and 1,000 depend on the country, so they stay."""
     if not re.fullmatch(r"\d+\.\d{3}", text):
         with suppress(InvalidOperation):
             number = Decimal(text)
