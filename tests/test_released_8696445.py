@@ -148,6 +148,27 @@ def test_every_name_is_still_there_with_its_arguments():
         from nc_extension.train.learner import Unheard  # noqa: F401
 
 
+def test_renamed_attributes_and_keywords_keep_their_released_spelling(example_run):
+    from nc_extension.store.folder import RunFolder
+
+    from nc_extension.monitor.subject import Subject
+    from nc_extension.readouts.scoring import Scored
+    from nc_extension.store.stored import Damaged
+
+    net, batches = torch.nn.Sequential(torch.nn.Linear(2, 2)), [(torch.eye(2), torch.zeros(2))]
+    subject = Subject(net, "0", torch.clone, rule=torch.neg)
+    assert torch.equal(subject.read(batches, by_rule=True).logits, -torch.eye(2))
+    subject.rule = None
+    assert subject.own_classifier is None
+    assert Scored({}, rules={"head": net}).rules == {"head": net}
+    assert str(Damaged(Path("file"), "is empty", mend="delete it")) == "file is empty; delete it"
+
+    folder = RunFolder(quick(run_dir="copy"))
+    folder.path.mkdir()
+    folder.save_rules(rules={"corrected": nc.load_corrected_head(example_run)})
+    assert_same_head(*(path / "corrected_head.safetensors" for path in (folder.path, example_run)))
+
+
 @pytest.mark.mammoth
 def test_every_name_of_the_mammoth_host_is_still_there(launch, tmp_path):
     script = tmp_path / "names.py"

@@ -14,8 +14,10 @@ from types import ModuleType
 from typing import Any
 
 from nc_extension.compat.moves import MOVED_MODULES, MOVED_NAMES
+from nc_extension.compat.spellings import OLD_SPELLINGS
 
 PREFIX = "nc_extension."
+CHANGED_MODULES = {*MOVED_MODULES, *MOVED_NAMES, *OLD_SPELLINGS}
 
 
 class OldPathFinder(MetaPathFinder):
@@ -25,7 +27,7 @@ class OldPathFinder(MetaPathFinder):
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         old = fullname.removeprefix(PREFIX)
-        if old == fullname or (old not in MOVED_MODULES and old not in MOVED_NAMES):
+        if old == fullname or old not in CHANGED_MODULES:
             return None
         spec = PathFinder.find_spec(fullname, path)
         if spec is None or spec.origin is None:  # a folder that only __pycache__ keeps is gone too
@@ -44,6 +46,8 @@ class _OldPathLoader(Loader):
             # Tracebacks, and reading a package's data files, need its ordinary loader.
             module.__loader__ = module.__spec__.loader = self._source
             self._source.exec_module(module)
+        if self._old in OLD_SPELLINGS:
+            OLD_SPELLINGS[self._old](module)
         vars(module)["__getattr__"] = partial(self._find, module)
 
     def _find(self, module: ModuleType, name: str) -> Any:

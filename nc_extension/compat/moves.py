@@ -63,7 +63,11 @@ MOVED_NAMES: dict[str, dict[str, str]] = {
     },
     "hosts.attached": {"Buffer": "inputs.buffers:GivenBuffer"},
     "hosts.lazy": {"Source": "inputs.batches:TaskDataset"},
-    "hosts.mammoth.checkpoints": {"Series": "hosts.mammoth.checkpoints:CheckpointSeries"},
+    "hosts.mammoth.checkpoints": {
+        "Series": "hosts.mammoth.checkpoints:CheckpointSeries",
+        "MEND": "hosts.mammoth.checkpoints:REMEDY",
+    },
+    "hosts.mammoth.native": {"MEND": "hosts.mammoth.native:REMEDY"},
     "hosts.mammoth.er_nc": {
         "ErNc": "hosts.mammoth.our_model:OurModel",
         "Saved": "hosts.mammoth.our_model:CheckpointedModel",

@@ -46,7 +46,7 @@ class Monitor:
         if self.settings.track_population:
             rows = observed | self._capped(train, torch.ones_like(observed))
         # A model's own classifier may not exist until its task has ended, so NC4 waits for that.
-        scored = None if self.subject.rule else self._capped(test, test.tasks <= task)
+        scored = None if self.subject.own_classifier else self._capped(test, test.tasks <= task)
         return self._snapshot(task, rows, observed[rows], scored)
 
     def at_task_end(self, task: int, observed: Stored) -> Snapshot:
@@ -130,7 +130,9 @@ class Monitor:
         )
         if scored is None:
             return snapshot
-        test, tested = self._read(self.stream.test, scored, task, by_rule=True, **on_device)
+        test, tested = self._read(
+            self.stream.test, scored, task, by_own_classifier=True, **on_device
+        )
         allowed = allowed_labels(settings.scenario, self._task_labels, task)
         return replace(
             snapshot,

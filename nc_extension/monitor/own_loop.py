@@ -87,7 +87,7 @@ class OwnLoopRecorder(Recorder):
             assert isinstance(corrected, CorrectedClassifier)
             corrected.load_state_dict(live)
             head = corrected.as_head(multi_head=self.settings.scenario == "til")
-            self.folder.save_rules({"corrected": head})
+            self.folder.save_classifiers({"corrected": head})
         if state.notes.get("test_fingerprints") != self._self_check.data[1].of_tasks:
             self._state[TEST_FEATURES] = {}  # CKA can't pair the saved rows with the present ones
 

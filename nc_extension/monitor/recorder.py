@@ -253,7 +253,7 @@ class Recorder:
         is_last = task == self.stream.n_tasks - 1
         end = TaskEnd(snapshot, context, self._readouts, inputs, is_last=is_last)
         if self.saves_corrected_head:
-            self.folder.save_rules(end.classifiers)
+            self.folder.save_classifiers(end.classifiers)
         self.folder.save_features(snapshot, is_last=is_last)
         return end
 

@@ -44,7 +44,7 @@ class Subject:
     head_name: str
     preprocess: Callable[[Tensor], Tensor]
     stored: Callable[[], Stored] = lambda: Undefined("what the model has stored is unknown")
-    rule: Callable[[Tensor], Tensor] | None = None
+    own_classifier: Callable[[Tensor], Tensor] | None = None
     """The model's own classifier, from inputs to logits, if that bypasses its head."""
     call: Callable[[Tensor, Tensor], Any] | None = None
     """A function from inputs and tasks to the model's output, if that isn't `net(inputs)`."""
@@ -91,7 +91,7 @@ class Subject:
         batches: Iterable[Batch],
         weights: Weights | None = None,
         *,
-        by_rule: bool = False,
+        by_own_classifier: bool = False,
         layers: tuple[str, ...] = (),
         n_rows: int | None = None,
     ) -> Reading:
@@ -99,7 +99,7 @@ class Subject:
 
         The results are on the CPU, or on the network's device if `n_rows` is given and that many
         rows fit there. `weights` replaces the network's own weights for this call only. With
-        `by_rule`, the logits come from the model's own classifier, if it has one.
+        `by_own_classifier`, the logits come from the model's own classifier, if it has one.
         """
         device, heads, modules = self.device, self.heads, self.layers(layers)
         forward: Callable[[Tensor, Tensor], Any] = _Call(self.net, self.call)
@@ -132,8 +132,8 @@ class Subject:
                 output = forward(inputs, send(tasks, device))
                 taken = self._features(calls, output, len(images))
                 heads_own = [y for _, y in calls]
-                if by_rule and self.rule:
-                    output = self.rule(inputs)
+                if by_own_classifier and self.own_classifier:
+                    output = self.own_classifier(inputs)
                 scores = self._placed(logits_in(output, heads_own, len(images)), tasks)
                 newest = [kept for kept in inner.values() if kept[-1] is not None]
                 if not features and n_rows is not None:

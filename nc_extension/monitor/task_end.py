@@ -40,7 +40,7 @@ class TaskEnd:
     @property
     def classifiers(self) -> dict[str, FittedClassifier]:
         """The classifiers of the readouts that have been fitted so far, by name."""
-        return joined({}, [*self._scored.values()]).rules
+        return joined({}, [*self._scored.values()]).classifiers
 
     def take_statistics(self) -> None:
         """Compute all remaining metrics except those of the probe."""

@@ -40,6 +40,6 @@ def refit_probes(
         # changed give that accuracy again, even where the fit does not converge.
         scored = score(probe, replace(snapshot, current_task=task), context)
         accuracy[task] = scored.metrics[PROBE.accuracy, task]
-        if scored.rules:
+        if scored.classifiers:
             converged.append(scored.metrics["probe_converged", None] == 1)
     return Refits(accuracy, converged)

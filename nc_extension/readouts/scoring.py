@@ -20,7 +20,7 @@ class Scored:
     """The metrics of some readouts, with their fitted classifiers and predictions."""
 
     metrics: Metrics
-    rules: dict[str, FittedClassifier]
+    classifiers: dict[str, FittedClassifier]
     """Each readout's fitted classifier. In TIL, it is that of the last head."""
     predictions: dict[str, Tensor] = field(default_factory=dict)
     """Each readout's label for each test sample, if it has an accuracy matrix and is defined."""
@@ -42,7 +42,7 @@ def joined(statistics: Metrics, each: list[Scored]) -> Scored:
     # The head and the probe lead, in metrics.csv and in analyze's table.
     for values in (*(s.metrics for s in each[:2]), statistics, *(s.metrics for s in each[2:])):
         metrics |= values
-    classifiers = {name: fitted for s in each for name, fitted in s.rules.items()}
+    classifiers = {name: fitted for s in each for name, fitted in s.classifiers.items()}
     predictions = {name: labels for s in each for name, labels in s.predictions.items()}
     return Scored(metrics, classifiers, predictions)
 

@@ -149,9 +149,9 @@ class RunFolder:
             name = "features.npz" if is_last else f"features-task{snapshot.current_task}.npz"
             save_features(snapshot, self.path / name)
 
-    def save_rules(self, rules: dict[str, FittedClassifier]) -> None:
+    def save_classifiers(self, classifiers: dict[str, FittedClassifier]) -> None:
         """Save the corrected head, if it is among these classifiers. No other readout is saved."""
-        if isinstance(head := rules.get("corrected"), CorrectedHead):
+        if isinstance(head := classifiers.get("corrected"), CorrectedHead):
             corrected_file.save_corrected_head(head, self.path)
 
     def save_summary(self, status: str, results: Results, **more: str | int) -> None:

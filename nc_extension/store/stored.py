@@ -15,9 +15,9 @@ class Damaged(InputError):
     """A file of a run can't be trusted."""
 
     def __init__(
-        self, path: Path, problem: str, mend: str = "restore it, or delete the run to start over"
+        self, path: Path, problem: str, remedy: str = "restore it, or delete the run to start over"
     ) -> None:
-        super().__init__(path, problem, mend)
+        super().__init__(path, problem, remedy)
         self.brief = f"{path.name} {problem}"
         """A short form of the message, for a list that already names the run."""
 

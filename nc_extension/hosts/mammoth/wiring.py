@@ -60,7 +60,8 @@ def wire(subject: Subject, inputs: Tensor, named: str | None) -> None:
             "--dataset or --backbone, or give --head_module"
         )
     subject.head_name = head
-    subject.call, subject.rule = (None, None) if direct else (lambda x, _tasks: net(x), model)
+    subject.call = None if direct else lambda inputs, _tasks: net(inputs)
+    subject.own_classifier = None if direct else model
 
 
 def _likely_head(by_model: list[str], by_net: list[str]) -> tuple[str, bool]:
