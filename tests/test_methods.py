@@ -151,7 +151,7 @@ def test_a_bad_setting_of_a_method_is_one_line(cli, tmp_path, changes, cause):
 
 
 def test_a_methods_own_settings_are_in_its_help_and_the_manual(cli):
-    manual = (ROOT / "docs" / "settings.md").read_text()
+    manual = (ROOT / "docs" / "flags.md").read_text()
     shown, plain = cli("train", "--model", "er_keep", "--help").out, cli("train", "--help").out
     names = method_fields("er_keep")
     assert len(names) == 4

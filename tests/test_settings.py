@@ -110,6 +110,6 @@ def test_a_batch_of_one_trains_where_batch_norm_has_several_values(cli):
 
 
 def test_every_flag_and_preset_is_documented():
-    page = (ROOT / "docs" / "settings.md").read_text()
-    assert [name for name in FLAGS if f"`--{name}`" not in page] == []
-    assert [name for name in PRESETS if f"`{name}`" not in page] == []
+    listed, explained = ((ROOT / "docs" / name).read_text() for name in ("flags.md", "settings.md"))
+    assert [name for name in FLAGS if f"| `--{name}` |" not in listed] == []
+    assert [name for name in PRESETS if f"`{name}`" not in explained] == []

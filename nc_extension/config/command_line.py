@@ -26,7 +26,7 @@ def make_parser(argv: list[str]) -> Parser:
         description="Measure why a continual learner forgets: because its head goes wrong "
         "(shallow forgetting), or because its features stop separating old classes (deep "
         "forgetting).",
-        epilog="To start, run nc-extension train --preset digits, which takes a few seconds and "
+        epilog="To start, run `nc-extension train --preset digits`, which takes a few seconds and "
         "downloads nothing. Each command has its own --help.",
     )
     parser.add_argument("--version", action="version", version=version("nc-extension"))
@@ -48,15 +48,15 @@ def make_parser(argv: list[str]) -> Parser:
     sweep = add_command(
         "sweep",
         "Train every combination of some settings, such as methods and seeds.",
-        "Runs that are already complete are skipped. Every flag of nc-extension train may be "
-        "given too, and applies to all the runs.",
+        "Runs that are already complete are skipped. Every flag of `nc-extension train` may "
+        "be given too, and applies to all the runs.",
     )
     _add_sweep_flags(sweep)
 
     report = add_command(
         "report",
         "Diagnose and compare the runs in a folder.",
-        "It prints the diagnosis, and writes a web page, tables and figures to DIR/report.",
+        "It prints the diagnosis, and writes a web page, tables and figures to `DIR/report`.",
     )
     _add_report_flags(report)
 
@@ -92,7 +92,7 @@ def _add_sweep_flags(sweep: argparse.ArgumentParser) -> None:
     add_list(
         "--grid",
         metavar="KEY=V1,V2",
-        help="The flags that vary, each with its values, as in model=er_nc,er_keep seed=1,2,3.",
+        help="The flags that vary, each with its values, as in `model=er_nc,er_keep seed=1,2,3`.",
     )
     sweep.add_argument(
         "--jobs",
@@ -116,7 +116,7 @@ def _add_sweep_flags(sweep: argparse.ArgumentParser) -> None:
     add_list(
         "--slurm_options",
         metavar="KEY=VALUE",
-        help="What each job asks SLURM for, as in partition=gpu time=4:00:00.",
+        help="What each job asks SLURM for, as in `partition=gpu time=4:00:00`.",
     )
     sweep.add_argument(
         "--summaries",
@@ -138,13 +138,13 @@ def _add_report_flags(report: argparse.ArgumentParser) -> None:
         default=[],
         metavar="KEY=VALUE",
         help="Compare every method with these runs, seed by seed. Give a model's name, or values "
-        "of settings or tags, as in er_nc buffer_percent=20.",
+        "of settings or tags, as in `er_nc buffer_percent=20`.",
     )
     report.add_argument(
         "--summaries",
         type=_path,
         metavar="DIR",
-        help="Also report the runs that sweep --summaries stored in this folder.",
+        help="Also report the runs that `sweep --summaries` stored in this folder.",
     )
 
 
@@ -159,28 +159,28 @@ def _add_analyze_flags(analyze: argparse.ArgumentParser) -> None:
     analyze.add_argument(
         "--scenario",
         choices=("cil", "til", "dil"),
-        help="Class-, task- or domain-incremental learning. The default is the file's, or cil.",
+        help="Class-, task- or domain-incremental learning. The default is the file's, or `cil`.",
     )
     analyze.add_argument(
         "--probe",
         choices=("paper", "converged", "authors"),
-        help="The linear probe, as in train. The default is the file's, or paper.",
+        help="The linear probe, as in `train`. The default is the file's, or `paper`.",
     )
     analyze.add_argument(
         "--probe_classes",
         choices=("seen", "all"),
-        help="The classes that the probe is fitted to. The default is the file's, or seen.",
+        help="The classes that the probe is fitted to. The default is the file's, or `seen`.",
     )
     analyze.add_argument(
         "--readouts",
         metavar="NAME,NAME",
-        help="Further classifiers to score on the features, such as knn,probe_all.",
+        help="Further classifiers to score on the features, such as `knn,probe_all`.",
     )
     analyze.add_argument(
         "--run_dir",
         type=_path,
         metavar="DIR",
-        help="Write a run folder here, which nc-extension report can read.",
+        help="Write a run folder here, which `nc-extension report` can read.",
     )
     analyze.add_argument(
         "--json", action="store_true", help="Print the overall values as one flat JSON object."

@@ -13,8 +13,8 @@ class Role(Enum):
 
     DATA = "data (what is learned, and in which tasks)"
     METHOD = "method (how the network is built and trained)"
-    MEASURING = "measuring (what is recorded; this never changes the training)"
-    HARDWARE = "hardware (where and how fast it runs; changing these gives the same run)"
+    MEASURING = "measuring (what is recorded, which never changes the training)"
+    HARDWARE = "hardware (where and how fast a run is computed)"
 
 
 def option(

@@ -49,7 +49,7 @@ class Settings:
     preset: str | None = option(
         None,
         "A named group of settings. A flag that you give overrides the preset's value. With only "
-        "--dataset, the preset of that name applies, and with neither, cifar100.",
+        "--dataset, the preset of that name applies, and with neither, `cifar100`.",
         DATA,
         identity=False,
     )
@@ -57,19 +57,19 @@ class Settings:
     # Data
     dataset: str = option(
         "cifar100",
-        "The dataset: cifar100, tiny-imagenet, cub200, fashion-mnist, digits, or custom for your "
-        "own. Under Mammoth these are named nc-cifar100 and so on.",
+        "The dataset: `cifar100`, `tiny-imagenet`, `cub200`, `fashion-mnist`, `digits`, or "
+        "`custom` for your own. Under Mammoth these are named `nc-cifar100` and so on.",
         DATA,
     )
     data_root: str | None = option(
         None,
-        "The folder that holds the datasets. The default is $NC_DATA_ROOT, or else ./data.",
+        "The folder that holds the datasets. The default is $NC_DATA_ROOT, or else `./data`.",
         HARDWARE,
     )
     data_path: str | None = option(
         None,
         "Your own data: an image folder, an .npz of images, or a features file. It implies "
-        "--dataset custom.",
+        "`--dataset custom`.",
         DATA,
         identity=False,
     )
@@ -100,8 +100,8 @@ class Settings:
     )
     class_order: str | None = option(
         None,
-        "The order in which the classes are learned: a list of names or ids, natural, or "
-        "numpy:SEED as in numpy:1993. By default --seed shuffles them.",
+        "The order in which the classes are learned: a list of names or ids, `natural`, or "
+        "`numpy:SEED` as in `numpy:1993`. By default --seed shuffles them.",
         DATA,
     )
 
@@ -116,28 +116,28 @@ class Settings:
     buffer_percent: float | None = option(
         None,
         "The percentage of each class that the replay buffer stores. 0 means no replay. The "
-        "default is 5, and 0 for --model frozen.",
+        "default is 5, and 0 for `--model frozen`.",
         METHOD,
         least=0,
     )
     ablate: str = option(
         "nothing",
-        "A part of the method to leave out. er_keep's parts are less_replay, recovery, shapes "
-        "and, in recipe 2, masking.",
+        "A part of the method to leave out. er_keep's parts are `less_replay`, `recovery`, "
+        "`shapes` and, in recipe 2, `masking`.",
         METHOD,
     )
 
     # Network
     backbone: str = option(
         "resnet18",
-        "The network that computes the features: resnet18, small-resnet, small-cnn, mlp, "
-        "timm:NAME for any model of timm, or none, which is the default for a features file.",
+        "The network that computes the features: `resnet18`, `small-resnet`, `small-cnn`, `mlp`, "
+        "`timm:NAME` for any model of timm, or `none`, which is the default for a features file.",
         METHOD,
     )
     weights: str = option(
         "scratch",
-        "The backbone's first weights: scratch, pretrained, or the path of a weights file. A timm "
-        "backbone is pretrained by default.",
+        "The backbone's initial weights: `scratch`, `pretrained`, or the path of a weights file. "
+        "A timm backbone is pretrained by default.",
         METHOD,
     )
     bottleneck_dim: int | None = option(
@@ -181,7 +181,7 @@ class Settings:
     lr: float = option(0.1, "The learning rate, which stays constant.", METHOD, least=0, most=1e30)
     optimizer: Literal["sgd", "adam", "adamw", "muon"] = option(
         "sgd",
-        "The optimiser, which starts afresh in each task. muon is for er_nc and er_keep, and "
+        "The optimiser, which starts afresh in each task. `muon` is for er_nc and er_keep, and "
         "suits an --lr of about 0.03.",
         METHOD,
     )
@@ -195,8 +195,8 @@ class Settings:
     precision: Literal["fp32", "bf16", "auto"] = option(
         "fp32",
         "The precision of er_nc's and er_keep's training steps. They are always measured in "
-        "float32. For --model frozen it is the precision of the features, and defaults to auto, "
-        "which takes bf16 where that is fast and accurate.",
+        "float32. For `--model frozen` it is the precision of the features, and defaults to "
+        "`auto`, which takes `bf16` where that is fast and accurate.",
         METHOD,
     )
 
@@ -230,8 +230,8 @@ class Settings:
     )
     probe: Literal["paper", "converged", "authors"] = option(
         "paper",
-        "The linear probe. paper follows the paper's text, authors follows its authors' code, and "
-        "converged is solved to its minimum on rescaled features.",
+        "The linear probe. `paper` follows the paper's text, `authors` follows its authors' code, "
+        "and `converged` is solved to its minimum on rescaled features.",
         MEASURING,
         scores=True,
     )
@@ -254,13 +254,13 @@ class Settings:
     )
     readouts: str | None = option(
         None,
-        "Further classifiers to score on the features, separated by commas: any of knn, "
-        "probe_all, probe_authors, ncm, ridge, ranpac and gaussian.",
+        "Further classifiers to score on the features, separated by commas: any of `knn`, "
+        "`probe_all`, `probe_authors`, `ncm`, `ridge`, `ranpac` and `gaussian`.",
         MEASURING,
     )
     layers: str | None = option(
         None,
-        "Also measure these modules of the backbone, given as NAME,NAME. auto takes its main "
+        "Also measure these modules of the backbone, given as `NAME,NAME`. `auto` takes its main "
         "blocks.",
         MEASURING,
     )
@@ -273,7 +273,7 @@ class Settings:
     )
     buffer_attr: str | None = option(
         None,
-        "The attributes in which a Mammoth model stores images, as NAME,NAME, or empty if it "
+        "The attributes in which a Mammoth model stores images, as `NAME,NAME`, or `empty` if it "
         "stores none. Give it only if the buffer is not found automatically.",
         METHOD,
     )
@@ -281,14 +281,14 @@ class Settings:
     # Where and how fast
     run_dir: str | None = option(
         None,
-        "The folder for this run's results. The default is runs/NAME-HASH in the current folder, "
-        "where the hash stands for the settings.",
+        "The folder for this run's results. The default is `runs/NAME-HASH` in the current "
+        "folder, where the hash stands for the settings.",
         HARDWARE,
     )
     device: str | None = option(
         None,
-        "The device: cpu, cuda, cuda:N or mps. The default is the first GPU, or else Apple's mps, "
-        "or else the CPU.",
+        "The device: `cpu`, `cuda`, `cuda:N` or `mps`. The default is the first GPU, or else "
+        "Apple's mps, or else the CPU.",
         HARDWARE,
     )
     threads: int | None = option(
@@ -306,14 +306,14 @@ class Settings:
     )
     fast_kernels: Literal["auto", "on", "off"] = option(
         "auto",
-        "Whether to use the channels-last layout and a fused optimiser. auto uses them on a CPU, "
-        "and not on a GPU.",
+        "Whether to use the channels-last layout and a fused optimiser. `auto` uses them on a "
+        "CPU, and not on a GPU.",
         HARDWARE,
     )
     grad_checkpointing: Literal["auto", "on", "off"] = option(
         "auto",
         "Whether to save memory by recomputing a timm transformer's activations in the backward "
-        "pass. auto does so when they would take too much memory.",
+        "pass. `auto` does so when they would take too much memory.",
         HARDWARE,
     )
     checkpoint_every: float = option(
@@ -349,11 +349,11 @@ class Settings:
     )
     interpolation: Literal["bilinear", "bicubic"] = option(
         "bilinear",
-        "How images are resized. bicubic gives Pillow's pixels, to within one level.",
+        "How images are resized. `bicubic` gives Pillow's pixels, to within one level.",
         METHOD,
     )
     normalize: bool = option(
-        True, "Whether to normalise the pixels. With off they stay between 0 and 1.", METHOD
+        True, "Whether to normalise the pixels. With `off` they stay between 0 and 1.", METHOD
     )
     wandb_project: str | None = option(
         None, "Also log every value to this Weights & Biases project.", HARDWARE

@@ -39,7 +39,7 @@ def settings_of(
         return Settings(**values)
     except TypeError as error:
         raise InputError(
-            f"{error}; see docs/settings.md, and give your own hyperparameters as tags="
+            f"{error}; see docs/flags.md, and give your own hyperparameters as tags="
         ) from error
 
 

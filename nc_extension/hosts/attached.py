@@ -85,7 +85,7 @@ def attach(
             of the earlier tasks are kept.
         on_metrics: A function such as `wandb.log`. It is called with each measurement's values,
             as a flat dictionary.
-        **settings: Any setting in docs/settings.md, such as `scenario` (`"cil"`, `"til"` or
+        **settings: Any setting in docs/flags.md, such as `scenario` (`"cil"`, `"til"` or
             `"dil"`), `nc_every`, `probe`, `readouts` or `corrected_head=True`. Your loop's `seed`,
             `lr` and `buffer_size` are recorded only if you give them.
 

@@ -20,7 +20,7 @@ def train(settings: Settings) -> LocatedFolder:
 
     Args:
         settings: The run's settings. Make them with `nc_extension.config.resolve`, whose keywords
-            are the settings in docs/settings.md.
+            are the settings in docs/flags.md.
 
     Returns:
         The run folder. Its `path` is where it is, and its `summary` is the content of

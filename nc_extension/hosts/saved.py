@@ -41,7 +41,7 @@ def analyze_tasks(
         run_dir: The run folder to write. It must not hold the files or a complete run.
         tags: Your own hyperparameters, such as `{"alpha": 0.3}`. They tell runs apart in every
             table and figure.
-        **settings: Settings from docs/settings.md. Some say how to measure, such as `scenario`,
+        **settings: Settings from docs/flags.md. Some say how to measure, such as `scenario`,
             `probe` and `readouts`. Others only describe the run, such as `model` and `seed`.
             `layers`, `corrected_head` and `track_population` need the network, and are refused.
 
