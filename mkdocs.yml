@@ -13,6 +13,9 @@ theme:
     - navigation.sections
     - search.highlight
 
+extra_css:
+  - site.css
+
 markdown_extensions:
   - tables
   - pymdownx.highlight

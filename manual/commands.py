@@ -146,6 +146,8 @@ def _run(commands: str, folder: Path) -> str:
 
 def main(pages: list[Path]) -> int:
     """Follow each page, and return the exit status."""
+    # If .venv were out of date, a page's own run.sh would install from that page's folder.
+    subprocess.run([ROOT / "run.sh", "setup"], check=True)
     status = 0
     for page in pages:
         print(os.path.relpath(page), flush=True)

@@ -15,7 +15,7 @@ def draw_class(
     axes: Axes, centre: tuple[float, float], spread: tuple[float, float], colour: str, seed: int
 ) -> None:
     points = np.random.default_rng(seed).normal(centre, spread, (N_POINTS, 2))
-    axes.scatter(*points.T, s=12, color=colour, alpha=0.7, linewidths=0)
+    axes.scatter(points[:, 0], points[:, 1], s=12, color=colour, alpha=0.7, linewidths=0)
 
 
 def draw_sketch() -> Figure:
