@@ -45,7 +45,7 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
 
 
 def _train_sections() -> Iterator[str]:
-    yield "These flags also work with `nc-extension sweep` and `python mammoth/main.py`."
+    yield "These flags also work with `python mammoth/main.py` and in a sweep."
     for role in Role:
         name, _, meaning = role.value.removesuffix(")").partition(" (")
         yield f"### {name.capitalize()}"

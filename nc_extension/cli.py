@@ -39,7 +39,8 @@ def _dispatch(argv: list[str]) -> None:
     elif argv[:1] == ["train"]:  # its other flags are the method's own
         _train(*parser.parse_known_args(argv))
     else:
-        options = parser.parse_args(argv)
+        options, unknown = parser.parse_known_args(argv)
+        _refuse_unknown(unknown, f"nc-extension {options.command}")
         commands = {"analyze": _analyze, "report": _report, "demo": _demo}
         commands[options.command](options)
 
@@ -54,11 +55,15 @@ def _flags_of(parser: argparse.ArgumentParser) -> set[str]:
     return names
 
 
+def _refuse_unknown(words: list[str], prog: str) -> None:
+    if words:
+        raise InputError(f"unrecognized arguments: {' '.join(words)}; see {prog} --help")
+
+
 def _train(options: argparse.Namespace, flags: list[str]) -> None:
     given, prog = given_settings(options), "nc-extension train"
     own, rest = parse_method_flags(given, flags, prog)
-    if rest:
-        raise InputError(f"unrecognized arguments: {' '.join(rest)}; see {prog} --help")
+    _refuse_unknown(rest, prog)
     settings = resolve(**given, **own)
     from nc_extension.hosts.builtin import train
     from nc_extension.monitor.console import closing_text

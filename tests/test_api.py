@@ -33,7 +33,9 @@ MODEL = torch.nn.Sequential(torch.nn.Linear(4, 4))
         ({"train": (DATA[0], DATA[1][:3], DATA[2])}, "train's labels has shape"),
         ({"test": (*DATA[:2], DATA[2] * 0)}, "test must have samples of each task"),
         ({"train": (DATA[0], DATA[1] % 2, DATA[2])}, "several tasks"),
-        ({"nc_evry": 1}, "nc_evry"),
+        ({"nc_evry": 1}, "nc_evry is not a setting; did you mean nc_every"),
+        ({"alpha": 1}, "alpha is not a setting; .* as tags="),
+        ({"nc_every": "often"}, "a setting has the wrong type"),
     ],
 )
 def test_bad_arguments(changes, cause):
@@ -43,9 +45,14 @@ def test_bad_arguments(changes, cause):
         )
 
 
-def test_a_loop_that_ends_early_is_not_complete(tmp_path):
+def test_a_loop_that_ends_early_is_not_complete(tmp_path, capsys):
     with attach(MODEL, "0", DATA, DATA, "run") as monitor:
         monitor.end_task()
         with pytest.raises(InputError, match="indices"):
             monitor.end_task([4])
     assert summary(tmp_path / "run")["status"] == "failed"
+    assert "The loop ended after 1 of its 2 tasks" in capsys.readouterr().err
+
+
+def test_a_mistake_in_a_commands_flags_points_to_that_commands_help(cli):
+    assert cli("report", "a", "b").err.endswith("b; see nc-extension report --help\n")

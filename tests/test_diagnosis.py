@@ -206,7 +206,12 @@ WEAK = (
             WEAK + "The corrected head lost 2.0 points in these runs.",
         ),
         ({}, {}, WEAK + "To try the corrected head, run again with --corrected_head on."),
-        ({}, {"own": {}}, WEAK + "To try the corrected head, pass corrected_head=True to attach."),
+        (
+            {},
+            {"own": {}},
+            WEAK + "To try the corrected head, run again with corrected_head=True in attach, and "
+            "a new run folder beside this one.",
+        ),
         ({}, {"model": "er_keep"}, WEAK + "This method already predicts with the corrected head."),
         ({"corrected_accuracy": NAN}, {}, WEAK + "The corrected head is undefined here"),
         ({"corrected_accuracy": 41}, {}, "A better head could gain at least 20.0 points"),

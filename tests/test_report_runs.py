@@ -113,7 +113,7 @@ def test_a_seed_counts_once_and_the_other_run_is_named(tmp_path):
     write_run(tmp_path / "other", {"head_accuracy": 10})
     study = Study.load(tmp_path)
     assert "copy (it repeats a, with the same results)" in said(study)
-    assert "other (it has the settings and seed of a, but other results)" in said(study)
+    assert "other (it has the settings and seed of a, but other results; if it" in said(study)
     assert [(len(g.trials), g.final("head_accuracy").mean) for g in study.groups] == [(1, 40)]
 
 

@@ -23,9 +23,9 @@ def make_parser(argv: list[str]) -> Parser:
     """Build the parser. If `argv` asks for a method's help, that method's flags are added."""
     parser = Parser(
         prog="nc-extension",
-        description="Measure why a continual learner forgets: because its head goes wrong "
-        "(shallow forgetting), or because its features stop separating old classes (deep "
-        "forgetting).",
+        description="Measure why a continual learner forgets, and what to change. Its forgetting "
+        "is split into three parts: damage to its features, competition from later classes, and "
+        "a head that fails to use the features.",
         epilog="To start, run `nc-extension train --preset digits`, which takes a few seconds and "
         "downloads nothing. Each command has its own --help.",
     )
@@ -48,8 +48,8 @@ def make_parser(argv: list[str]) -> Parser:
     sweep = add_command(
         "sweep",
         "Train every combination of some settings, such as methods and seeds.",
-        "Runs that are already complete are skipped. Every flag of `nc-extension train` may "
-        "be given too, and applies to all the runs.",
+        "Runs that are already complete are skipped. Every flag of `nc-extension train` but "
+        "--run_dir may be given too, and applies to all the runs.",
     )
     _add_sweep_flags(sweep)
 
@@ -71,7 +71,7 @@ def make_parser(argv: list[str]) -> Parser:
     demo = add_command(
         "demo",
         "Compare two methods on the digits, and write their report.",
-        "It trains plain replay (er_nc) and er_keep at five buffer sizes, and downloads nothing.",
+        "It trains replay (er_nc) and er_keep at five buffer sizes, and downloads nothing.",
     )
     demo.add_argument(
         "--out",

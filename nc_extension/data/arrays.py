@@ -34,7 +34,7 @@ def read_arrays(path: Path) -> Images:
             f"{x_test} has images of shape {test.shape[1:]} and {x_train} of {train.shape[1:]}; "
             "give both splits the same image shape"
         )
-    # Text labels sort alphabetically. That must not change: a seed's class order permutes the ids.
+    # Text sorts by character code. That must not change: a seed's class order permutes the ids.
     train, labels = _labelled(train, arrays[y_train], y_train)
     test, tested = _labelled(test, arrays[y_test], y_test)
     names, train_labels = np.unique(labels, return_inverse=True)

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,7 @@ def settings_of(
         raise InputError(f"run_dir is a {type(run_dir).__name__}; give a path")
     if given.get("n_tasks", n_tasks) != n_tasks:
         raise InputError(f"n_tasks is {given['n_tasks']}, but the data has {n_tasks}; leave it out")
+    _refuse_unknown_keywords(given)
     values = {k: v.item() if isinstance(v, np.generic) else v for k, v in given.items()}
     try:
         for name, names in (("layers", layers), ("readouts", values.get("readouts"))):
@@ -38,9 +41,18 @@ def settings_of(
         values |= {"n_tasks": n_tasks, "run_dir": str(run_dir), "tags": _tags(tags)}
         return Settings(**values)
     except TypeError as error:
+        raise InputError(f"a setting has the wrong type ({error}); see docs/flags.md") from error
+
+
+def _refuse_unknown_keywords(given: dict[str, Any]) -> None:
+    known = [item.name for item in fields(Settings)]
+    for name in sorted(given.keys() - set(known)):
+        if close := get_close_matches(name, known, n=1, cutoff=0.8):
+            raise InputError(f"{name} is not a setting; did you mean {close[0]}?")
         raise InputError(
-            f"{error}; see docs/flags.md, and give your own hyperparameters as tags="
-        ) from error
+            f"{name} is not a setting; see docs/flags.md, and give your own "
+            "hyperparameters as tags="
+        )
 
 
 def check_functions(**functions: Any) -> None:

@@ -85,9 +85,9 @@ def attach(
             of the earlier tasks are kept.
         on_metrics: A function such as `wandb.log`. It is called with each measurement's values,
             as a flat dictionary.
-        **settings: Any setting in docs/flags.md, such as `scenario` (`"cil"`, `"til"` or
-            `"dil"`), `nc_every`, `probe`, `readouts` or `corrected_head=True`. Your loop's `seed`,
-            `lr` and `buffer_size` are recorded only if you give them.
+        **settings: Any flag of `train` in docs/flags.md but a method's own, such as `scenario`
+            (`"cil"`, `"til"` or `"dil"`), `nc_every`, `probe`, `readouts` or `corrected_head=True`.
+            Your loop's `seed`, `lr` and `buffer_size` are recorded only if you give them.
 
     Returns:
         The monitor, an `AttachedMonitor`.
@@ -219,6 +219,12 @@ class AttachedMonitor:
         self._open = False
         with self._own_warnings():
             self._recorder.__exit__(*failure)
+            if failure[0] is None and not self.finished:
+                warn(
+                    f"The loop ended after {self.task} of its {self._recorder.stream.n_tasks} "
+                    "tasks, so the run is marked as failed, and a report leaves it out. Call "
+                    "end_task after every task, or continue the run with start_task."
+                )
 
     def replace_model(self, model: nn.Module) -> None:
         """Measure another model from now on.

@@ -30,6 +30,8 @@ def subject_of(
         return logits(subject.net, inputs, tasks) if logits else call_with(subject.net, inputs)
 
     advice = "check its inputs, or give batch=, transform= or logits="
+    if logits:
+        advice = "check logits(model, inputs, tasks), where tasks is a tensor of one id per sample"
     subject = Subject(
         model,
         head_name,

@@ -104,7 +104,7 @@ def counting_order(names: Iterable[object]) -> list[int]:
 
 
 def distinct_labels(values: np.ndarray, key: str) -> np.ndarray:
-    """Return the classes in the order of a head's rows: numbers by value, text alphabetically."""
+    """Return the classes in the order of a head's rows: numbers by value, text as `sorted`."""
     return _at_most(MAX_CLASSES, np.unique(by_value(values)), key)
 
 

@@ -55,7 +55,8 @@ class KeepOptions:
         1,
         "The version of er_keep: recipe 1 has a linear head, and recipe 2 is more accurate for a "
         "network that is trained from scratch. Recipe 2 has a quadratic head and a stronger "
-        "recovery loss, and uses Muon unless the preset has its own optimiser or learning rate.",
+        "recovery loss, and uses Muon unless you give another --optimizer, or the preset has its "
+        "own optimiser or learning rate.",
     )
 
 

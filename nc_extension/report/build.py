@@ -26,7 +26,7 @@ from nc_extension.report.tables.published import published_table
 
 INTERVALS = "Values are means over seeds, ± half the width of the 95% confidence interval."
 COLUMNS_EXPLAINED = """\
-head, probe: final accuracy (%) of the model's own head, and of a linear probe on its features.
+head, probe: final accuracy (%, mean over tasks) of the model's own head, and of a linear probe.
 shallow, deep: forgetting (points of accuracy lost on past tasks) of the head, and of the probe.
 The three parts (features, competition and head) add up to shallow forgetting."""
 """The key that the terminal shows under its tables."""

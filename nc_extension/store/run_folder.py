@@ -188,7 +188,7 @@ class RunFolder:
         return [path for pattern in patterns for path in self.path.glob(pattern)]
 
     def _check_owner(self) -> None:
-        remedy = "give another --run_dir"
+        remedy = "give another --run_dir (in Python, run_dir)"
         if not (self.path / "config.json").exists():
             if self.path.is_file() or any(self.path.glob("[!.]*")):
                 raise InputError(f"{self.path} is in use and is not a run folder; {remedy}")

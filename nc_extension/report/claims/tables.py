@@ -53,7 +53,10 @@ def tally(findings: Findings) -> str:
     """Say how many claims the runs test, and count the verdicts of each kind."""
     every = [finding for found in findings.values() for finding in found]
     if not every:
-        return f"These runs test none of the paper's {len(findings)} claims."
+        return (
+            f"These runs test none of the paper's {len(findings)} claims. That is no fault: the "
+            "claims are about the paper's own experiments, above all with er_nc."
+        )
     counts, tested = Counter(f.verdict for f in every), sum(map(bool, findings.values()))
     terminal = sum(finding.terminal == "yes" for finding in every)
     return (

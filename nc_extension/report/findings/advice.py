@@ -219,7 +219,10 @@ def _corrected_head(found: Evidence) -> str:
     if group.first.trained_here:
         return "To try the corrected head, run again with --corrected_head on."
     if group.first.config.get("host") == "attached":
-        return "To try the corrected head, pass corrected_head=True to attach."
+        return (
+            "To try the corrected head, run again with corrected_head=True in attach, and a new "
+            "run folder beside this one."
+        )
     return (
         "The corrected head needs the network itself; to try it, use attach(corrected_head=True)."
     )

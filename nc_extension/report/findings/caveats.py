@@ -65,7 +65,8 @@ def unconverged(study: Study) -> list[str]:
     if any(trial.first.settings["probe"] == "paper" for trial in stopped):
         return [
             f"{note}. That is usual for the default probe, which is the paper's. To fit the probe "
-            "until it converges, run again with --probe converged."
+            "until it converges, repeat all the runs with --probe converged (in Python, "
+            'probe="converged").'
         ]
     return [f"{note}."]
 

@@ -198,7 +198,10 @@ def _place(run: RunRecord, trials: list[Trial]) -> str | None:
             trial.runs.append(run)
             return None
         if seed is not None:
-            return f"it has the settings and seed of {trial.first.name}, but other results"
+            return (
+                f"it has the settings and seed of {trial.first.name}, but other results; if it is "
+                "another method, give it a name or tags of its own"
+            )
     trials.append(Trial([run]))
     return None
 
