@@ -76,7 +76,7 @@ def test_identity_is_what_affects_results(tmp_path):
         ({"lr": "nan"}, "--lr"),
         ({"n_iters": 0}, "--n_iters"),
         ({"n_iters": 10**12}, "over the limit of 100,000,000"),
-        ({"n_iters": 10**7}, "over the limit of 500,000,000 a task"),
+        ({"n_iters": 10**7}, "over the limit of 500,000,000 per task"),
         ({"batch_size": 10**9}, "over the limit of 1,000,000"),
         ({"image_size": 100_000}, "over the limit of 4,096"),
         ({"image_size": 4096, "batch_size": 256}, "over the limit of 8 GiB"),
