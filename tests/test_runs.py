@@ -94,7 +94,8 @@ def test_what_is_logged_and_when(tmp_path):
 def test_the_tables_name_what_is_logged_and_what_the_reference_page_describes(
     tmp_path, monkeypatch
 ):
-    lines = (ROOT / "docs" / "metrics.md").read_text().splitlines()
+    paragraphs = (ROOT / "docs" / "metrics.md").read_text().split("\n\n")
+    lines = "\n".join(text for text in paragraphs if text.startswith("| Name |")).splitlines()
     first_cells = " ".join(line.split("|")[1] for line in lines if line.startswith("| `"))
     monkeypatch.setitem(CLASSIFIERS, "ranpac", lambda: RandomProjectionClassifier(n_random=40))
     readouts = "corrected,knn,probe_all,probe_authors,ncm,ridge,ranpac,gaussian"
@@ -153,5 +154,5 @@ def test_a_paper_size_preset_on_a_cpu_says_how_long(monkeypatch, capsys, preset,
     for step in range(1, 9):
         monkeypatch.setattr(console.time, "monotonic", lambda step=step: 2.0 * step)
         progress.step(step, 0)
-    said = "about 48 hours. --preset cifar100-cpu"
+    said = "about 48 hours. For a run of a few minutes, use --preset cifar100-cpu"
     assert capsys.readouterr().err.count(said) == warns

@@ -36,7 +36,7 @@ class ToolboxRun:
         """Check `options`, the user's keywords for `attach`, and refuse a complete `run_dir`."""
         known = {*signature(attach).parameters, *(item.name for item in fields(Settings))}
         if unknown := sorted(options.keys() - known):
-            raise InputError(f"{unknown[0]} is not a keyword of attach; see docs/api.md")
+            raise InputError(f"{unknown[0]} is not a keyword of attach; see docs/api-reference.md")
         if says_complete(Path(run_dir).expanduser()):
             raise InputError(f"{run_dir} holds a complete run; give another folder")
         self.run_dir, self.options = run_dir, dict(options)
