@@ -117,7 +117,7 @@ def test_a_method_that_cannot_be_read_is_named_and_trains_on(capsys):
 
 
 def test_mistakes_are_refused_before_any_training(example_run):
-    with pytest.raises(InputError, match="nc_evry is not a keyword"):
+    with pytest.raises(InputError, match="nc_evry is not a setting; did you mean nc_every"):
         ToolboxRun("run", {"nc_evry": 1})
     with pytest.raises(InputError, match="complete run"):
         ToolboxRun(example_run, {})

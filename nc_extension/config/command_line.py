@@ -38,8 +38,7 @@ def make_parser(argv: list[str]) -> Parser:
     train = add_command(
         "train",
         "Train one method on a sequence of tasks, and measure its forgetting.",
-        "The same command resumes a run that was interrupted. The preset overrides the defaults "
-        "that are listed here. To see a method's own flags, give --model together with --help.",
+        "The same command resumes a run that was interrupted.",
     )
     train.usage = "%(prog)s [--preset NAME] [--model NAME] [further flags]"
     add_settings(train)

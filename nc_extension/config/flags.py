@@ -76,7 +76,11 @@ def add_settings(parser: argparse.ArgumentParser, skip: frozenset[str] = frozens
 
 
 def describe_method(parser: argparse.ArgumentParser, argv: list[str]) -> None:
-    """If `argv` asks for help and names one of our methods, list that method's own settings."""
+    """Say where further settings come from, and list a method's own if `argv` asks for them."""
+    parser.description = (
+        f"{parser.description} The preset overrides the defaults that are listed here. To see a "
+        "method's own flags, give --model together with --help."
+    )
     if not {"-h", "--help"} & set(argv):
         return
     model = _parse(argv, FLAGS, parser.prog)[0].get("model", "").replace("-", "_")
@@ -132,14 +136,14 @@ def help_text(item: Field[Any]) -> str:
 
 
 def as_typed(value: Any) -> str:
-    """Write a setting's value as it is typed on a command line.
+    """Write a setting's value as it is typed on a command line. Rounding would name another run.
 
-    >>> as_typed(True), as_typed(60.0), as_typed("cil")
-    ('on', '60', 'cil')
+    >>> as_typed(True), as_typed(60.0), as_typed(2 / 3), as_typed("cil")
+    ('on', '60', '0.6666666666666666', 'cil')
     """
     if isinstance(value, bool):
         return "on" if value else "off"
-    return f"{value:g}" if isinstance(value, float) else str(value)
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
 def _add_flag(group: Any, item: Field[Any]) -> None:

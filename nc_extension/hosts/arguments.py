@@ -1,7 +1,7 @@
 """Checks the settings and tags that a user gives from Python."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from difflib import get_close_matches
 from pathlib import Path
@@ -33,7 +33,7 @@ def settings_of(
         raise InputError(f"run_dir is a {type(run_dir).__name__}; give a path")
     if given.get("n_tasks", n_tasks) != n_tasks:
         raise InputError(f"n_tasks is {given['n_tasks']}, but the data has {n_tasks}; leave it out")
-    _refuse_unknown_keywords(given)
+    refuse_unknown_keywords(given)
     values = {k: v.item() if isinstance(v, np.generic) else v for k, v in given.items()}
     try:
         for name, names in (("layers", layers), ("readouts", values.get("readouts"))):
@@ -44,15 +44,14 @@ def settings_of(
         raise InputError(f"a setting has the wrong type ({error}); see docs/flags.md") from error
 
 
-def _refuse_unknown_keywords(given: dict[str, Any]) -> None:
-    known = [item.name for item in fields(Settings)]
-    for name in sorted(given.keys() - set(known)):
-        if close := get_close_matches(name, known, n=1, cutoff=0.8):
-            raise InputError(f"{name} is not a setting; did you mean {close[0]}?")
-        raise InputError(
-            f"{name} is not a setting; see docs/flags.md, and give your own "
-            "hyperparameters as tags="
-        )
+def refuse_unknown_keywords(given: Iterable[str], also: Iterable[str] = ()) -> None:
+    """Raise `InputError` for a keyword that is neither a setting nor in `also`."""
+    known = {*(item.name for item in fields(Settings)), *also}
+    if unknown := sorted(set(given) - known):
+        close = get_close_matches(unknown[0], known, n=1, cutoff=0.8)
+        usual_advice = "see docs/flags.md, and give your own hyperparameters as tags="
+        advice = f"did you mean {close[0]}?" if close else usual_advice
+        raise InputError(f"{unknown[0]} is not a setting; {advice}")
 
 
 def check_functions(**functions: Any) -> None:

@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import fields
 from functools import wraps
 from inspect import signature
 from pathlib import Path
@@ -14,8 +13,8 @@ from unittest.mock import patch
 
 from torch import nn
 
-from nc_extension.config import Settings
 from nc_extension.errors import InputError, RunError, one_line
+from nc_extension.hosts.arguments import refuse_unknown_keywords
 from nc_extension.hosts.attached import AttachedMonitor, attach
 from nc_extension.inputs.buffers import GivenBuffer
 from nc_extension.monitor.console import say
@@ -34,9 +33,7 @@ class ToolboxRun:
 
     def __init__(self, run_dir: str | Path, options: Mapping[str, Any]) -> None:
         """Check `options`, the user's keywords for `attach`, and refuse a complete `run_dir`."""
-        known = {*signature(attach).parameters, *(item.name for item in fields(Settings))}
-        if unknown := sorted(options.keys() - known):
-            raise InputError(f"{unknown[0]} is not a keyword of attach; see docs/api-reference.md")
+        refuse_unknown_keywords(options, also=signature(attach).parameters)
         if says_complete(Path(run_dir).expanduser()):
             raise InputError(f"{run_dir} holds a complete run; give another folder")
         self.run_dir, self.options = run_dir, dict(options)

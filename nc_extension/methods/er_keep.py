@@ -1,6 +1,6 @@
 """`er_keep`: replay little, keep the old features recoverable, and correct the head.
 
-docs/er-keep.md explains each part, and how much accuracy it adds.
+docs/er-keep.md explains each part, and docs/er-keep-results.md says how much accuracy it adds.
 """
 
 import copy

@@ -27,8 +27,12 @@ def start(mammoth: Path) -> None:
             del sys.argv[at : at + (1 if "=" in sys.argv[at] else 2)]
         return
     if flags.keys() & {"h", "help"}:
-        parser = Parser(prog=command.PROG, epilog="Mammoth's own flags are passed on to it.")
-        text = "measure the checkpoints that --savecheck task saved in DIR, without training"
+        parser = Parser(
+            prog=command.PROG,
+            description="Train a model under Mammoth, and measure its forgetting.",
+            epilog="Mammoth's own flags are passed on to it.",
+        )
+        text = "Measure the checkpoints that --savecheck task saved in DIR, without training."
         parser.add_argument("--from_checkpoints", metavar="DIR", help=text)
         add_settings(parser)
         describe_method(parser, argv)
