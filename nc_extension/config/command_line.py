@@ -163,7 +163,7 @@ def _add_analyze_flags(analyze: argparse.ArgumentParser) -> None:
     analyze.add_argument(
         "--probe",
         choices=("paper", "converged", "authors"),
-        help="The linear probe, as in `train`. The default is the file's, or `paper`.",
+        help="The linear probe, as in `train`. The default is the file's, or `converged`.",
     )
     analyze.add_argument(
         "--probe_classes",

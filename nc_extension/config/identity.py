@@ -16,15 +16,24 @@ from nc_extension.errors import InputError
 from nc_extension.files import remembered
 
 
+def unnamed_values() -> dict[str, Any]:
+    """Return the value that each setting had in a run whose identity or config does not name it.
+
+    >>> unnamed_values()["probe"], Settings().probe
+    ('paper', 'converged')
+    """
+    return {item.name: item.metadata["unnamed"] for item in fields(Settings)}
+
+
 def identity(settings: Settings) -> dict[str, Any]:
-    """Return the settings that affect the results and are not at their defaults.
+    """Return the settings that affect the results, except for those at their unnamed values.
 
     A file is represented by a digest of its content, so that moving it changes nothing.
     """
     values = {
         item.name: getattr(settings, item.name)
         for item in fields(settings)
-        if item.metadata["identity"] and getattr(settings, item.name) != item.default
+        if item.metadata["identity"] and getattr(settings, item.name) != item.metadata["unnamed"]
     }
     values |= values.pop("method_settings", {})
     if settings.data_path is not None:

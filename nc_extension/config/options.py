@@ -1,7 +1,7 @@
 """How a setting is declared: its default, its help text, its limits and its role."""
 
 import math
-from dataclasses import Field, field, fields
+from dataclasses import MISSING, Field, field, fields
 from enum import Enum
 from typing import Any, Literal, get_args, get_origin
 
@@ -26,6 +26,7 @@ def option(
     most: float | None = None,
     identity: bool = True,
     scores: bool = False,
+    unnamed: Any = MISSING,
 ) -> Any:
     """Declare a field of a settings dataclass, which becomes a flag of the same name.
 
@@ -33,15 +34,21 @@ def option(
     leaves out one that only points to other things, which count in its place: a preset's values
     or a file's content. `scores=True` marks a measuring setting that changes what an accuracy
     means, so that runs which differ in it are never compared.
+
+    An identity leaves out one value of each setting, so that adding a setting renames no run.
+    That value is the first default that the setting had. If you change a default, give the first
+    one as `unnamed`.
     """
     in_identity = identity and role is not Role.HARDWARE
     about = {"help": text, "role": role, "identity": in_identity, "scores": scores}
-    return field(default=default, metadata=about | {"least": least, "most": most})
+    about |= {"least": least, "most": most, "unnamed": default if unnamed is MISSING else unnamed}
+    return field(default=default, metadata=about)
 
 
 def without_flag(default: Any, role: Role) -> Any:
     """Declare a setting that the package fills in itself."""
-    return field(default=default, hash=False, metadata={"role": role, "identity": True})
+    about = {"role": role, "identity": True, "unnamed": default}
+    return field(default=default, hash=False, metadata=about)
 
 
 def check_values(settings: Any) -> None:

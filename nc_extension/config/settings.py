@@ -33,11 +33,8 @@ DATA, METHOD, MEASURING, HARDWARE = Role.DATA, Role.METHOD, Role.MEASURING, Role
 class Settings:
     """All the settings of a run. Each one that has a help text is also a command-line flag.
 
-    The defaults are the paper's CIFAR-100 run, and `resolve` applies a preset over them.
-
-    A run's identity leaves out settings that are at these defaults, so that adding a field
-    renames no run folder. For the same reason, a default must never change. A new field goes
-    last, since a program may give the others by position.
+    The defaults train the paper's CIFAR-100 run, and `resolve` applies a preset over them.
+    A new field goes last, since a program may give the others by position.
     """
 
     model: str = option(
@@ -229,11 +226,12 @@ class Settings:
         MEASURING,
     )
     probe: Literal["paper", "converged", "authors"] = option(
-        "paper",
-        "The linear probe. `paper` follows the paper's text, `authors` follows its authors' code, "
-        "and `converged` is solved to its minimum on rescaled features.",
+        "converged",
+        "The linear probe. `converged` is solved to its minimum, and does not depend on the "
+        "features' scale. `paper` follows the paper's text, and `authors` its authors' code.",
         MEASURING,
         scores=True,
+        unnamed="paper",
     )
     probe_classes: Literal["seen", "all"] = option(
         "seen",
@@ -365,6 +363,9 @@ class Settings:
         "er_keep.",
         least=0,
     )
+
+    model_code: str | None = without_flag(None, METHOD)
+    """A digest of the code of one of Mammoth's models, so that an edited model is another run."""
 
     def __post_init__(self) -> None:
         if self.readouts:  # in any order, they are one run
