@@ -273,12 +273,23 @@ def projection_norm(case, cells):
     return mean(norm(case.projector @ case.centred(c)) for c in cells)
 
 
+def projection_norm_authors(case, cells):
+    if not case.projector.any():
+        return NAN
+    norms = []
+    for cell in cells:
+        of_task = [other.mean for other in cells if other.task == cell.task]
+        if len(of_task) > 1:
+            norms.append(norm(case.projector @ (cell.mean - np.mean(of_task, axis=0))))
+    return mean(norms)
+
+
 def nc5_cos(case, cells):
     observed = case.observed(case.seen)
     return mean(abs(cos(c.mean, other.mean)) for c in cells for other in observed)
 
 
-OF_ANY_TASK = [projection_norm, nc5_cos]
+OF_ANY_TASK = [projection_norm, projection_norm_authors, nc5_cos]
 
 
 # The population: functions of the cells of past tasks

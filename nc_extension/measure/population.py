@@ -129,6 +129,19 @@ def past_tasks(snapshot: Snapshot) -> Parts[Past]:
     return parts | {t: Past(snapshot, cells.tasks == t, of_cell) for t in snapshot.past_tasks}
 
 
+def projection_norm_authors(part: Population) -> float:
+    """Return `projection_norm` with each task's means centred on that task's own mean.
+
+    A task of one class is left out, since its centred mean is 0 wherever it lies.
+    """
+    tasks = part.snapshot.population_geometry.cells.tasks[part.keep]
+    has_others = tasks.bincount()[tasks] > 1
+    if not has_others.any():
+        return Undefined("no task has two classes to be centred on")
+    centred = centre_within(part.moments.means, tasks)
+    return separability.projection_norm(centred[has_others], part.span)
+
+
 def mixture_weight(part: Past) -> float:
     """Return the mixture weight π, over the classes that have a stored sample."""
     snapshot = part.snapshot

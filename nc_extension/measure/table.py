@@ -85,6 +85,9 @@ METRICS = (
         for metric in (
             Metric(f"projection_norm{suffix}", "subspace", f"Norm in the subspace{words}", data,
                    lambda p: separability.projection_norm(p.centred, p.span), "tracked"),
+            Metric(f"projection_norm_authors{suffix}", "subspace",
+                   f"Norm in the subspace, centred by task{words}", data,
+                   population.projection_norm_authors, "tracked"),
             Metric(f"nc5_cos{suffix}", "subspace", f"NC5: cosine with observed means{words}", data,
                    lambda p: collapse.nc5_cos(p.moments.means, p.observed_means), "tracked"),
         )

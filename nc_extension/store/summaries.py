@@ -35,10 +35,13 @@ AT_TASK_ENDS = (
     "projection_norm_past",
     "projection_norm_current",
     "projection_norm_future",
+    "projection_norm_authors_past",
+    "projection_norm_authors_current",
+    "projection_norm_authors_future",
 )
 
 _OF_CONFIG = ("host", "identity", "n_train", "data_digest", "class_order", "classes_per_task")
-_OF_SUMMARY = ("status", "accuracy", "refits_converged", "undefined", "buffer_note")
+_OF_SUMMARY = ("status", "accuracy", "refits_converged", "undefined", "buffer_note", "warnings")
 
 
 @dataclass(frozen=True)
