@@ -1,0 +1,77 @@
+"""Tells the user who repeats an old command which flags lead to the run that it made.
+
+Where a default has changed, that command now describes another run. `locate` calls
+`point_to_earlier_run` before it chooses a folder.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from nc_extension.config import PRESETS, Settings
+from nc_extension.config.flags import as_typed
+from nc_extension.config.identity import identity, run_name, run_path
+from nc_extension.config.models import MUON_RATE, RECIPE_2_OWN, muon_rate
+from nc_extension.errors import InputError, warn
+from nc_extension.store.stored import read_config
+
+
+def point_to_earlier_run(settings: Settings, parent: Path) -> None:
+    """Name the flags that continue a run which this command made under earlier defaults.
+
+    If that run is in `run_dir`, the command is refused. Otherwise it gets a folder of its own.
+    """
+    if settings.run_dir:
+        if values := _values_that_continue(folder := run_path(settings), settings):
+            raise InputError(
+                f"{folder} holds a run that was made under an earlier release's defaults; to "
+                f"continue it, add {_spelled(values)}, or give another --run_dir"
+            )
+        return
+    without_hash = run_name(settings).rpartition("-")[0]
+    for folder in sorted(parent.glob(f"{without_hash}-*")):
+        if values := _values_that_continue(folder, settings):
+            warn(
+                f"In {parent}, this command made a run under an earlier release's defaults. That "
+                "run is left as it is, and today's defaults get a folder of their own. To "
+                f"continue the earlier run instead, add {_spelled(values)}."
+            )
+
+
+def _values_that_continue(folder: Path, settings: Settings) -> dict[str, Any]:
+    """Return what the user must give to get the run in `folder`, if only defaults set it apart."""
+    try:
+        config = read_config(folder)
+    except InputError:  # no run, or a damaged one
+        return {}
+    if "model_code" in config["settings"]:  # 0.3.0 was the first release to write this key
+        return {}
+    then, now = config["identity"], identity(settings)
+    differing = {key for key in then.keys() | now.keys() if then.get(key) != now.get(key)}
+    rate = then.get("lr", Settings.lr)
+    presets_rate = PRESETS.get(str(settings.preset), {}).get("lr", Settings.lr)
+    has_muons_rate = settings.optimizer == "muon" and settings.lr == muon_rate(settings.weights)
+
+    values: dict[str, Any] = {}
+    if now.get("probe") == "converged" and "probe" not in then:
+        values["probe"] = "paper"
+    if now.get("recipe") == 2 and "recipe" not in then:
+        values["recipe"] = 1
+        differing -= _set_by_recipe_2(then, now)
+    if has_muons_rate and "lr" in differing and rate in (presets_rate, MUON_RATE):
+        if then.get("optimizer") == "muon":
+            values["lr"] = rate
+        elif rate == presets_rate:  # it comes back with recipe 1's optimiser
+            differing.remove("lr")
+    return values if differing == values.keys() else {}
+
+
+def _set_by_recipe_2(then: dict[str, Any], now: dict[str, Any]) -> set[str]:
+    """Name the settings that were not given, and that recipe 2 now fills in."""
+    filled_in = RECIPE_2_OWN | {"optimizer": "muon"}
+    return {key for key, value in filled_in.items() if key not in then and now.get(key) == value}
+
+
+def _spelled(values: dict[str, Any]) -> str:
+    flags = " ".join(f"--{name} {as_typed(value)}" for name, value in values.items())
+    keywords = ", ".join(f"{name}={value!r}" for name, value in values.items())
+    return f"{flags} (in Python, {keywords})"
