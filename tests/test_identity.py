@@ -5,11 +5,15 @@ import fcntl
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
+import torch
 from helpers import config, noise, quick, save_image, summary, write_idx
+from PIL import Image
 
 from nc_extension import InputError
 from nc_extension.config import resolve
@@ -96,14 +100,71 @@ def test_a_folders_part_in_a_runs_name_never_changes():
     assert identity(resolve(data_path="set"))["data"] == "bde87d14d048778b"
 
 
-def test_a_released_run_whose_weights_may_not_have_loaded_is_pointed_out(capsys):
-    Path("w.pt").touch()
-    settings = quick(backbone="timm:test_vit", weights="w.pt")
+def swap_test_classes():
+    for old, new in (("c0", "x"), ("c1", "c0"), ("x", "c1")):
+        Path("store/test", old).rename(Path("store/test", new))
+
+
+def mirror_a_training_image():
+    path = Path("store/train/c0/0.bmp")
+    save_image(path, np.array(Image.open(path))[:, ::-1].copy())
+
+
+@pytest.mark.parametrize("is_copied", [False, True])
+@pytest.mark.parametrize(
+    "edit", [lambda: write_bmps("store", 1, ["test"]), mirror_a_training_image, swap_test_classes]
+)
+def test_a_run_without_a_digest_is_reused_only_while_its_files_are_untouched(
+    edit, is_copied, capsys
+):
+    write_bmps("store", 0)
+    Path("set").mkdir()
+    for split in ("train", "test"):
+        Path("set", split).symlink_to(Path("store", split).absolute())
+    first = without_digest(run(data_path="set"))
+    assert run(data_path="set") == first and "digest" not in capsys.readouterr().err
+    time.sleep(0.02)  # a file's times are rounded to the kernel's tick
+    edit()
+    if is_copied:
+        (first / "config.json").touch()
+    with pytest.raises(InputError, match="may have been changed since; give another --run_dir"):
+        run(data_path="set", run_dir=str(first))
+    assert run(data_path="set") != first and "data_digest" not in config(first)
+
+
+def test_a_run_without_a_digest_is_reused_on_a_copy_of_an_npz_or_of_a_benchmark(monkeypatch):
+    x = noise(2, 4, 4, 1)
+    np.savez("set.npz", x_train=x, y_train=[0, 1], x_test=x, y_test=[0, 1])
+    own = without_digest(run(data_path="set.npz"))
+    assert run(data_path=shutil.move("set.npz", "moved.npz")) == own
+
+    first = run(**write_fashion("a", 60))
+    official = {**vars(catalog.BENCHMARKS["fashion-mnist"]), "digest": config(first)["data_digest"]}
+    without_digest(first)
+    shutil.rmtree("a")
+    copy = quick(**TINY | write_fashion("b", 60))
+    assert locate(copy).absolute() != first
+    monkeypatch.setitem(catalog.BENCHMARKS, "fashion-mnist", catalog.Benchmark(**official))
+    assert locate(copy).absolute() == first
+
+
+@pytest.mark.parametrize(
+    ("wrap", "was_loaded"),
+    [
+        (lambda state: state, True),
+        (lambda state: {"state_dict": state}, True),
+        (lambda state: {"model": state}, False),
+        (lambda state: {f"module.{key}": value for key, value in state.items()}, False),
+    ],
+)
+def test_a_released_run_is_reused_only_if_its_weights_were_loaded(wrap, was_loaded, capsys):
+    torch.save(wrap(timm.create_model("test_resnet").state_dict()), "w.pt")
+    settings = quick(backbone="timm:test_resnet", weights="w.pt")
     (old := Path("runs", run_name(settings))).mkdir(parents=True)
     config = {"format": 1, "settings": {}, "identity": identity(settings)}
-    (old / "config.json").write_text(json.dumps(config))
-    assert locate(settings) == old
-    assert "trained from random weights" in capsys.readouterr().err
+    (old / "config.json").write_text(json.dumps(config | {"recipe": {"resize": [160, 160]}}))
+    assert (locate(settings) == old) == was_loaded
+    assert ("random weights" in capsys.readouterr().err) != was_loaded
 
 
 def test_a_grid_over_data_has_a_run_for_each():

@@ -37,6 +37,8 @@ class Benchmark:
     """Where Mammoth or torchvision keep it, under their own data folder."""
     from_folders: Callable[[Listing], Listing] | None = None
     """A function that makes a copy stored as class folders match the official files."""
+    digest: str | None = None
+    """The `content_digest` of an unaltered copy, where it is known."""
 
 
 _FASHION = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"
@@ -54,6 +56,7 @@ BENCHMARKS = {
         32,
         Recipe((0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761), crop=(32, 32), padding=4),
         "CIFAR100",
+        digest="3c2835ee45775aa9",
     ),
     "tiny-imagenet": Benchmark(
         (official.tiny_imagenet, official.tiny_imagenet_mammoth),
@@ -93,6 +96,7 @@ BENCHMARKS = {
         Recipe((0.0,), (1.0,), crop=(28, 28), padding=2),
         "FashionMNIST/raw",
         official.as_fashion_mnist,
+        digest="80bee26c08bcf5f0",
     ),
 }
 
@@ -120,12 +124,25 @@ def find_dataset(settings: DatasetSettings) -> tuple[Images, Recipe] | None:
     return None
 
 
-def find_digest(settings: DatasetSettings) -> str | None:
-    """Return the digest of `find_dataset`'s images. If they are cached, it reads no pixel."""
+def find_images(settings: DatasetSettings) -> Images | None:
+    """Return `find_dataset`'s images alone. If they are cached, this reads no pixel."""
     if settings.data_path is not None:
-        return _own(Path(settings.data_path), data_root(settings), settings.image_size).digest
+        return _own(Path(settings.data_path), data_root(settings), settings.image_size)
     found = find_dataset(settings)
-    return found[0].digest if found else None
+    return found[0] if found else None
+
+
+def find_digest(settings: DatasetSettings) -> str | None:
+    images = find_images(settings)
+    return images.digest if images else None
+
+
+def source_folders(settings: DatasetSettings) -> list[Path]:
+    """Return the folders from which the run's images may be read."""
+    if settings.data_path is not None:
+        return [Path(settings.data_path)]
+    root = data_root(settings)
+    return [root / settings.dataset, root / BENCHMARKS[settings.dataset].elsewhere]
 
 
 def data_root(settings: DatasetSettings) -> Path:

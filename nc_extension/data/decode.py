@@ -87,6 +87,15 @@ def fit(image: Image.Image, size: Size) -> np.ndarray:
     return np.asarray(image)
 
 
+def fit_all(images: np.ndarray, size: Size) -> np.ndarray:
+    """Apply `fit` to each of some (n, H, W, C) images."""
+    fitted = np.empty((len(images), size[1], size[0], images.shape[3]), np.uint8)
+    for row, pixels in enumerate(images):
+        image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        fitted[row] = np.atleast_3d(fit(image, size))
+    return fitted
+
+
 def _scales(deep: dict[str, dict[int, Extent]], n_train: int) -> tuple[dict[str, Scale], list[str]]:
     """Choose a scale for each kind of image with over 8 bits, and return any notes too.
 

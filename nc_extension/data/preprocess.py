@@ -1,6 +1,7 @@
 """Turns stored bytes into the network's input, a whole batch at a time and on any device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,9 +33,22 @@ class Recipe:
     def of_features(cls, width: int) -> "Recipe":
         return cls((0.0,), (1.0,), (1, width), flip=False, pixels=False)
 
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Recipe":
+        values: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
+        return cls(**values)
+
     @property
     def input_shape(self) -> tuple[int, int, int]:
         return (len(self.mean), *(self.resize or self.crop))
+
+    def undistorted(self) -> "Recipe":
+        """Give the crop and the enlarged image the input's proportions, so nothing is stretched."""
+        if self.crop[0] == 1:  # flat vectors have no proportions
+            return self
+        size = self.input_shape[1:]
+        enlarged = largest_window(self.enlarged, size) if self.enlarged else None
+        return replace(self, crop=largest_window(self.crop, size), enlarged=enlarged)
 
     def draw_views(
         self, rng: np.random.Generator, shape: tuple[int, ...], stored: tuple[int, ...]
@@ -73,6 +87,8 @@ class Preprocess(nn.Module):
             images = self._random(images, views.long())
         elif recipe.enlarged is None:
             images = _centre(images, recipe.crop)
+        else:
+            images = _centre(images, largest_window(images.shape[1:3], recipe.crop))
 
         target = recipe.enlarged or size
         if recipe.interpolation == "bicubic":
@@ -102,6 +118,16 @@ class Preprocess(nn.Module):
         pixels = (rows * padded_width)[:, :, None] + columns[:, None, :]
         gathered = padded.reshape(-1, channels).index_select(0, pixels.flatten())
         return gathered.view(n, height, width, channels)
+
+
+def largest_window(within: tuple[int, ...], like: tuple[int, int]) -> tuple[int, int]:
+    """Return the largest (height, width) that fits `within` and has the proportions of `like`.
+
+    >>> largest_window((360, 640), like=(224, 224))
+    (360, 360)
+    """
+    scale = min(within[0] / like[0], within[1] / like[1])
+    return max(1, round(like[0] * scale)), max(1, round(like[1] * scale))
 
 
 def _centre(images: Tensor, size: tuple[int, int]) -> Tensor:

@@ -3,22 +3,22 @@
 A folder's name comes from the settings alone. Its config holds a digest of the decoded data.
 """
 
-import math
-from collections import Counter
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nc_extension.config import Settings
-from nc_extension.config.data_kind import holds_features
+from nc_extension.config.data_kind import CROPPED, holds_features
 from nc_extension.config.identity import identity, run_name, run_path
 from nc_extension.config.parts import DatasetSettings
 from nc_extension.errors import InputError, warn
+from nc_extension.hosts.changed_defaults import point_to_earlier_run
 from nc_extension.store.stored import Damaged, read_config, says_complete
 
-if TYPE_CHECKING:
-    from nc_extension.data.images import Images
-    from nc_extension.data.preprocess import Recipe
+OTHER_DATA = "on other images or labels"
+STRETCHED = "on stretched photos"
+UNKNOWN_DATA = "on images that may have been changed since"
+OTHER_WEIGHTS = "that may have started from random weights, and not from --weights"
+"""The ways in which a stored run can differ from a new one that has its settings."""
 
 
 def locate(settings: Settings, parent: Path = Path("runs")) -> Path:
@@ -27,31 +27,94 @@ def locate(settings: Settings, parent: Path = Path("runs")) -> Path:
     It is `run_dir` if that was given. Otherwise it is `parent`/<name>, or `parent`/<name>-<digest>
     if the first holds a run on different data.
     """
+    point_to_earlier_run(settings, parent)
     if settings.run_dir:
-        if _on_other_data(folder := run_path(settings), settings):
-            raise InputError(
-                f"{folder} holds a run on other images or labels; give another --run_dir"
-            )
+        difference = _difference(folder := run_path(settings), settings)
+        if _can_continue(folder, difference):
+            warn(f"{folder} was begun {STRETCHED}, and continues on them. New runs crop photos.")
+        elif difference:
+            raise InputError(f"{folder} holds a run {difference}; give another --run_dir")
         return folder
+
     folder = parent / run_name(settings)
-    if any(parent.glob(f"{folder.name}*")) and not _is_features_file(settings):
-        digest = data_digest(settings)
-        second = beside(folder, digest) if digest else folder
-        if (digest and second.exists()) or _on_other_data(folder, settings):
-            return second
-    return folder
+    if not any(parent.glob(f"{folder.name}*")) or _is_features_file(settings):
+        return folder
+    second = beside(folder, data_digest(settings) or "again")
+    if second.exists():
+        return second
+    if not (difference := _difference(folder, settings)):
+        return folder
+    if difference != OTHER_DATA:
+        flag = f" To continue it instead, add --run_dir {folder}."
+        warn(
+            f"{folder} holds a run {difference}. It is left as it is, and this run gets a folder "
+            f"of its own.{flag if _can_continue(folder, difference) else ''}"
+        )
+    return second
 
 
 def beside(folder: Path, digest: str) -> Path:
     """Return the folder for a run with the same name as `folder`, on the data with this digest."""
-    return folder.with_name(f"{folder.name}-{digest[:8]}")
+    mark = CROPPED if digest.endswith(CROPPED) else ""
+    return folder.with_name(f"{folder.name}-{digest[:8]}{mark}")
 
 
 def data_digest(settings: Settings) -> str | None:
     """Return a digest of the data, or None if they aren't read from files or aren't present."""
     from nc_extension.data.catalog import find_digest  # slow, and a new sweep's plan needs none
 
-    return find_digest(settings.part(DatasetSettings))
+    digest = find_digest(settings.part(DatasetSettings))
+    return f"{digest}{CROPPED}" if is_cropped(settings) else digest
+
+
+def is_cropped(settings: Settings) -> bool:
+    """Return whether the run resizes the user's own images, and they are not square."""
+    resizes = settings.backbone.startswith("timm:") or settings.image_size or settings.resize_to
+    if settings.data_path is None or not resizes:
+        return False
+    from nc_extension.data.catalog import find_images
+
+    images = find_images(settings.part(DatasetSettings))
+    assert images is not None
+    height, width = images.train_images.shape[1:3]
+    return height not in (width, 1)  # flat vectors and features have a height of 1
+
+
+def stretched_recipe(settings: Settings) -> dict[str, Any] | None:
+    """Return the preprocessing of the run in `run_dir`, if it was begun on stretched photos."""
+    if not settings.run_dir or not is_cropped(settings):
+        return None
+    folder = run_path(settings)
+    return read_config(folder)["recipe"] if _difference(folder, settings) == STRETCHED else None
+
+
+def _difference(folder: Path, settings: Settings) -> str | None:
+    """Say how the run in `folder` differs from the one with these settings, if it has them too."""
+    try:
+        config = read_config(folder)
+    except InputError:  # no run yet, or a damaged one, which opening it will name
+        return None
+    if config["identity"] != identity(settings) or _is_features_file(settings):
+        return None
+    if "recipe" not in config:  # it measured a user's own loop, and read no dataset
+        return None
+    now, then = data_digest(settings), config.get("data_digest")
+    if not then:
+        from nc_extension.hosts import undigested  # slow
+
+        if "data_digest" not in config and not undigested.loaded_its_weights(config, settings):
+            return OTHER_WEIGHTS
+        if now and undigested.records_differ(config, settings, resumes=_is_unfinished(folder)):
+            return OTHER_DATA
+        if now and not (then := undigested.digest_then(folder, config, settings)):
+            return UNKNOWN_DATA
+    if now in (None, then):
+        return None
+    return STRETCHED if now == f"{then}{CROPPED}" else OTHER_DATA
+
+
+def _can_continue(folder: Path, difference: str | None) -> bool:
+    return difference == STRETCHED and _is_unfinished(folder)
 
 
 def _is_features_file(settings: Settings) -> bool:
@@ -59,73 +122,8 @@ def _is_features_file(settings: Settings) -> bool:
     return settings.data_path is not None and holds_features(Path(settings.data_path))
 
 
-def _find(settings: Settings) -> "tuple[Images, Recipe] | None":
-    from nc_extension.data.catalog import find_dataset
-
-    return find_dataset(settings.part(DatasetSettings))
-
-
-def _on_other_data(folder: Path, settings: Settings) -> bool:
-    try:
-        config = read_config(folder)
-    except InputError:  # no run yet, or a damaged one, which opening it will name
-        return False
-    if config["identity"] != identity(settings) or _is_features_file(settings):
-        return False
-    from_file = settings.weights not in ("scratch", "pretrained")
-    if from_file and settings.backbone.startswith("timm:") and "data_digest" not in config:
-        warn(
-            f"{folder} was written by release 0.1.0, which trained from random weights if the keys "
-            "in the --weights file were prefixed or nested. If that is true of this file, move the "
-            "run folder elsewhere and train again."
-        )
-    if (digest := data_digest(settings)) is None:
-        return False
-    if config.get("data_digest"):
-        return config["data_digest"] != digest
-    if _records_differ(folder, config, settings) or _data_then(config, settings) not in (
-        None,
-        digest,
-    ):
-        return True
-    warn(
-        "An existing run has no digest of its data. It is assumed to have used these images, since "
-        "its classes and sizes agree. If the images have changed since then, move its folder "
-        "elsewhere."
-    )
-    return False
-
-
-def _records_differ(folder: Path, config: dict[str, Any], settings: Settings) -> bool:
-    """Return whether a config of release 0.1.0, which has no digest, shows different data."""
-    found = _find(settings)
-    assert found is not None
-    images, recipe = found
-    ids = {name: index for index, name in enumerate(images.class_names)}
-    order = [ids.get(name) for name in config["class_names"]]
-    if None in order or (order != config["class_order"] and _is_unfinished(folder)):
-        return True
-    sizes = Counter(images.train_labels.tolist())
-    n_train = sum(sizes[label] for label in order)
-    if not settings.holdout and n_train != config["n_train"]:
-        return True
-    if settings.backbone.startswith("timm:"):  # its recipe is the backbone's, not the data's
-        return False
-    then, now = (r["mean"] + r["std"] for r in (config["recipe"], vars(recipe)))
-    return len(then) != len(now) or not all(map(math.isclose, then, now))
-
-
 def _is_unfinished(folder: Path) -> bool:
     try:
         return not says_complete(folder)
     except Damaged:  # opening the run will name the file
         return False
-
-
-def _data_then(config: dict[str, Any], settings: Settings) -> str | None:
-    """Return the digest of the data that are now at the path from which the run read its own."""
-    places = {name: config["settings"][name] for name in ("data_root", "data_path")}
-    try:
-        return data_digest(replace(settings, **places))
-    except (InputError, OSError):
-        return None

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from nc_extension.config import Settings
+from nc_extension.config.data_kind import CROPPED
 from nc_extension.config.models import method_class, method_options, trains
 from nc_extension.config.parts import (
     DatasetSettings,
@@ -19,11 +20,13 @@ from nc_extension.config.parts import (
     TrainingSettings,
 )
 from nc_extension.data.catalog import data_root, load_dataset
+from nc_extension.data.images import Images
 from nc_extension.data.preprocess import Preprocess, Recipe
 from nc_extension.data.stream import split_into_tasks
 from nc_extension.errors import InputError, warn
 from nc_extension.hosts.extraction import Extraction
 from nc_extension.hosts.folder import LocatedFolder
+from nc_extension.hosts.place import is_cropped, stretched_recipe
 from nc_extension.inputs.stream import Stream
 from nc_extension.methods.base import Method
 from nc_extension.methods.trainer import Trainer
@@ -50,6 +53,8 @@ class Setup:
         """Read the dataset that the settings name, and split it into tasks."""
         choose_device(settings.device)  # refuse a missing GPU before any download
         images, recipe = load_dataset(settings.part(DatasetSettings))
+        if is_cropped(settings) and not stretched_recipe(settings):
+            images, recipe = _for_cropping(images, recipe, settings)
         return cls.of(settings, split_into_tasks(images, settings.part(TaskSettings)), recipe)
 
     @classmethod
@@ -61,6 +66,8 @@ class Setup:
             torch.cuda.set_device(device)
         channels_last = fast_kernels(kernels, device) and settings.backbone != "mlp"
         recipe = fit_recipe(recipe, settings.part(NetworkSettings))
+        if begun_with := stretched_recipe(settings):  # a resumed run must see the same pixels
+            recipe = Recipe.from_json(begun_with)
         preprocess = Preprocess(recipe, channels_last=channels_last)
         return cls(settings, device, stream.on(device), preprocess.to(device))
 
@@ -138,3 +145,17 @@ class Setup:
         setup = replace(self, stream=stream.on(self.device), preprocess=preprocess.to(self.device))
         reader = Network(body, nn.Identity(), net.classifier)
         return setup, reader, SavedBackbone(net.body.state_dict(prefix="body."), precision)
+
+
+def _for_cropping(images: Images, recipe: Recipe, settings: Settings) -> tuple[Images, Recipe]:
+    """Mark the digest of photos that will be cropped, and decode a folder's as squares for timm.
+
+    A square that was cut from the stored images would be blurred, since it is their longer side
+    that is limited. It would also show little of a portrait among landscapes.
+    """
+    digest = f"{images.digest}{CROPPED}"
+    if settings.backbone.startswith("timm:") and Path(str(settings.data_path)).is_dir():
+        wanted = fit_recipe(recipe, settings.part(NetworkSettings)).input_shape[1:]
+        side = min(max(wanted), max(recipe.crop))
+        images, recipe = load_dataset(replace(settings.part(DatasetSettings), image_size=side))
+    return replace(images, digest=digest), recipe

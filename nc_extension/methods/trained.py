@@ -12,7 +12,9 @@ from nc_extension.classifiers.task_samples import checked_features
 from nc_extension.config import OUR_BACKBONES, Settings
 from nc_extension.config.models import method_class, method_options
 from nc_extension.config.parts import NetworkSettings, TaskSettings, TrainingSettings
-from nc_extension.data.preprocess import Preprocess, Recipe
+from nc_extension.data.catalog import BENCHMARKS
+from nc_extension.data.decode import fit_all
+from nc_extension.data.preprocess import Preprocess, Recipe, largest_window
 from nc_extension.data.stream import task_sizes
 from nc_extension.errors import InputError, some
 from nc_extension.measure.linear import restricted_argmax
@@ -28,9 +30,9 @@ from nc_extension.store.stored import read_config, says_complete
 class TrainedModel:
     """The network of a finished run, ready to predict. `load_model` returns one.
 
-    Its methods take (n, H, W, C) uint8 images, as the run stored them, and apply the run's
-    preprocessing without augmentation. For a run that learned from a features file, they take
-    (n, d) features instead. Results are on the CPU.
+    Its methods take (n, H, W, C) uint8 images of any size, scale and crop them as the run did, and
+    apply its preprocessing without augmentation. For a run that learned from a features file, they
+    take (n, d) features instead. Results are on the CPU.
 
     Attributes:
         net: The network, in eval mode.
@@ -40,8 +42,14 @@ class TrainedModel:
     """
 
     def __init__(
-        self, subject: Subject, run_dir: Path, class_names: list[str], settings: TaskSettings
+        self,
+        subject: Subject,
+        run_dir: Path,
+        class_names: list[str],
+        settings: TaskSettings,
+        stored_side: int | None = None,
     ) -> None:
+        self._stored_side = stored_side
         self.net, self.class_names = subject.net, class_names
         self._subject, self._run_dir, self._settings = subject, run_dir, settings
 
@@ -123,8 +131,17 @@ class TrainedModel:
             raise InputError(
                 f"images are {tuple(images.shape)} {images.dtype}; give (n, H, W, C) uint8"
             )
+        elif isinstance(preprocess, Preprocess):
+            images = self._at_the_runs_scale(images, preprocess.recipe.crop)
         batches = images.split(self._subject.batch_size(images))
         return self._subject.read((x, torch.zeros(len(x))) for x in batches)
+
+    def _at_the_runs_scale(self, images: Tensor, crop: tuple[int, int]) -> Tensor:
+        """Scale the images as the run's were when they were decoded, unless they already are."""
+        stored = (self._stored_side, self._stored_side) if self._stored_side else crop
+        if largest_window(images.shape[1:3], crop) in (crop, stored):
+            return images
+        return torch.from_numpy(fit_all(images.cpu().numpy(), stored[::-1]))
 
 
 def load_model(run_dir: str | Path, device: str = "cpu") -> TrainedModel:
@@ -163,10 +180,7 @@ def load_model(run_dir: str | Path, device: str = "cpu") -> TrainedModel:
     weights = Checkpoint.load(run_dir / "checkpoint.safetensors").parts[NET]
     if backbone := SavedBackbone.find(run_dir):
         weights = backbone.weights | weights
-    values: dict[str, Any] = {
-        k: tuple(v) if isinstance(v, list) else v for k, v in config["recipe"].items()
-    }
-    recipe = Recipe(**values)
+    recipe = Recipe.from_json(config["recipe"])
     net = build_network(settings.part(NetworkSettings), recipe, len(weights["classifier.weight"]))
     if settings.is_ours:
         options = method_options(settings.model, settings.method_settings)
@@ -178,4 +192,6 @@ def load_model(run_dir: str | Path, device: str = "cpu") -> TrainedModel:
     net.load_state_dict(weights)
     net.body_precision = backbone.precision if backbone else "fp32"
     subject = Subject(net.to(device).eval(), "classifier", Preprocess(recipe).to(device))
-    return TrainedModel(subject, run_dir, config["class_names"], settings.part(TaskSettings))
+    is_benchmark = settings.data_path is None and settings.dataset in BENCHMARKS
+    side = BENCHMARKS[settings.dataset].side if is_benchmark else None
+    return TrainedModel(subject, run_dir, config["class_names"], settings.part(TaskSettings), side)

@@ -49,7 +49,8 @@ class Network(nn.Module):
 def fit_recipe(recipe: Recipe, settings: NetworkSettings) -> Recipe:
     """Adapt a dataset's preprocessing to the settings and the backbone.
 
-    A timm backbone supplies its own normalisation and input size.
+    A timm backbone supplies its own normalisation and input size. Images of other proportions than
+    the input's are cropped.
     """
     if not recipe.pixels:
         _check_takes_features(settings)
@@ -68,7 +69,7 @@ def fit_recipe(recipe: Recipe, settings: NetworkSettings) -> Recipe:
                 "is cropped from it; raise it, or lower --image_size"
             )
         recipe = replace(recipe, enlarged=(settings.resize_to, settings.resize_to))
-    return replace(recipe, interpolation=settings.interpolation)
+    return replace(recipe, interpolation=settings.interpolation).undistorted()
 
 
 def _check_takes_features(settings: NetworkSettings) -> None:

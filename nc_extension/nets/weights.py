@@ -85,13 +85,25 @@ def misfit(path: Path, error: Exception) -> InputError:
     )
 
 
+def holds_unwrapped(path: Path, keys: Collection[str]) -> bool:
+    """Return whether the file has all these keys as they are, or as a run's checkpoint has them."""
+    saved = _load(path)
+    state = saved.get("state_dict", saved) if isinstance(saved, Mapping) else {}
+    return all(key in state or f"net.body.{key}" in state for key in keys)
+
+
 def _read(path: Path) -> State:
+    if tensors := dict(_flattened(_load(path), ())):
+        return tensors
+    raise InputError(f"--weights {path} holds no named tensors; save a state dict")
+
+
+def _load(path: Path) -> Any:
     try:
         if path.suffix.lower() == ".safetensors":
-            saved = load_file(path)
-        else:
-            with torch.serialization.safe_globals(plain_data()):
-                saved = torch.load(path, map_location="cpu", weights_only=True)
+            return load_file(path)
+        with torch.serialization.safe_globals(plain_data()):
+            return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # each format fails in its own way
         refused = isinstance(error, pickle.UnpicklingError)
         cause = "it holds more than plain data" if refused else one_line(error)[:120]
@@ -99,9 +111,6 @@ def _read(path: Path) -> State:
             f"--weights {path} is not a readable state dict ({cause}); "
             "give a .safetensors file, or a .pt from torch.save(model.state_dict(), path)"
         ) from error
-    if tensors := dict(_flattened(saved, ())):
-        return tensors
-    raise InputError(f"--weights {path} holds no named tensors; save a state dict")
 
 
 def _flattened(saved: Any, words: tuple[str, ...]) -> Iterator[tuple[str, Tensor]]:

@@ -1,0 +1,89 @@
+"""Checks a stored run whose config has no digest of its data, as the first release wrote it.
+
+Such a run is reused only if it can be shown to have had today's images and weights.
+"""
+
+import math
+import os
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nc_extension.config import Settings
+from nc_extension.config.parts import DatasetSettings
+from nc_extension.data.catalog import BENCHMARKS, find_dataset, find_digest, source_folders
+from nc_extension.errors import InputError
+from nc_extension.nets.pretrained import timm_body
+from nc_extension.nets.weights import holds_unwrapped
+
+
+def loaded_its_weights(config: dict[str, Any], settings: Settings) -> bool:
+    """Return False if the run gave timm a file with wrapped keys, which timm silently ignored."""
+    if settings.weights in ("scratch", "pretrained") or not settings.backbone.startswith("timm:"):
+        return True
+    size = tuple(config["recipe"]["resize"])
+    with torch.random.fork_rng(devices=[]):
+        body = timm_body(settings.backbone.removeprefix("timm:"), "scratch", size)
+    return holds_unwrapped(Path(settings.weights), body.state_dict())
+
+
+def records_differ(config: dict[str, Any], settings: Settings, *, resumes: bool) -> bool:
+    """Return whether the run's classes, sizes or normalisation show that it had other data."""
+    found = find_dataset(settings.part(DatasetSettings))
+    assert found is not None
+    images, recipe = found
+    ids = {name: index for index, name in enumerate(images.class_names)}
+    order = [ids.get(name) for name in config["class_names"]]
+    if None in order or (order != config["class_order"] and resumes):
+        return True
+    sizes = Counter(images.train_labels.tolist())
+    n_train = sum(sizes[label] for label in order)
+    if not settings.holdout and n_train != config["n_train"]:
+        return True
+    if settings.backbone.startswith("timm:"):  # its recipe is the backbone's, not the data's
+        return False
+    then, now = (r["mean"] + r["std"] for r in (config["recipe"], vars(recipe)))
+    return len(then) != len(now) or not all(map(math.isclose, then, now))
+
+
+def digest_then(folder: Path, config: dict[str, Any], settings: Settings) -> str | None:
+    """Return the digest of the data that the run read, or None if that can't be known.
+
+    It is known for a single file, whose bytes are in the run's identity, for an unaltered
+    benchmark, and for folders in which nothing has changed since the run began.
+    """
+    now = settings.part(DatasetSettings)
+    if now.data_path is not None and Path(now.data_path).is_file():
+        return find_digest(now)
+    then = replace(now, **{name: config["settings"][name] for name in ("data_root", "data_path")})
+    digest = None
+    with suppress(InputError, OSError):  # the data have been moved
+        digest = find_digest(then)
+    if now.data_path is None:
+        official = BENCHMARKS[now.dataset].digest
+        if official and (digest or find_digest(now)) == official:
+            return official
+    return digest if _last_change(source_folders(then)) <= _start(folder) else None
+
+
+def _last_change(folders: list[Path]) -> int:
+    """Return the latest change time in these folders. Unlike an mtime, it can't be set back."""
+    latest = 0
+    for folder in folders:
+        for parent, subfolders, files in os.walk(folder, followlinks=True):
+            subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+            for name in ("", *(name for name in files if not name.startswith("."))):
+                with suppress(FileNotFoundError):  # a link to nothing
+                    latest = max(latest, Path(parent, name).stat().st_ctime_ns)
+    return latest
+
+
+def _start(folder: Path) -> int:
+    """Return when the run began. Copying renews a file's time, but not the time in its name."""
+    logs = folder.glob("tensorboard/events.out.tfevents.*.nc-extension")
+    named = [int(path.name.split(".")[-2]) for path in logs]
+    return min([(folder / "config.json").stat().st_mtime_ns, *named])
