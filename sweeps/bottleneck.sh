@@ -4,4 +4,4 @@ set -euo pipefail
 # shellcheck source=sweeps/common.bash
 source "$(dirname "$0")/common.bash"
 
-sweep --grid "$SEEDS" "$SCENARIOS" bottleneck_dim=10,none
+sweep --grid "$PROBE" "$SEEDS" "$SCENARIOS" bottleneck_dim=10,none

@@ -4,4 +4,4 @@ set -euo pipefail
 # shellcheck source=sweeps/common.bash
 source "$(dirname "$0")/common.bash"
 
-sweep --grid "$SEEDS" "$SCENARIOS" "$BUFFERS"
+sweep --grid "$PROBE" "$SEEDS" "$SCENARIOS" "$BUFFERS"

@@ -8,6 +8,7 @@
 
 # shellcheck disable=SC2034  # the scripts that source this file use these
 {
+  PROBE=probe=paper # the sweeps that test the paper measure as it does
   SEEDS=seed=1000,2000,3000
   SCENARIOS=scenario=cil,til,dil
   BUFFERS=buffer_percent=0,1,2,3,4,5,6,8,10,100

@@ -4,4 +4,4 @@ set -euo pipefail
 # shellcheck source=sweeps/common.bash
 source "$(dirname "$0")/common.bash"
 
-sweep --grid "$SEEDS" scenario=cil,til head_init=default,norm_matched
+sweep --grid "$PROBE" "$SEEDS" scenario=cil,til head_init=default,norm_matched

@@ -4,4 +4,4 @@ set -euo pipefail
 # shellcheck source=sweeps/common.bash
 source "$(dirname "$0")/common.bash"
 
-sweep --grid "$SEEDS" "$SCENARIOS" buffer_percent=0 track_population=on
+sweep --grid "$PROBE" "$SEEDS" "$SCENARIOS" buffer_percent=0 track_population=on

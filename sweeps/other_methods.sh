@@ -4,4 +4,4 @@ set -euo pipefail
 # shellcheck source=sweeps/common.bash
 source "$(dirname "$0")/common.bash"
 
-sweep --host mammoth --grid "$SEEDS" model=der,fdr,icarl "$SCENARIOS" "$BUFFERS"
+sweep --host mammoth --grid "$PROBE" "$SEEDS" model=der,fdr,icarl "$SCENARIOS" "$BUFFERS"

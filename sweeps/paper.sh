@@ -23,7 +23,7 @@ all="no_replay buffer_size weight_decay head_init bottleneck"
 
 # Every run gets the probe on all classes, so that the experiments share their common runs.
 grid() {
-  runs_despite_failures --readouts probe_all --grid "$SEEDS" "$@"
+  runs_despite_failures --readouts probe_all --grid "$PROBE" "$SEEDS" "$@"
 }
 
 for name in ${EXPERIMENTS:-$all}; do

@@ -4,4 +4,4 @@ set -euo pipefail
 # shellcheck source=sweeps/common.bash
 source "$(dirname "$0")/common.bash"
 
-sweep --grid "$SEEDS" weights=pretrained,scratch
+sweep --grid "$PROBE" "$SEEDS" weights=pretrained,scratch

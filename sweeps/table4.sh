@@ -8,7 +8,7 @@ set -euo pipefail
 source "$(dirname "$0")/common.bash" cifar100-bottleneck "$@"
 
 if [[ -z ${MINUTES:-} ]]; then
-  sweep --grid "$SEEDS" "$SCENARIOS"
+  sweep --grid "$PROBE" "$SEEDS" "$SCENARIOS"
   exit
 fi
 if [[ ! $MINUTES =~ ^[1-9][0-9]*$ ]]; then
@@ -20,7 +20,7 @@ fi
 status=0
 timeout --foreground --kill-after 10 $((60 * MINUTES - 15)) \
   "$command" sweep --out "$out" ${summaries:+"$summaries"} --preset "$preset" --checkpoint_every 15 \
-  --grid "$SEEDS" "$SCENARIOS" "$@" || status=$?
+  --grid "$PROBE" "$SEEDS" "$SCENARIOS" "$@" || status=$?
 # The report needs time too, so a call that has used half of its time leaves it to the next.
 if ((status == 124 || status == 137 || (status == 0 && SECONDS > 30 * MINUTES))); then
   echo "The time limit is reached. Run the same command to resume." >&2

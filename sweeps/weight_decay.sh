@@ -4,4 +4,4 @@ set -euo pipefail
 # shellcheck source=sweeps/common.bash
 source "$(dirname "$0")/common.bash"
 
-sweep --grid "$SEEDS" "$SCENARIOS" "$BUFFERS" optim_wd=0,0.0001,0.001
+sweep --grid "$PROBE" "$SEEDS" "$SCENARIOS" "$BUFFERS" optim_wd=0,0.0001,0.001
