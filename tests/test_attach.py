@@ -358,3 +358,35 @@ def test_the_pictures_of_huge_features_are_drawn(tmp_path):
     train, test = ((1e10 * x, y, t) for x, y, t in (TRAIN, TEST))
     measured(model, train=train, test=test, run_dir="run")
     assert np.abs(np.load(tmp_path / "run" / "pictures-task1.npz")["plane_points"]).max() > 1e9
+
+
+def test_a_buffer_that_is_left_out_is_not_taken_to_be_empty():
+    def without_buffer(**options):
+        with attach(Net(), "head", TRAIN, TEST, next(FOLDERS), **options) as monitor:
+            monitor.end_task()
+            return monitor.end_task(), monitor
+
+    empty = measured(buffer=(), corrected_head=True, readouts="ncm")
+    for options in ({}, {"buffer_size": 6}):
+        found, monitor = without_buffer(corrected_head=True, readouts="ncm", **options)
+        for name in ("nc1_ratio", "nc3_cos", "nc4_agreement", "projection_norm"):
+            assert "pass the replayed samples as buffer" in found[name, None].reason
+        for name in ("corrected_accuracy", "ncm_accuracy", "deep_forgetting"):
+            assert found[name, None] == empty[name, None]
+        assert monitor.corrected.n_labels == 6
+    for options in ({"buffer_size": 0}, {"buffer_percent": 0}):
+        assert without_buffer(**options)[0]["nc1_ratio", None] == empty["nc1_ratio", None]
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"), [({}, [1, 2, 4]), ({"buffer_size": 0}, [1, 2, 3, 4])]
+)
+def test_a_step_without_its_buffer_logs_no_statistics(options, steps, tmp_path, capsys):
+    with attach(Net(), "head", TRAIN, TEST, "run", nc_every=1, **options) as monitor:
+        for _ in range(2):
+            monitor.step()
+            monitor.step()
+            monitor.end_task(())
+    rows = metrics(tmp_path / "run").query("metric == 'nc1_ratio'").dropna(subset="value")
+    assert rows.step.unique().tolist() == steps
+    assert ("buffer_size=0" in capsys.readouterr().err) == (not options)

@@ -130,7 +130,7 @@ def test_a_refusal_changes_nothing(tmp_path, unbroken):
 
 
 def test_one_monitor_may_be_opened_for_each_task(tmp_path):
-    monitor = nc.attach(net(), "2", TRAIN, TEST, "run", probe="converged")
+    monitor = nc.attach(net(), "2", TRAIN, TEST, "run", buffer_size=0)
     for _ in range(3):
         with monitor:
             found = monitor.end_task()
@@ -138,8 +138,8 @@ def test_one_monitor_may_be_opened_for_each_task(tmp_path):
     assert summary(tmp_path / "run")["status"] == "complete"
 
 
-def test_a_run_that_an_earlier_release_began_continues(tmp_path, unbroken):
-    """Such a folder has no resume files, so what needs the monitor's state is undefined."""
+def test_a_run_without_resume_files_continues(tmp_path, unbroken):
+    """What needs the monitor's state is undefined."""
     folder = killed(tmp_path / "run", 2)
     for path in folder.glob("resume-*"):
         path.unlink()

@@ -143,6 +143,71 @@ def test_a_model_that_stays_random_in_eval_mode(capsys):
     assert "each time" in found["cka", None].reason and found["head_accuracy", None] > 50
 
 
+@pytest.mark.parametrize("mask", [-torch.inf, -1e9, -100])
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        (lambda logits: logits - logits.mean(0), "other samples in its batch"),
+        (lambda logits: F.dropout(logits, 0.2), "one random draw"),
+    ],
+    ids=["batch", "random"],
+)
+def test_a_masked_logit_hides_no_fault(mask, fault, said, capsys):
+    model = nn.Sequential(*net(head=nn.Linear(8, 7)), Applying(fault), masking(mask))
+    measured(model, head="2")
+    assert said in capsys.readouterr().err
+
+
+def test_a_mask_that_depends_on_the_batch_is_a_fault(capsys):
+    """Such a model learns the task from the batch, so its accuracy depends on the batching."""
+
+    def vote(logits):
+        task = logits.argmax(1).div(2, rounding_mode="floor").mode().values
+        return logits.masked_fill(torch.arange(6) // 2 != task, -torch.inf)
+
+    found = measured(nn.Sequential(*net(), Applying(vote)), head="2")
+    assert "other samples in the batch" in found["head_accuracy", None].reason
+
+
+@pytest.mark.parametrize(("size", "is_noticed"), [(0.002, False), (0.05, True)])
+@pytest.mark.parametrize("place", [2, 3], ids=["features", "logits"])
+def test_a_difference_counts_from_one_percent_of_the_spread(place, size, is_noticed, capsys):
+    model = net()
+    model.insert(place, Applying(lambda x: x + size * x.std() * torch.randn_like(x)))
+    measured(model, head=model[3 if place == 2 else 2])
+    assert ("one random draw" in capsys.readouterr().err) == is_noticed
+
+
+@pytest.mark.parametrize("head", ["2", None])
+def test_a_head_that_is_too_narrow_gets_only_the_refusal(head, capsys):
+    with pytest.raises(InputError, match="gives 4 logits after task 2"):
+        measured(nn.Sequential(*net()[:2], nn.Linear(8, 4)), head=head)
+    assert capsys.readouterr().err == ""
+
+
+def test_warnings_are_stored_once_and_survive_resuming(tmp_path, capsys):
+    def log(values):
+        raise ConnectionError
+
+    noisy = net(Applying(lambda x: F.dropout(x, 0.2)))
+    options = {"buffer_size": 100, "on_metrics": log}
+    with attach(noisy, None, TRAIN, TEST, "run", **options) as monitor:
+        monitor.end_task()
+        monitor.end_task(())
+    (random,) = summary(tmp_path / "run")["warnings"]
+    assert "one random draw" in random and random in capsys.readouterr().err.splitlines()
+    with attach(net(), None, TRAIN, TEST, "run", start_task=2, **options) as monitor:
+        monitor.end_task(TRAIN[0][:3] + 1)
+    first, second = summary(tmp_path / "run")["warnings"]
+    assert first == random and "inputs that train lacks" in second
+
+
+def test_a_warning_about_the_data_is_stored_too(tmp_path):
+    labels = LABELS.index_fill(0, torch.tensor([5]), -100)
+    measured(train=(TRAIN[0], labels, TRAIN[2]), run_dir="run")
+    assert "1 of 120" in summary(tmp_path / "run")["warnings"][0]
+
+
 def test_a_head_that_also_runs_on_something_else(capsys):
     plain = net()
 
@@ -224,7 +289,7 @@ def test_the_users_own_accuracy_is_recorded_and_compared(capsys):
     model = net()
     test = [[own.tensors] for own in datasets(TEST)]
     first = accuracy(Applying(lambda x, m: m(x)[:, :2], model), test[0])
-    with attach(model, "2", TRAIN, TEST, "run") as monitor:
+    with attach(model, "2", TRAIN, TEST, "run", buffer_size=0) as monitor:
         for wrong, cause in (([first / 100], "in percent"), ([1, 2], "each of the 1 tasks")):
             with pytest.raises(InputError, match=cause):
                 monitor.end_task(accuracy=wrong)

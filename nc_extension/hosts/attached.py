@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
@@ -15,14 +14,14 @@ from nc_extension.errors import InputError, one_line, own_warnings, warn
 from nc_extension.hosts.arguments import NOT_GUESSED, check_functions, checked_accuracy, settings_of
 from nc_extension.hosts.folder import LocatedFolder
 from nc_extension.hosts.own_model import has_several_heads, name_of, subject_of, unwrapped
-from nc_extension.inputs.buffers import BufferReader, GivenBuffer
+from nc_extension.inputs.buffers import BufferReader, GivenBuffer, Stored
+from nc_extension.inputs.items import UsualItems
 from nc_extension.inputs.model_inputs import BatchFunction
 from nc_extension.inputs.tasks import OwnStream, stream_of
 from nc_extension.measure.linear import allowed_labels
 from nc_extension.measure.samples import Cells
 from nc_extension.measure.values import Metrics
-from nc_extension.monitor.own_loop import OwnLoopRecorder
-from nc_extension.monitor.recorder import Recorder
+from nc_extension.monitor.own_loop import NO_BUFFER_GIVEN, OwnLoopRecorder
 from nc_extension.monitor.subject import Subject
 from nc_extension.seeds import random_streams_kept
 from nc_extension.store.run_folder import Listener
@@ -88,6 +87,7 @@ def attach(
         **settings: Any flag of `train` in docs/flags.md but a method's own, such as `scenario`
             (`"cil"`, `"til"` or `"dil"`), `nc_every`, `probe`, `readouts` or `corrected_head=True`.
             Your loop's `seed`, `lr` and `buffer_size` are recorded only if you give them.
+            Give `buffer_size=0` if your loop replays nothing.
 
     Returns:
         The monitor, an `AttachedMonitor`.
@@ -101,12 +101,14 @@ def attach(
     """
     model, wrappers = unwrapped(model)
     check_functions(transform=transform, logits=logits, batch=batch, on_metrics=on_metrics)
+    knows_task = str(settings.get("scenario")).lower() == "til" and logits is None
+    batch = batch or UsualItems.for_model(model, with_task=knows_task)
     if not isinstance(name, str) or not name.strip():
         raise InputError(f"name is {name!r}; give the method's name as text")
     if start_task is not None and (not isinstance(start_task, Integral) or start_task < 0):
         raise InputError(f"start_task is {start_task!r}; give a task's number, counted from 0")
     given = {"model": name, "dataset": "own", "backbone": type(model).__name__} | settings
-    with own_warnings() as said:
+    with own_warnings(set()) as said:
         stream = stream_of(train, test, str(given.get("scenario", "cil")).lower(), batch)
     chosen = settings_of(given, stream.n_tasks, run_dir, layers, tags)
 
@@ -117,6 +119,11 @@ def attach(
         cells = Cells.of(stream.train.labels, stream.train.tasks).task_labels()
         rivals = (allowed_labels(chosen.scenario, cells, t)[t] for t in range(stream.n_tasks))
         subject.task_labels = [mask.nonzero().flatten() for mask in rivals]
+        if stream.renumbered:
+            given_labels = torch.tensor([*map(int, stream.class_names)])
+            subject.own_labels = [given_labels[labels] for labels in subject.task_labels]
+        elif chosen.scenario == "dil":
+            subject.own_labels = subject.task_labels
     elif stream.renumbered:
         raise InputError(
             "a label is in several tasks, and the model has one head; give each task its own "
@@ -129,9 +136,11 @@ def attach(
     if on_metrics is not None:
         folder.listeners.append(_Forgiving(on_metrics))
     with own_warnings(said):
-        recorder = OwnLoopRecorder(subject, stream, folder, start_task, finds_head=head is None)
+        recorder = OwnLoopRecorder(
+            subject, stream, folder, start_task, finds_head=head is None, said=said
+        )
     buffers = BufferReader(stream.given_train or stream.train, batch)
-    return AttachedMonitor(recorder, subject, buffers, said)
+    return AttachedMonitor(recorder, subject, buffers)
 
 
 class _Forgiving:
@@ -159,17 +168,11 @@ class AttachedMonitor:
     """
 
     def __init__(
-        self,
-        recorder: Recorder,
-        subject: Subject,
-        buffers: BufferReader | None = None,
-        said: set[str] | None = None,
+        self, recorder: OwnLoopRecorder, subject: Subject, buffers: BufferReader | None = None
     ) -> None:
-        """`said` holds the warnings that this run has shown so far."""
         self._recorder, self._subject = recorder, subject
         self._buffers, self._open = buffers or BufferReader(recorder.stream.train), False
-        self._own_warnings = partial(own_warnings, set() if said is None else said)
-        self._corrected = CorrectedClassifier()
+        self._corrected = CorrectedClassifier(recipe=1)
         recorder.classifiers["corrected"] = self._corrected
 
     @property
@@ -209,7 +212,7 @@ class AttachedMonitor:
     def __enter__(self) -> Self:
         if (folder := self._recorder.folder).complete:
             raise InputError(f"{folder.path} holds a complete run; give another run_dir")
-        with self._own_warnings():
+        with self._recorder.aside():
             self._recorder.__enter__()
         self._restore_own_labels()
         self._open = True
@@ -217,7 +220,7 @@ class AttachedMonitor:
 
     def __exit__(self, *failure: Any) -> None:
         self._open = False
-        with self._own_warnings():
+        with self._recorder.aside():
             self._recorder.__exit__(*failure)
             if failure[0] is None and not self.finished:
                 warn(
@@ -236,22 +239,23 @@ class AttachedMonitor:
         """
         self._subject.net = unwrapped(model)[0]
 
-    def step(self, buffer: GivenBuffer = ()) -> None:
+    def step(self, buffer: GivenBuffer = ...) -> None:
         """Count one optimiser step, and log the collapse statistics every `nc_every` steps.
 
         Calling it is optional. Without it, only the ends of tasks are measured.
 
         Args:
             buffer: The replayed samples of earlier tasks, in any form that `end_task` takes. It
-                is read only when statistics are due.
+                is read only when statistics are due. If it is left out, so are the statistics of
+                every task but the first, unless `attach` was given `buffer_size=0`.
         """
         self._check_turn()
-        self._subject.stored = lambda: self._buffers.read(buffer, self._recorder.task)
-        with self._own_warnings():
+        self._subject.stored = lambda: self._stored_in_step(buffer)
+        with self._recorder.measuring():
             self._recorder.step()
 
     def end_task(
-        self, buffer: GivenBuffer = (), *, accuracy: Sequence[float] | None = None
+        self, buffer: GivenBuffer = ..., *, accuracy: Sequence[float] | None = None
     ) -> Metrics:
         """Measure the task that has just been learned.
 
@@ -260,8 +264,9 @@ class AttachedMonitor:
         Args:
             buffer: The samples of earlier tasks that were replayed during this task. Give indices
                 into `train`, a mask over it, the stored inputs, or a dataset of the stored items.
-                The default is an empty buffer. `None` means unknown, and makes the metrics that
-                need the buffer undefined.
+                If it is left out, the metrics that need it are undefined, unless `attach` was
+                given `buffer_size=0`. The corrected head then learns from each task's own samples
+                alone. `None` means unknown, and makes the corrected head undefined too.
             accuracy: Your own evaluation's accuracy on each task so far, in percent. It is
                 recorded as the head's accuracy, and compared with what the model's logits give.
 
@@ -271,12 +276,25 @@ class AttachedMonitor:
         """
         self._check_turn()
         recorder = self._recorder
-        if isinstance(recorder, OwnLoopRecorder):
-            recorder.given_accuracy = checked_accuracy(accuracy, recorder.task + 1)
-        with self._own_warnings():
-            metrics = recorder.end_task(self._buffers.read(buffer, recorder.task))
+        recorder.given_accuracy = checked_accuracy(accuracy, recorder.task + 1)
+        with recorder.measuring():
+            metrics = recorder.end_task(self._stored(buffer))
         self._restore_own_labels()
         return metrics
+
+    def _stored(self, buffer: GivenBuffer) -> Stored:
+        if buffer is not ...:
+            return self._buffers.read(buffer, self.task)
+        settings = self._recorder.folder.identity.recorded
+        replays_nothing = 0 in (settings["buffer_size"], settings["buffer_percent"])
+        return self._buffers.read((), self.task) if replays_nothing else NO_BUFFER_GIVEN
+
+    def _stored_in_step(self, buffer: GivenBuffer) -> Stored:
+        """Read the buffer of a step. An unknown one logs no row, so a warning gives the reason."""
+        stored = self._stored(buffer)
+        if stored is NO_BUFFER_GIVEN and self.task > 0:
+            warn(f"The statistics of step are undefined, since {NO_BUFFER_GIVEN.reason}.")
+        return stored
 
     def _restore_own_labels(self) -> None:
         """Give the corrected head the user's labels, if the run renumbered them for TIL."""

@@ -30,6 +30,7 @@ def mean_entropy(part: Population) -> float:
     for tasks in snapshot.heads:
         own = rows & (decoder >= tasks[0]) & (decoder <= tasks[-1])
         labels = cells.labels[(cells.tasks >= tasks[0]) & (cells.tasks <= tasks[-1])].unique()
+        labels = torch.cat([labels, snapshot.spare])
         if own.any() and len(labels) < 2:
             return Undefined("the head has one class")
         if own.any():

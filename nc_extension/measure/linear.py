@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from nc_extension.measure.device import send
 from nc_extension.measure.moments import CHUNK
@@ -54,11 +55,31 @@ def allowed_labels(scenario: str, task_labels: Tensor, current_task: int) -> Ten
     return task_labels[: current_task + 1].any(0).expand_as(task_labels)
 
 
-def restricted_argmax(scores: Tensor, allowed: Tensor) -> Tensor:
-    """Return each row's best allowed column. Columns that only one argument has are ignored."""
-    width = min(scores.shape[1], allowed.shape[1])
-    barred = ~send(allowed, scores.device)[:, :width]
-    return scores[:, :width].masked_fill(barred, -torch.inf).argmax(1)
+def spare_outputs(scenario: str, owned: Tensor | None, width: int) -> Tensor:
+    """Return those of a head's `width` outputs that compete although they belong to no task.
+
+    `owned` holds the labels of all tasks, or is None if that is every output. In TIL no such
+    output competes, since a sample's task selects the classes.
+
+    >>> spare_outputs("cil", torch.tensor([0, 1, 3]), 5).tolist()
+    [2, 4]
+    """
+    outputs = torch.arange(width)
+    if scenario == "til" or owned is None:
+        return outputs[:0]
+    return outputs[~torch.isin(outputs, owned)]
+
+
+def restricted_argmax(scores: Tensor, allowed: Tensor, spare: Tensor | None = None) -> Tensor:
+    """Return each row's best column, among those that `allowed` marks and the `spare` ones.
+
+    A row in which all of those are −inf has no answer, and gets −1.
+    """
+    competes = F.pad(allowed, (0, scores.shape[1] - allowed.shape[1]))
+    if spare is not None:
+        competes = competes.index_fill(1, spare, True)
+    best, columns = scores.masked_fill(~send(competes, scores.device), -torch.inf).max(1)
+    return columns.masked_fill(best == -torch.inf, -1)
 
 
 def with_overall(name: str, by_task: dict[int, float]) -> Metrics:

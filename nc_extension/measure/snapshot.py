@@ -8,10 +8,13 @@ from torch import Tensor
 
 from nc_extension.measure.device import send, take
 from nc_extension.measure.geometry import Geometry
-from nc_extension.measure.linear import Linear, allowed_labels, restricted_argmax
+from nc_extension.measure.linear import Linear, allowed_labels, restricted_argmax, spare_outputs
 from nc_extension.measure.moments import CHUNK
 from nc_extension.measure.samples import Cells, Samples
 from nc_extension.measure.values import Undefined
+
+MILD_MASK = -50
+"""A logit at or below this value counts as masked, if it is the same for every sample."""
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,11 @@ class Snapshot:
     head_bias: Tensor | None = None
     test_predictions: Tensor | Undefined | None = None
     """The model's own predictions. Without them, the head's are used."""
-    probe: str = "paper"
+    probe: str = "converged"
     probe_classes: str = "seen"
     sequential: bool = True
     """False for features with no task ids: metrics of past classes then cover every class."""
-    train_logits: Tensor | None = None  # (n, labels)
+    train_logits: Tensor | Undefined | None = None  # (n, labels)
     """The model's own logits, for when `head_weight` and `head_bias` don't give them."""
     layers: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
     """For each further layer, its features of the rows of `train` and of `test`."""
@@ -45,6 +48,9 @@ class Snapshot:
     """For each task whose test rows can't be paired with those from its end, the reason why."""
     head_accuracy: dict[int, float] | None = None
     """Each task's accuracy by the user's own evaluation. It replaces that of the predictions."""
+    owned: Tensor | None = None
+    """The labels that belong to any task, including later ones. The head's other outputs are
+    spare. None means that it has no spare outputs."""
 
     @cached_property
     def cells(self) -> Cells:
@@ -63,14 +69,14 @@ class Snapshot:
         """
         if not self.is_blurry:
             return self
-        train = self.train
+        train, logits = self.train, self.train_logits
         has_come = train.tasks <= self.current_task
         rows = has_come | ~torch.isin(train.labels, train.labels[has_come])
         return replace(
             self,
             train=train[rows].with_one_task_per_class(),
             observed=self.observed[rows] if isinstance(self.observed, Tensor) else self.observed,
-            train_logits=None if self.train_logits is None else take(self.train_logits, rows),
+            train_logits=take(logits, rows) if isinstance(logits, Tensor) else logits,
         )
 
     @cached_property
@@ -94,7 +100,21 @@ class Snapshot:
             return None
         scores = self._head(torch.arange(len(self.head_weight))).scores(self.test.features)
         allowed = allowed_labels(self.scenario, self.cells.task_labels(), self.current_task)
-        return restricted_argmax(scores, allowed[self.test.tasks]).cpu()
+        spare = spare_outputs(self.scenario, self.owned, len(self.head_weight))
+        return restricted_argmax(scores, allowed[self.test.tasks], spare).cpu()
+
+    @cached_property
+    def spare(self) -> Tensor:
+        """The outputs in `scores` that compete although they belong to no task.
+
+        Those that the model masks, with one low value for every sample, are left out.
+        """
+        if not isinstance(self.train_logits, Tensor):
+            assert isinstance(self.head_weight, Tensor)
+            return spare_outputs(self.scenario, self.owned, len(self.head_weight))
+        spare = spare_outputs(self.scenario, self.owned, self.train_logits.shape[1])
+        lowest, highest = (extreme.cpu()[spare] for extreme in self.train_logits.aminmax(dim=0))
+        return spare[(highest > MILD_MASK) | (highest != lowest)]
 
     @property
     def scores(self) -> Tensor | Undefined | None:
@@ -103,7 +123,7 @@ class Snapshot:
 
     def logits_of(self, rows: Tensor, labels: Tensor) -> Tensor:
         """Return these labels' logits for the rows of `train` that the mask `rows` selects."""
-        if self.train_logits is not None:
+        if isinstance(self.train_logits, Tensor):
             return take(self.train_logits, rows)[:, send(labels, self.train_logits.device)]
         head = self._head(labels)
         return torch.cat([head.scores(x) for x in self.train[rows].features.split(CHUNK)])

@@ -15,7 +15,7 @@ from nc_extension.errors import InputError
 from nc_extension.measure.device import send
 from nc_extension.measure.precision import coarsest
 from nc_extension.monitor.heads import head_weights
-from nc_extension.monitor.subject import Batch, Subject, logits_in
+from nc_extension.monitor.subject import Batch, Reading, Subject, logits_in
 from nc_extension.nets.undisturbed import undisturbed
 
 MAX_CANDIDATES = 8
@@ -77,9 +77,7 @@ class ForwardPass:
 
 def gives_the_logits(subject: Subject, batches: list[Batch], n_labels: int) -> bool:
     """Return whether the head's weights turn the features into the model's output."""
-    try:
-        reading = subject.read(batches)
-    except InputError:
+    if (reading := _reading(subject, batches)) is None:
         return False
     weight = head_weights(subject.heads, reading.features, reading.logits).weight
     return isinstance(weight, Tensor) and len(weight) >= n_labels
@@ -106,11 +104,22 @@ def find_head(subject: Subject, seen: ForwardPass, batches: list[Batch], n_label
     # A module returns after those within it, so these are the last one and its own last parts.
     final = [*takewhile(lambda call: call.module in last[0].module.modules(), last)]
     if fitting := [call.name for call in final if call.n_outputs == seen.n_logits]:
-        return fitting[-1]
+        # One of a list of heads does not run for the other tasks' samples, so take the list.
+        parent = fitting[-1].rpartition(".")[0]
+        always_runs = _reading(replace(subject, head_name=fitting[-1]), batches) is not None
+        return parent if parent in candidates and not always_runs else fitting[-1]
     raise InputError(
         "can't find the model's head, since no module with weights gives an output for each "
         "class; name the module that takes the features as head="
     )
+
+
+def _reading(subject: Subject, batches: list[Batch]) -> Reading | None:
+    """Read the batches, or return None if that can't be done with this head."""
+    try:
+        return subject.read(batches)
+    except InputError:
+        return None
 
 
 def _tensors(module: nn.Module) -> list[Tensor]:

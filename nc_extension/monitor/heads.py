@@ -10,14 +10,15 @@ from torch.nn.functional import normalize, one_hot
 
 from nc_extension.measure.device import full_precision
 from nc_extension.measure.precision import HALF
+from nc_extension.measure.snapshot import MILD_MASK
 from nc_extension.measure.values import Undefined
 from nc_extension.monitor.subject import logits_in
 from nc_extension.nets.undisturbed import undisturbed
 
 NOT_LAST = Undefined("the model's logits are not a linear or cosine function of its head's input")
+HEAD_PER_DOMAIN = Undefined("each domain has its own head, so a class has no single row of weights")
 MASKED = -1e3
 """A logit at or below this value counts as masked."""
-MILD_MASK = -50
 CHECKED_ROWS = 512
 TOLERANCE = 1e-3
 """The error that is allowed in the logits, relative to their spread."""

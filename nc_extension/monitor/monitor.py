@@ -14,13 +14,14 @@ from nc_extension.errors import InputError
 from nc_extension.inputs.buffers import Stored
 from nc_extension.inputs.stream import Split, Stream
 from nc_extension.measure.device import take
-from nc_extension.measure.linear import allowed_labels, restricted_argmax
+from nc_extension.measure.linear import allowed_labels, restricted_argmax, spare_outputs
 from nc_extension.measure.samples import Cells, Samples
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.values import Undefined
-from nc_extension.monitor.heads import NOT_LAST, HeadWeights, head_weights
+from nc_extension.monitor.heads import HEAD_PER_DOMAIN, NOT_LAST, HeadWeights, head_weights
 from nc_extension.monitor.subject import Batch, Reading, Subject
-from nc_extension.readouts.base import Inputs, Weights
+from nc_extension.nets.undisturbed import NotFinite
+from nc_extension.readouts.base import Weights
 
 
 class Monitor:
@@ -30,6 +31,11 @@ class Monitor:
         self.subject, self.stream, self.settings = subject, stream, settings
         self._batch_size = subject.batch_size(stream.train.images(torch.arange(1)))
         self._task_labels = Cells.of(stream.train.labels, stream.train.tasks).task_labels()
+        self._owned = stream.train.labels.unique()
+
+    @property
+    def has_head_per_domain(self) -> bool:
+        return self.settings.scenario == "dil" and len(self.subject.heads) > 1
 
     def observed(self, task: int, stored: Stored) -> Stored:
         """Return a mask of the observed training samples: this task's, and the stored ones."""
@@ -52,21 +58,13 @@ class Monitor:
     def at_task_end(self, task: int, observed: Stored) -> Snapshot:
         """Make a snapshot of all training data, and of the test data of the tasks so far."""
         everything = torch.ones(len(self.stream.train), dtype=torch.bool)
-        return self._snapshot(
-            task, everything, observed, self.stream.test.tasks <= task, self.settings.layer_names
-        )
+        scored = self.stream.test.tasks <= task
+        with seeds.fixed_random_streams():  # augmented samples then come alike at each task's end
+            return self._snapshot(task, everything, observed, scored, self.settings.layer_names)
 
-    def inputs(self, task: int, observed: Tensor) -> Inputs:
-        """Return a readout's access to the network, which covers only the observed samples."""
-
-        def samples(weights: Weights | None = None) -> Samples:
-            return self._read(self.stream.train, observed, task, weights=weights)[0]
-
-        def features_under(earlier: Weights) -> Tensor | Undefined:
-            weights = self.subject.fitting(earlier)
-            return weights if isinstance(weights, Undefined) else samples(weights).features
-
-        return Inputs(samples, features_under, self.subject.weights)
+    def samples(self, rows: Tensor, task: int, weights: Weights | None = None) -> Samples:
+        """Read the training samples that a mask selects, with other weights if they are given."""
+        return self._read(self.stream.train, rows, task, weights=weights)[0]
 
     def accuracy(self, samples: Tensor | list[Tensor], task: int) -> float:
         """Score the model's own output on test samples of one task. A list gives their batches."""
@@ -78,9 +76,8 @@ class Monitor:
             for inputs in test.batches(group, len(group))
         )
         reading, rows = self.subject.read(batches), torch.cat(groups)
-        self._check_width(reading, task)
-        allowed = allowed_labels(self.settings.scenario, self._task_labels, task)[test.tasks[rows]]
-        is_right = restricted_argmax(reading.logits, allowed) == test.labels[rows]
+        self.check_width(reading, task)
+        is_right = self._predictions(reading.logits, test.tasks[rows], task) == test.labels[rows]
         return 100 * float(is_right.double().mean())
 
     def seconds_an_image(self) -> float:
@@ -114,7 +111,7 @@ class Monitor:
         settings = self.settings
         on_device = {"layers": layers, "n_rows": int(rows.sum()) + len(self.stream.test)}
         train, seen = self._read(self.stream.train, rows, task, **on_device)
-        self._check_width(seen, task)
+        self.check_width(seen, task)
         head = self._head_weights(seen, task)
         snapshot = Snapshot(
             train=train,
@@ -127,32 +124,43 @@ class Monitor:
             probe=settings.probe,
             probe_classes=settings.probe_classes,
             train_logits=None if head.exact else seen.logits,
+            owned=self._owned,
         )
         if scored is None:
             return snapshot
         test, tested = self._read(
             self.stream.test, scored, task, by_own_classifier=True, **on_device
         )
-        allowed = allowed_labels(settings.scenario, self._task_labels, task)
         return replace(
             snapshot,
             test=test,
-            test_predictions=restricted_argmax(tested.logits, allowed[test.tasks]).cpu(),
+            test_predictions=self._predictions(tested.logits, test.tasks, task),
             layers={name: (own, tested.layers[name]) for name, own in seen.layers.items()},
         )
+
+    def _predictions(self, logits: Tensor, tasks: Tensor, current_task: int) -> Tensor:
+        scenario = self.settings.scenario
+        allowed = allowed_labels(scenario, self._task_labels, current_task)[tasks]
+        spare = spare_outputs(scenario, self._owned, logits.shape[1])
+        return restricted_argmax(logits, allowed, spare).cpu()
 
     def _head_weights(self, reading: Reading, task: int) -> HeadWeights:
         """Find the head's weights. If they lack a label's row, they are only part of the head."""
         with self.subject.guard():
             head = head_weights(self.subject.heads, reading.features, reading.logits)
-        if isinstance(head.weight, Tensor) and len(head.weight) <= self._highest_label(task):
-            return HeadWeights(NOT_LAST)
-        return head
+        if not isinstance(head.weight, Tensor) or len(head.weight) <= self._highest_label(task):
+            return HeadWeights(HEAD_PER_DOMAIN if self.has_head_per_domain else NOT_LAST)
+        if not head.weight.isfinite().all():  # −inf times a positive feature looks like a mask
+            raise NotFinite("weights behind the logits")
+        # Only the logits tell which of the outputs that belong to no task the model masks or adds.
+        width = max(len(head.weight), reading.logits.shape[1])
+        has_spare = len(spare_outputs(self.settings.scenario, self._owned, width)) > 0
+        return replace(head, exact=False) if has_spare else head
 
     def _highest_label(self, task: int) -> int:
         return int(self._task_labels[: task + 1].nonzero()[:, 1].max())
 
-    def _check_width(self, reading: Reading, task: int) -> None:
+    def check_width(self, reading: Reading, task: int) -> None:
         """Refuse a network that has too few logits for the labels so far.
 
         A model's own classifier is not checked, since it may lack a class that it never saw.

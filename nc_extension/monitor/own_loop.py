@@ -1,13 +1,16 @@
 """The recorder for a user's own loop, which runs the self-check and can resume at any task."""
 
 import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from copy import deepcopy
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from nc_extension.classifiers.corrected import CorrectedClassifier
-from nc_extension.errors import InputError, warn
+from nc_extension.errors import InputError, own_warnings, warn
 from nc_extension.inputs.batches import LazySplit
 from nc_extension.inputs.buffers import Stored
 from nc_extension.inputs.stream import Stream
@@ -15,11 +18,14 @@ from nc_extension.measure.samples import Cells
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.values import Metrics, Undefined
 from nc_extension.monitor.console import say
+from nc_extension.monitor.earlier import FEATURES
+from nc_extension.monitor.not_finite import cause_of
 from nc_extension.monitor.provenance import Origin, about
 from nc_extension.monitor.recorder import Recorder
 from nc_extension.monitor.self_check import AT_RANDOM, BY_BATCH, CheckResult, SelfCheck
 from nc_extension.monitor.subject import Subject
-from nc_extension.readouts.base import Weights
+from nc_extension.nets.undisturbed import NotFinite
+from nc_extension.readouts.base import Inputs, Weights
 from nc_extension.readouts.depth import STATE as TEST_FEATURES
 from nc_extension.readouts.refits import Refits
 from nc_extension.readouts.scoring import head_only
@@ -30,6 +36,10 @@ from nc_extension.store.run_folder import RunFolder
 AGREEMENT = 1.0
 """The user's accuracy agrees with ours if they differ by at most this many points or one sample."""
 OWN_CLASSIFIER = Undefined("your own evaluation does not predict the class with the largest logit")
+NO_BUFFER_GIVEN = Undefined(
+    "no buffer was given; pass the replayed samples as buffer, or give attach buffer_size=0 if "
+    "nothing is replayed"
+)
 LIVE = "live_corrected"
 """The part of a task's state that holds `monitor.corrected`."""
 
@@ -45,7 +55,9 @@ class OwnLoopRecorder(Recorder):
         start_task: int | None,
         *,
         finds_head: bool,
+        said: set[str],
     ) -> None:
+        """`said` collects the warnings that bear on the run's numbers."""
         super().__init__(subject, stream, folder, Origin("attached"))
         if start_task and start_task > (ended := task_states.n_ended(folder.path)):
             raise InputError(
@@ -54,12 +66,65 @@ class OwnLoopRecorder(Recorder):
                 "earlier run's results"
             )
         self._start_task = start_task
-        self._self_check = SelfCheck(subject, stream, finds_head=finds_head)
+        assert self.monitor is not None
+        self._self_check = SelfCheck(self.monitor, finds_head=finds_head)
         self._checked_task, self._found = -1, CheckResult()
         self.given_accuracy: dict[int, float] | None = None
         """The accuracy on each task, from the user's own evaluation as the current task ends."""
+        self._said, self._said_aside = said, set[str]()
+        self._reopens_at: Checkpoint | None = None
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        """Within this block, keep the warnings with the results, and name the cause of any NaN."""
+        assert self.monitor is not None
+        try:
+            with own_warnings(self._said):
+                yield
+        except NotFinite as error:
+            raise cause_of(error, self.monitor) from error
+        finally:
+            self._keep_warnings()
+
+    def aside(self) -> AbstractContextManager[set[str]]:
+        """Show the warnings of a block once, without keeping them with the results."""
+        return own_warnings(self._said_aside)
+
+    def bookmark(self) -> Checkpoint:
+        """Return the run's present state, in memory, for `go_back_to`."""
+        state = self._task_state({})
+        parts = {name: dict(part) for name, part in state.parts.items()}
+        return Checkpoint(parts, deepcopy(state.notes))
+
+    def go_back_to(self, bookmark: Checkpoint) -> None:
+        """Release the run, even a complete one, so that it opens again at the bookmark."""
+        self._progress.close()
+        self.folder.save_summary("running", self.results)
+        self.folder.release(failed=False)
+        self._reopens_at = bookmark
+
+    def _keep_warnings(self) -> None:
+        self.results.warnings += sorted(self._said - set(self.results.warnings))
+
+    def _log(self, metrics: Metrics) -> None:
+        self._keep_warnings()
+        with self.aside():  # a logger's failure changes no number
+            super()._log(metrics)
+
+    def _note_short_buffer(self, observed: Tensor) -> None:
+        with self.aside():  # the results have a key of their own for it
+            super()._note_short_buffer(observed)
+
+    def _inputs(self, snapshot: Snapshot, observed: Stored) -> Inputs | None:
+        if observed is NO_BUFFER_GIVEN:  # these readouts can learn from the current task alone
+            observed = snapshot.train.tasks == self.task
+        return super()._inputs(snapshot, observed)
 
     def _open_folder(self) -> None:
+        if self._reopens_at is not None:
+            self._continue_from(self._reopens_at)
+            self._reopens_at = None
+            return
         folder, start = self.folder, self.task or self._start_task  # it may be opened again
         if start:
             self._continue_from(task_states.load(folder.path, start))
@@ -90,16 +155,23 @@ class OwnLoopRecorder(Recorder):
             self.folder.save_classifiers({"corrected": head})
         if state.notes.get("test_fingerprints") != self._self_check.data[1].of_tasks:
             self._state[TEST_FEATURES] = {}  # CKA can't pair the saved rows with the present ones
+        is_reordered = state.notes.get("train_fingerprints") != self._self_check.data[0].of_tasks
+        if is_reordered and FEATURES in self._state.get("previous", {}):
+            del self._state["previous"]  # its rows can't be paired either
 
     def _save_task_end(self, parts: dict[str, Weights]) -> None:
+        task_states.save(self.folder.path, self.task - 1, self._task_state(parts))
+
+    def _task_state(self, parts: dict[str, Weights]) -> Checkpoint:
         notes = self._notes() | {
             "class_sizes": self._class_sizes(),
+            "train_fingerprints": self._self_check.data[0].of_tasks,
             "test_fingerprints": self._self_check.data[1].of_tasks,
         }
         corrected = self.classifiers.get("corrected")
         if isinstance(corrected, CorrectedClassifier) and corrected.n_labels:
             parts = parts | {LIVE: corrected.state_dict()}
-        task_states.save(self.folder.path, self.task - 1, Checkpoint(self._state | parts, notes))
+        return Checkpoint(self._state | parts, notes)
 
     def _class_sizes(self) -> list[list[list[int]]]:
         """Return the task, label and number of samples of each class, for each split."""

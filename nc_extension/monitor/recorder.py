@@ -16,11 +16,12 @@ from nc_extension.measure.table import measure
 from nc_extension.measure.values import Metrics
 from nc_extension.monitor.buffer_fill import short_buffer
 from nc_extension.monitor.console import Progress, say
+from nc_extension.monitor.earlier import ObservedFeatures
 from nc_extension.monitor.monitor import Monitor
 from nc_extension.monitor.provenance import Origin, about
 from nc_extension.monitor.subject import Subject
 from nc_extension.monitor.task_end import TaskEnd
-from nc_extension.readouts.base import Context, Weights
+from nc_extension.readouts.base import Context, Inputs, Weights
 from nc_extension.readouts.table import chosen
 from nc_extension.store.checkpoint import (
     FOR_CLASSIFIER,
@@ -100,22 +101,27 @@ class Recorder:
     def finished(self) -> bool:
         return self.task >= self.stream.n_tasks
 
+    @property
+    def measures_next_step(self) -> bool:
+        every = self.settings.nc_every
+        return bool(self.settings.measure and every and (self.steps + 1) % every == 0)
+
     def step(self, loss: Tensor | float | None = None, *, last: bool = False) -> None:
         """Record one optimiser step, and measure if a measurement is due.
 
         Pass `last=True` for a task's last step if it is known, since `end_task` measures that one.
         """
         self._log_held()
+        is_due = self.measures_next_step
         self.steps += 1
         self._progress.step(self.steps, self.task)
         if loss is not None:
             self.losses.append(loss)
         if last:
             return
-        every = self.settings.nc_every
         if self.steps % LOSS_EVERY == 0:
             self._held = self._mean_loss()
-        if self.settings.measure and every and self.steps % every == 0:
+        if is_due:
             self.check_losses()
             self._held |= self._in_training()
 
@@ -235,11 +241,7 @@ class Recorder:
             snapshot = self._task_snapshot(observed)
             if isinstance(observed, Tensor):
                 self._note_short_buffer(observed)
-                inputs = self.monitor.inputs(task, observed)
-                if trained_head := self.monitor.subject.trained_head:
-                    inputs = replace(inputs, head=trained_head())
-                elif isinstance(snapshot.head_weight, Tensor):
-                    inputs = replace(inputs, head=(snapshot.head_weight, snapshot.head_bias))
+            inputs = self._inputs(snapshot, observed)
         device = snapshot.train.features.device
         context = Context(
             settings.scenario,
@@ -256,6 +258,20 @@ class Recorder:
             self.folder.save_classifiers(end.classifiers)
         self.folder.save_features(snapshot, is_last=is_last)
         return end
+
+    def _inputs(self, snapshot: Snapshot, observed: Stored) -> Inputs | None:
+        """Return what the readouts that learn task by task may see, if that is known."""
+        assert self.monitor is not None
+        if not isinstance(observed, Tensor):
+            return None
+        inputs = ObservedFeatures(
+            self.monitor, self.task, observed, snapshot.train, rebuilds=self._resumable
+        ).inputs()
+        if trained_head := self.monitor.subject.trained_head:
+            return replace(inputs, head=trained_head())
+        if isinstance(snapshot.head_weight, Tensor):
+            return replace(inputs, head=(snapshot.head_weight, snapshot.head_bias))
+        return inputs
 
     def _note_short_buffer(self, observed: Tensor) -> None:
         settings, tasks = self.folder.identity.recorded, self.stream.train.tasks

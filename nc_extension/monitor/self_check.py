@@ -4,6 +4,7 @@ A few samples pass through the model, in ways that should all give the same feat
 here changes the model, its data or a random stream.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,12 +13,12 @@ from torch import Tensor
 from nc_extension.errors import warn
 from nc_extension.inputs.fingerprints import Fingerprints
 from nc_extension.inputs.model_inputs import AnyInputs, can_be_cut
-from nc_extension.inputs.stream import Stream
 from nc_extension.measure.precision import HALF, coarsest, shown_by_values
 from nc_extension.measure.values import Undefined
 from nc_extension.monitor.head_search import ForwardPass, find_head, gives_the_logits
 from nc_extension.monitor.heads import MASKED
-from nc_extension.monitor.subject import Batch, Reading, Subject
+from nc_extension.monitor.monitor import Monitor
+from nc_extension.monitor.subject import Batch, Reading
 from nc_extension.seeds import fixed_random_streams
 
 PLACES, NEIGHBOURS = 4, 6
@@ -49,8 +50,9 @@ class CheckResult:
 class SelfCheck:
     """The self-check of one run. docs/own-loop.md lists what it asks."""
 
-    def __init__(self, subject: Subject, stream: Stream, *, finds_head: bool) -> None:
-        self._subject, self._train, self._finds_head = subject, stream.train, finds_head
+    def __init__(self, monitor: Monitor, *, finds_head: bool) -> None:
+        stream, self._monitor, self._finds_head = monitor.stream, monitor, finds_head
+        self._subject, self._train = monitor.subject, stream.train
         self.data = Fingerprints(stream.train, "train"), Fingerprints(stream.test, "test")
 
     def check_data(self) -> None:
@@ -102,20 +104,22 @@ class SelfCheck:
             if gives_the_logits(replace(subject, head_call=call), batches, n_labels):
                 subject.head_call = call
                 return None
-        last = subject.read(batches).features
+        last = subject.read(batches)
+        self._monitor.check_width(last, task)
         for call in range(-runs.total(), -1):
             other = replace(subject, head_call=call).read(batches).features
-            if other.shape != last.shape or self._difference(last, other) > 1:
+            if other.shape != last.features.shape or self._difference(last.features, other) > 1:
                 warn(
                     "The head runs on several inputs in one forward pass, so a sample has no "
                     "single feature vector. Only the head's accuracy is measured. To get the other "
                     "metrics, give attach a logits= function that calls the head once."
                 )
                 return SEVERAL_CALLS
-        warn(
-            f"The weights of the head {subject.head_name!r} do not give the model's output, so NC3 "
-            "is undefined. If a linear or cosine layer comes later, name that as the head."
-        )
+        if not self._monitor.has_head_per_domain:
+            warn(
+                f"The weights of the head {subject.head_name!r} do not give the model's output, so "
+                "NC3 is undefined. If a linear or cosine layer comes later, name that as the head."
+            )
         return None
 
     def _batches(self, task: int) -> tuple[list[Batch], list[Batch]]:
@@ -156,8 +160,10 @@ class SelfCheck:
 
     def _differences(self, a: Reading, b: Reading) -> tuple[float, float]:
         live = (a.logits > MASKED) & (b.logits > MASKED)
-        logits = a.logits.where(live, 0), b.logits.where(live, 0)
-        return self._difference(a.features, b.features), self._difference(*logits)
+        in_logits = self._difference(a.logits.where(live, 0), b.logits.where(live, 0))
+        if _masks_an_answer(a.logits, b.logits) or _masks_an_answer(b.logits, a.logits):
+            in_logits = math.inf
+        return self._difference(a.features, b.features), in_logits
 
     def _difference(self, a: Tensor, b: Tensor) -> float:
         """Return the distance between two readings, scaled so that more than 1 is a difference."""
@@ -165,3 +171,9 @@ class SelfCheck:
         rounding = 4 * torch.finfo(precision).eps if precision in HALF else ROUNDING
         allowed = max(NOTICEABLE * float((a - a.mean(0)).norm()), rounding * float(a.norm()))
         return float((a - b).norm()) / allowed if allowed else 0.0
+
+
+def _masks_an_answer(logits: Tensor, other: Tensor) -> bool:
+    """Return whether one reading masks a class that another reading of the sample predicts."""
+    best, answers = other.max(1, keepdim=True)
+    return bool(((logits.gather(1, answers) <= MASKED) & (best > MASKED / 2)).any())

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from nc_extension.errors import InputError
 from nc_extension.inputs.buffers import Stored
@@ -15,7 +16,12 @@ from nc_extension.measure.device import send
 from nc_extension.measure.values import Undefined
 from nc_extension.monitor.layers import find_module, main_blocks, pooled
 from nc_extension.monitor.placement import home_of
-from nc_extension.nets.undisturbed import check_finite, reading_batch_size, undisturbed
+from nc_extension.nets.undisturbed import (
+    check_finite,
+    check_logits,
+    reading_batch_size,
+    undisturbed,
+)
 from nc_extension.readouts.base import Weights
 
 Batch = tuple[Tensor, Tensor]
@@ -63,6 +69,8 @@ class Subject:
     """The coarsest format that the network is known to compute in."""
     head_call: int = -1
     """Which call of the head takes the features, counted from the end of a forward pass."""
+    own_labels: list[Tensor] | None = None
+    """The user's numbers for `task_labels`, if those start again in each task."""
 
     @property
     def backbone(self) -> nn.Module:
@@ -134,7 +142,7 @@ class Subject:
                 heads_own = [y for _, y in calls]
                 if by_own_classifier and self.own_classifier:
                     output = self.own_classifier(inputs)
-                scores = self._placed(logits_in(output, heads_own, len(images)), tasks)
+                scores = self._placed(logits_in(output, heads_own, len(images)), heads_own, tasks)
                 newest = [kept for kept in inner.values() if kept[-1] is not None]
                 if not features and n_rows is not None:
                     width = sum(x.shape[1] for x in (taken, scores, *(k[-1] for k in newest)))
@@ -143,8 +151,10 @@ class Subject:
                     kept[-1] = kept[-1].to(home)
                 logits.append(scores.to(home, copy=True))
                 features.append(taken.to(home, torch.float32, copy=True))  # not a view of tokens
-        reading = Reading(torch.cat(features), _log_of_shares(torch.cat(logits)))
-        check_finite(reading.features)
+        all_features, all_logits = torch.cat(features), _joined(logits)
+        check_finite(all_features)
+        check_logits(all_logits)
+        reading = Reading(all_features, _log_of_shares(all_logits))
         for name in (*inner, *(modules.keys() - inner.keys())):  # in the order that they ran
             parts = [part for part in inner.get(name, []) if part is not None]
             if len(parts) == len(features):
@@ -160,14 +170,16 @@ class Subject:
         named = (*self.net.named_parameters(), *self.net.named_buffers())
         return {name: tensor.detach().clone() for name, tensor in named}
 
-    def fitting(self, weights: Weights) -> Weights | Undefined:
-        """Return those of some earlier weights that `read` can still use. A head may have grown."""
+    def fitting(self, weights: Weights) -> Weights | None:
+        """Return those of some earlier weights that `read` can use, or None if some are missing.
+
+        Only a head may have gained parameters or grown.
+        """
         now = dict((*self.net.named_parameters(), *self.net.named_buffers()))
-        changed = {k for k, v in weights.items() if k in now and now[k].shape != v.shape}
-        of_heads = {id(t) for head in self.heads for t in (*head.parameters(), *head.buffers())}
-        if any(id(now[k]) not in of_heads and now[k].requires_grad for k in changed):
-            return Undefined("the network has changed shape, so its earlier weights no longer fit")
-        return {k: v for k, v in weights.items() if k not in changed}
+        fitting = {k: v for k, v in weights.items() if k in now and now[k].shape == v.shape}
+        of_heads = {id(weight) for head in self.heads for weight in head.parameters()}
+        needed = (name for name, own in self.net.named_parameters() if id(own) not in of_heads)
+        return fitting if fitting and all(name in fitting for name in needed) else None
 
     def batch_size(self, images: Tensor) -> int:
         """Return a batch size whose activations fit a CPU's cache, or that keeps a GPU busy."""
@@ -190,22 +202,40 @@ class Subject:
             )
         return taken.flatten(1)
 
-    def _placed(self, logits: Tensor, tasks: Tensor) -> Tensor:
+    def _placed(self, logits: Tensor, of_heads: list[Any], tasks: Tensor) -> Tensor:
         """Place one task's logits among those of all labels, with −inf for the others."""
         if self.task_labels is None:
             return logits
-        labels = self.task_labels[int(tasks[0])]
-        width = max(int(own.max()) for own in self.task_labels) + 1
-        placed = logits.new_full((len(logits), width), -torch.inf)
-        if logits.shape[1] == len(labels):
+        task = int(tasks[0])
+        labels, ends = self.task_labels[task], [int(own.max()) + 1 for own in self.task_labels]
+        if self.own_labels is not None:
+            logits = self._of_own_head(logits, of_heads, task, ends)
+        width = logits.shape[1]
+        if width == len(labels):
+            placed = logits.new_full((len(logits), max(ends)), -torch.inf)
             return placed.index_copy_(1, send(labels, logits.device), logits)
-        if logits.shape[1] <= labels.max():
+        if width < ends[task]:
             raise InputError(
-                f"the model gives {logits.shape[1]} logits where {len(labels)} classes compete; "
+                f"the model gives {width} logits where {len(labels)} classes compete; "
                 "return one logit for each of those classes, or one for every label"
             )
-        placed[:, : logits.shape[1]] = logits[:, :width]
-        return placed
+        return _widened(logits, max(width, *ends))
+
+    def _of_own_head(
+        self, logits: Tensor, of_heads: list[Any], task: int, ends: list[int]
+    ) -> Tensor:
+        """Pick a task's logits where its labels start again, and so index a head of its own."""
+        assert self.own_labels is not None and self.task_labels is not None
+        own = self.own_labels[task]
+        widths = [output.shape[-1] for output in of_heads if isinstance(output, Tensor)]
+        if sum(widths) == logits.shape[1] and task < len(widths) and widths[task] >= len(own):
+            logits = logits.split(widths, dim=1)[task]  # the heads' outputs stood side by side
+        is_one_of_several = len(self.heads) > 1 and logits.shape[1] in widths
+        is_of_all_tasks = logits.shape[1] in ends[task:] and not is_one_of_several
+        is_renumbered = not torch.equal(own, self.task_labels[task])
+        if is_renumbered and not is_of_all_tasks and logits.shape[1] > own.max():
+            return logits[:, send(own, logits.device)]
+        return logits
 
 
 class _Call(nn.Module):
@@ -255,6 +285,17 @@ def logits_in(output: Any, of_heads: list[Any], n: int) -> Tensor:
             "logits(model, inputs, tasks) function"
         )
     return parts[0].float()
+
+
+def _widened(logits: Tensor, width: int) -> Tensor:
+    missing = width - logits.shape[1]
+    return F.pad(logits, (0, missing), value=-torch.inf) if missing else logits
+
+
+def _joined(logits: list[Tensor]) -> Tensor:
+    """Join the batches' logits, whose number may depend on the batch's task."""
+    width = max(batch.shape[1] for batch in logits)
+    return torch.cat([_widened(batch, width) for batch in logits])
 
 
 def _log_of_shares(scores: Tensor) -> Tensor:

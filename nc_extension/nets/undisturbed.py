@@ -50,7 +50,24 @@ def reading_batch_size(n_values: int, device: torch.device) -> int:
     return min(max(budget // n_values, 8), 2048)
 
 
+class NotFinite(RunError):
+    """The error that is raised when a model's features or logits are NaN or infinite."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(what)
+        self.what = what
+
+    def __str__(self) -> str:
+        return f"the {self.what} are NaN or infinite; try a lower --lr"
+
+
 def check_finite(features: Tensor) -> None:
     # Any NaN or infinity shows in the extremes, which are far quicker to find than a mask.
     if features.numel() and not torch.stack(features.aminmax()).isfinite().all():
-        raise RunError("the features are NaN or infinite; try a lower --lr")
+        raise NotFinite("features")
+
+
+def check_logits(logits: Tensor) -> None:
+    """Raise `NotFinite` for NaN or +inf. A model may mask an output with −inf."""
+    if not logits.max() < torch.inf:
+        raise NotFinite("logits")

@@ -34,8 +34,9 @@ class Inputs:
 
     samples: Callable[[], Samples]
     features_under: Callable[[Weights], Tensor | Undefined]
-    """Computes the same samples' features under earlier weights."""
+    """Gives the same samples' features under the network that `weights` recorded a task ago."""
     weights: Callable[[], Weights]
+    """Records the present network: its weights, or the features that will be asked of it."""
     head: tuple[Tensor, Tensor | None] | None = None
     """The weight and bias of the model's own head, if it is linear."""
 
@@ -55,8 +56,8 @@ class Context:
     classifiers: dict[str, nn.Module] = field(default_factory=dict)
     """The user's live copies of the readouts' classifiers, for a readout to bring up to date."""
     previous: Weights = field(init=False)
-    """The network's weights at the last task's end. A readout that will need this task's puts
-    them into `state["previous"]`, so that checkpoints hold one copy for all readouts."""
+    """The record of the network at the last task's end. A readout that will need this task's puts
+    it into `state["previous"]`, so that checkpoints hold one copy for all readouts."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "previous", self.state.get("previous", {}))

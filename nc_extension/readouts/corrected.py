@@ -17,7 +17,7 @@ OTHER_WIDTH = Undefined(
 def fit(context: Context, inputs: Inputs) -> CorrectedHead | Undefined:
     """Update the classifier at the end of a task, from the task's training set and the buffer."""
     observed, task, state = inputs.samples(), context.task, context.state
-    classifier, previous = CorrectedClassifier(rank=0, equal_shares=True).double(), None
+    classifier, previous = CorrectedClassifier(rank=0, equal_shares=True, recipe=1).double(), None
     if task > 0:
         if "memory" in state and state["memory"]["means"].shape[1] != observed.features.shape[1]:
             return OTHER_WIDTH

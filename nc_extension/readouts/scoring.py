@@ -113,10 +113,12 @@ def _handed(
     source: Source, snapshot: Snapshot, tasks: list[int], inputs: Inputs | None
 ) -> Samples | Inputs | Undefined:
     train = snapshot.train
+    if source == "inputs" and inputs is not None:
+        return inputs
     if source in ("observed", "inputs") and isinstance(snapshot.observed, Undefined):
         return snapshot.observed
     if source == "inputs":
-        return inputs or Undefined("it needs the network and the observed inputs")
+        return Undefined("it needs the network and the observed inputs")
     everything = source == "everything" or (source, snapshot.probe_classes) == ("probed", "all")
     if everything and snapshot.scenario != "til":
         return train

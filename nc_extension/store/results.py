@@ -39,6 +39,8 @@ class Results:
     """Whether each of the further probes behind those parts converged."""
     buffer_note: str = ""
     """How far the buffer fell short of its size in the latest task, if it did."""
+    warnings: list[str] = field(default_factory=list)
+    """The warnings that bear on the run's numbers."""
 
     def add_task(self, metrics: Metrics) -> Metrics:
         """Add a row to each matrix, and return the metrics with those derived from the matrices."""
@@ -74,7 +76,7 @@ class Results:
         return metrics
 
     def fill_pooled(self, test_sizes: Sequence[int]) -> None:
-        """Work out the pooled accuracies that a checkpoint of an earlier release does not hold."""
+        """Work out the pooled accuracies that a checkpoint does not hold."""
         for name, matrix in self.accuracy.items():
             if matrix and name not in self.pooled:
                 self.pooled[name] = [pooled_accuracy(row, test_sizes[: len(row)]) for row in matrix]
@@ -102,7 +104,7 @@ class Results:
         drops = {FORGETTING[name]: self.forgetting(name) for name in self.accuracy}
         content: dict[str, Any] = {"accuracy": self.accuracy} | drops | self.parts
         content |= {"probe_converged": self.probe_converged, "undefined": self.undefined}
-        optional = ("pooled", "refits_converged", "layers", "untrained", "buffer_note")
+        optional = ("pooled", "refits_converged", "layers", "untrained", "buffer_note", "warnings")
         return content | {key: value for key in optional if (value := getattr(self, key))}
 
     @classmethod
@@ -123,6 +125,7 @@ class Results:
             {name: _number(content[name]) for name in PARTS.values() if name in content},
             content.get("refits_converged", []),
             content.get("buffer_note", ""),
+            content.get("warnings", []),
         )
 
 

@@ -54,7 +54,7 @@ def _path(run_dir: Path, task: int) -> Path:
 
 
 def _without_files(run_dir: Path) -> list[Checkpoint]:
-    """Rebuild what can be known of the first tasks, if an earlier release measured them."""
+    """Rebuild what can be known of the first tasks, if they have no files of their own."""
     log = run_dir / "metrics.csv"
     if _path(run_dir, 0).exists() or not (log.exists() and (run_dir / "summary.json").exists()):
         return []
