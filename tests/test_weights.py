@@ -83,6 +83,49 @@ def test_weights_of_something_else_are_refused(backbone, content, cause):
         loaded(backbone, content())
 
 
+@pytest.mark.parametrize(
+    ("backbone", "key"),
+    [
+        ("timm:test_vit", "blocks.0.attn.qkv.lora_A"),
+        ("timm:test_vit", "blocks.1.attn.gate"),
+        ("timm:test_vit", "register_tokens"),
+        ("timm:test_vit", "dist_token"),
+        ("timm:test_vit", "norm_pre.weight"),
+        ("timm:test_vit", "fc_norm.weight"),
+        ("timm:test_vit", "prompt_proj.weight"),
+        ("timm:test_resnet", "layer5.0.conv1.weight"),
+        ("timm:test_resnet", "channel_gain"),
+        ("small-cnn", "1.0.lora_B"),
+    ],
+)
+def test_a_tensor_of_the_backbone_that_has_no_place_is_named(backbone, key):
+    content = {"model": prefixed("module.", saved(backbone) | {key: torch.ones(4, 64)})}
+    with pytest.raises(InputError, match=f"with '{key}', for which"):
+        loaded(backbone, content)
+
+
+@pytest.mark.parametrize(
+    ("options", "key"), [({"reg_tokens": 4}, "reg_token"), ({"qk_norm": True}, "attn.q_norm")]
+)
+def test_what_a_variant_of_the_network_adds_is_named(options, key):
+    with pytest.raises(InputError, match=key):
+        loaded("timm:test_vit", saved("timm:test_vit", **options))
+
+
+@pytest.mark.parametrize("backbone", BACKBONES)
+def test_heads_and_records_of_training_are_left_out_without_a_word(backbone, capsys):
+    state = saved(backbone)
+    last = [key for key in state if key.endswith(".bias")][-1]
+    spare = {"mine.weight": torch.ones(3, len(state[last])), "temperature": torch.tensor(0.1)}
+    spare[last.replace("bias", "position_ids")] = torch.arange(3)
+    names = ["mine.bias", "head.weight", "fc.bias", "head_dist.bias", "projector.0.weight"]
+    names += ["decoder_embed.bias", "criterion.weight", "optimizer.state.0.exp_avg"]
+    names += [last.replace("bias", "attn_mask"), last.replace("bias", "total_ops")]
+    spare |= {name: torch.ones(3) for name in names}
+    assert same_tensors(loaded(backbone, state | spare), state)
+    assert capsys.readouterr().err == ""
+
+
 def test_the_trained_network_is_taken_over_its_average_and_that_is_said(capsys):
     content = {"model_ema": saved("mlp", 1), "model": prefixed("module.", saved("mlp"))}
     assert same_tensors(loaded("mlp", content), saved("mlp"))

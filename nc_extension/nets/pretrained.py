@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from nc_extension.errors import InputError, one_line
 from nc_extension.files import remembered
-from nc_extension.nets.weights import check_loaded, misfit, read_backbone
+from nc_extension.nets.weights import check_loaded, check_spare, misfit, read_backbone
 
 
 def timm_config(name: str) -> Any:
@@ -82,16 +82,20 @@ def _from_file(name: str, path: Path, options: dict[str, Any]) -> nn.Module:
     import timm
 
     with torch.random.fork_rng(devices=[]):
-        keys = set(_create(name, "scratch", options).state_dict())
+        body = _create(name, "scratch", options)
+    keys = set(body.state_dict())
+    state = read_backbone(path, keys)
+    if keys <= state.keys():  # timm's translation would drop some spare tensors, or fail on them
+        check_spare(body, path, state, [key for key in state if key not in keys])
     # With a source, timm would load the hub's weights and ignore these.
-    overlay = {"state_dict": read_backbone(path, keys), "custom_load": False, "source": ""}
+    overlay = {"state_dict": dict(state), "custom_load": False, "source": ""}
     try:
         with _unmatched_keys() as (missing, unused):
             body = timm.create_model(name, True, pretrained_cfg_overlay=overlay, **options)
     except Exception as error:  # each model's translation fails in its own way
         raise misfit(path, error) from error
     vars(body)["pretrained_cfg"].pop("state_dict")  # a second copy of the weights
-    check_loaded(body, path, missing, unused)
+    check_loaded(body, path, state, missing, unused)
     return body
 
 

@@ -2,7 +2,7 @@
 
 import pickle
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from nc_extension.errors import InputError, one_line, some, warn
 from nc_extension.inputs.named_arrays import plain_data
+from nc_extension.nets.spare_tensors import inside_backbone
 
 State = dict[str, Tensor]
 
@@ -46,36 +47,41 @@ def read_backbone(path: Path, keys: Collection[str]) -> State:
     return copies[main[0]]
 
 
-def check_loaded(body: nn.Module, path: Path, missing: list[str], unused: list[str]) -> None:
-    """Refuse weights that leave a tensor random, come from a deeper network, or are not finite."""
+def check_spare(body: nn.Module, path: Path, state: State, unused: Iterable[str]) -> None:
+    """Refuse a file whose backbone has tensors that `body` has no place for."""
+    if inside := inside_backbone(body, unused, state):
+        raise InputError(
+            f"--weights {path} comes from a larger network, with {some(inside)}, for which this "
+            "--backbone has no place; give the --backbone that has them, merge them into its "
+            "weights, or remove them from the file if the features don't depend on them"
+        )
+
+
+def check_loaded(
+    body: nn.Module, path: Path, state: State, missing: list[str], unused: list[str]
+) -> None:
+    """Refuse weights that leave a tensor random, come from a larger network, or are not finite."""
     if missing:
         raise InputError(
             f"--weights {path} lacks {len(missing)} of the backbone's {len(body.state_dict())} "
             f"tensors: {some(missing)}{f'. It has {some(unused)}' if unused else ''}; "
             "give weights of this --backbone"
         )
-    parts = {name.split(".")[0] for name, _ in body.named_parameters()} - {"head"}
-    inside = [k for k in unused if k.split(".")[0] in parts and k.endswith((".weight", ".bias"))]
-    if inside:
-        raise InputError(
-            f"--weights {path} comes from a larger network, with {some(inside)}; "
-            "give weights of this --backbone"
-        )
+    check_spare(body, path, state, unused)
     if broken := [name for name, value in body.named_parameters() if not value.isfinite().all()]:
         raise InputError(
             f"--weights {path} has NaN or infinity in {some(broken)}; give a checkpoint with "
             "finite weights"
         )
-    if unused:
-        warn(f"The whole backbone was loaded from {path}. Ignoring the file's {some(unused)}.")
 
 
 def load_body(body: nn.Module, path: Path) -> None:
+    state = read_backbone(path, body.state_dict())
     try:
-        missing, unused = body.load_state_dict(read_backbone(path, body.state_dict()), strict=False)
+        missing, unused = body.load_state_dict(state, strict=False)
     except RuntimeError as error:
         raise misfit(path, error) from error
-    check_loaded(body, path, missing, unused)
+    check_loaded(body, path, state, missing, unused)
 
 
 def misfit(path: Path, error: Exception) -> InputError:
