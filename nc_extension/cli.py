@@ -11,7 +11,7 @@ from typing import Any
 from nc_extension.config import Settings, resolve
 from nc_extension.config.command_line import ABOUT_TRAINING, make_parser
 from nc_extension.config.flags import given_settings, normalise, parse_method_flags
-from nc_extension.errors import InputError, report_errors
+from nc_extension.errors import MORE_MEMORY, InputError, if_out_of_memory, report_errors, some
 from nc_extension.files import remembering, strict
 
 DEMO_GRID = ("scenario=cil,til,dil", "buffer_percent=0,1,5,10,100", "seed=1000,2000,3000")
@@ -42,7 +42,15 @@ def _dispatch(argv: list[str]) -> None:
         options, unknown = parser.parse_known_args(argv)
         _refuse_unknown(unknown, f"nc-extension {options.command}")
         commands = {"analyze": _analyze, "report": _report, "demo": _demo}
-        commands[options.command](options)
+        with if_out_of_memory(_memory_remedy(options)):
+            commands[options.command](options)
+
+
+def _memory_remedy(options: argparse.Namespace) -> str:
+    if options.command == "analyze":
+        files = some(options.features)
+        return f"to analyse {files}, save fewer rows or narrower features, or {MORE_MEMORY}"
+    return f"for the runs in {options.out}, give a folder with fewer runs, or {MORE_MEMORY}"
 
 
 def _flags_of(parser: argparse.ArgumentParser) -> set[str]:

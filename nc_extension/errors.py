@@ -1,5 +1,6 @@
 """The ways a command ends early, each with its exit status."""
 
+import errno
 import re
 import signal
 import sys
@@ -51,28 +52,65 @@ EXPECTED = (InputError, RunError, Interrupted, OSError)
 """Failures that one line explains. Anything else is a bug, and keeps its traceback."""
 
 
-_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|ALLOC_FAILED")
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+"""The errors of a full disk, a quota that is used up, and a limit on a file's size."""
+
+TRAINING_MEMORY = (
+    "lower --batch_size, --image_size or a sweep's --jobs, or try --precision bf16 or "
+    "--grad_checkpointing on"
+)
+MORE_MEMORY = "free some memory, or use a machine that has more"
+_NOTE = "Out of memory: "
+_OUT_OF_MEMORY = re.compile(
+    "out of memory|can(no|')t allocate memory|not enough memory|ALLOC_FAILED|bad_alloc", re.I
+)
 
 
-def explained(error: BaseException) -> BaseException:
+def _cause(error: BaseException) -> BaseException:
+    """Look behind an `InputError`, since a reader may take a lack of resources for bad input."""
+    return (error.__cause__ or error) if isinstance(error, InputError) else error
+
+
+def _lacks_memory(error: BaseException) -> bool:
+    if isinstance(error, RuntimeError) and not isinstance(error, RunError):
+        return bool(_OUT_OF_MEMORY.search(str(error)))
+    return isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+
+
+@contextmanager
+def if_out_of_memory(remedy: str) -> Iterator[None]:
+    """Note on a lack of memory in this block what needed the memory, and what to do."""
+    try:
+        yield
+    except Exception as error:
+        if _lacks_memory(_cause(error)):
+            error.add_note(_NOTE + remedy)
+        raise
+
+
+def explained(error: BaseException, memory_remedy: str = MORE_MEMORY) -> BaseException:
     """Turn a library's error into a `RunError` that says what to do, if the user can avoid it.
 
-    That covers running out of memory, and BatchNorm on a batch of one. Any other error is returned
-    unchanged.
+    That covers running out of memory or of disk space, and BatchNorm on a batch of one. Any other
+    error is returned unchanged. The innermost `if_out_of_memory` overrides `memory_remedy`.
     """
+    cause = _cause(error)
+    if _lacks_memory(cause):
+        notes = [note for note in getattr(error, "__notes__", ()) if note.startswith(_NOTE)]
+        size = re.search(r"allocate ([\d.]+ \w+)", str(cause))
+        return RunError(
+            f"the {'GPU' if re.search('CUDA|CUBLAS|CUDNN|MPS', str(cause)) else 'machine'} ran out "
+            f"of memory{f' asking for {size[1]}' if size else ''}; "
+            f"{notes[0].removeprefix(_NOTE) if notes else memory_remedy}"
+        )
+    if isinstance(cause, OSError) and cause.errno in NO_ROOM:
+        return RunError(
+            f"can't write {cause.filename2 or cause.filename or 'the output'} ({cause.strerror}); "
+            "make room there, or choose a folder on another disk"
+        )
     if isinstance(error, EXPECTED):
         return error
-    text = str(error)
-    if isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(text)
-    ):
-        size = re.search(r"allocate ([\d.]+ \w+)", text)
-        return RunError(
-            f"the {'GPU' if re.search('CUDA|CUBLAS|CUDNN|MPS', text) else 'machine'} ran out of "
-            f"memory{f' asking for {size[1]}' if size else ''}; lower --batch_size, --image_size "
-            "or a sweep's --jobs, or try --precision bf16 or --grad_checkpointing on"
-        )
-    if isinstance(error, ValueError) and "more than 1 value per channel" in text:
+    if isinstance(error, ValueError) and "more than 1 value per channel" in str(error):
         return RunError(
             "BatchNorm can't train on a batch of one image this small; "
             "give a --batch_size that leaves no last batch of one, or a larger --image_size"

@@ -12,10 +12,27 @@ from typing import Any, BinaryIO, ParamSpec, TypeVar
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from nc_extension.errors import InputError, warn
+from nc_extension.errors import NO_ROOM, InputError, warn
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name `path` in the error of a write that finds no room, since the system names no file."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in NO_ROOM:
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
+def appending(path: Path) -> Iterator[BinaryIO]:
+    with writing(path), path.open("ab") as file:
+        yield file
 
 
 @contextmanager
@@ -23,7 +40,7 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` once it is completely on disk."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("wb") as file:
+        with writing(path), partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -239,3 +239,21 @@ def test_index_files_saved_again_on_windows(tmp_path, name):
     for path in (tmp_path / "data" / name).rglob("*.txt"):
         path.write_text(f"{path.read_text()}\n \n", encoding="utf-8-sig", newline="\r\n")
     np.testing.assert_equal(vars(load(name)), vars(clean))
+
+
+@pytest.mark.parametrize(
+    ("names", "order", "bad"),
+    [
+        ("abcd", "0,1,x,3", "x"),
+        ("abcd", "3,-1,0,2", "-1"),
+        ("abcd", "0,1,2.0,3", "2.0"),
+        ("abcd", "a,b,2,d", "2"),
+        ("5678", "5,6,7,9", "9"),
+        ("1234", "4,3,2,9", "9"),
+    ],
+)
+def test_a_class_order_with_one_bad_item_names_only_that(names, order, bad):
+    pixels, labels = noise(4, 1, 1, 1), np.arange(4)
+    images = Images(pixels, labels, pixels, labels, list(names))
+    with pytest.raises(InputError, match=f"has '{bad}';"):
+        split_into_tasks(images, resolve(n_tasks=2, class_order=order))

@@ -1,17 +1,23 @@
 """A frozen backbone's features: computed once, kept when killed, and never stale."""
 
+import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from filelock import Timeout
 from helpers import config, noise, quick, run, same_run, summary
 from pytest import approx
 
 import nc_extension as nc
 from nc_extension.data import feature_cache
+from nc_extension.errors import own_warnings
+from nc_extension.files import file_lock
 from nc_extension.hosts import extraction
 from nc_extension.hosts.setup import Setup
+from nc_extension.inputs.stream import Split
 from nc_extension.monitor.recorder import Recorder
 
 OWN = {"preset": None, "model": "frozen", "data_path": "own.npz", "weights": "net.pt"}
@@ -128,6 +134,83 @@ def test_a_damaged_shard_is_computed_again(extracted, capsys, monkeypatch, damag
     assert sum(extracted) == 48 + 16
 
 
+def split_of(images):
+    rows = torch.arange(len(images))
+    return Split(torch.from_numpy(images), rows, rows * 0, rows * 0)
+
+
+def through_the_cache(images, calls, meanwhile=lambda: None):
+    """Cache each image's pixels as its features, and check what comes back."""
+
+    def extract(batch):
+        calls.append(len(batch))
+        meanwhile()
+        return batch.flatten(1).float()
+
+    (found,) = feature_cache.cached_features(Path("cache/fp32"), [split_of(images)], extract)
+    assert np.array_equal(found, images.reshape(len(images), -1))
+
+
+def test_no_damaged_byte_of_a_shards_directory_or_headers_gives_an_error_or_other_features():
+    images = noise(2, 40, 40, 1)  # more than zipfile reads ahead, so its checksum can be skipped
+    through_the_cache(images, [])
+    (shard,) = Path("cache/fp32").glob("*.npz")
+    whole = shard.read_bytes()
+    damaged = [whole.replace(b"(2, 1600)", b"(2, 1000)")]
+    for place in range(whole.index(b"PK\x01\x02"), len(whole)):
+        damaged.append(whole[:place] + bytes([whole[place] ^ 0xFF]) + whole[place + 1 :])
+    for content in damaged:
+        shard.write_bytes(content)
+        through_the_cache(images, [])
+
+
+def test_a_cache_that_is_deleted_during_extraction_is_begun_again():
+    calls, images = [], noise(40, 2, 2, 1)
+    through_the_cache(images, calls, lambda: len(calls) == 2 and shutil.rmtree("cache"))
+    through_the_cache(images, calls)
+    assert calls == [16, 16, 8, 16]
+
+
+def test_what_another_run_adds_while_this_one_waits_is_not_computed_again(monkeypatch):
+    calls, images, locked = [], noise(20, 2, 2, 1), feature_cache.locked
+
+    @contextmanager
+    def after_another_run(*arguments):
+        monkeypatch.setattr(feature_cache, "locked", locked)
+        through_the_cache(images[:15], [])
+        with locked(*arguments):
+            yield
+
+    monkeypatch.setattr(feature_cache, "locked", after_another_run)
+    through_the_cache(images, calls)
+    assert calls == [5]
+
+
+def test_the_lock_is_held_while_features_are_computed_and_not_needed_to_read_them():
+    lock, images = file_lock(Path("cache/fp32/.lock"), timeout=0), noise(4, 2, 2, 1)
+
+    def try_the_lock():
+        with pytest.raises(Timeout):
+            lock.acquire()
+
+    through_the_cache(images, [], try_the_lock)
+    Path("cache/fp32/.lock").unlink(missing_ok=True)
+    Path("cache/fp32/.lock").mkdir()
+    with own_warnings() as said:
+        through_the_cache(images, calls := [])
+    assert (calls, said) == ([], set())
+
+
+def test_an_image_that_recurs_within_or_across_splits_is_computed_once():
+    calls, images = [], noise(3, 2, 2, 1)
+    splits = [split_of(images[[0, 1, 0]]), split_of(images[[1, 2]])]
+    found = feature_cache.cached_features(
+        Path("cache"), splits, lambda batch: calls.append(len(batch)) or batch.flatten(1)
+    )
+    assert calls == [2, 1]
+    assert np.array_equal(torch.cat(found), images[[0, 1, 0, 1, 2]].reshape(5, -1))
+
+
 def test_a_data_folder_that_cannot_be_written_only_costs_the_cache(capsys):
     Path("blocked").write_text("")
     features(data_root="blocked")
@@ -161,6 +244,20 @@ def test_when_bfloat16_is_used(fast_processor, monkeypatch, tmp_path, patch, opt
     test = Setup.load(quick(**OWN)).stream.test
     again = nc.load_model(folder).features(test.images(torch.arange(8)))
     assert again.numpy() == approx(saved.numpy(), abs=1e-5)
+
+
+@pytest.mark.parametrize("content", ["", "{}", '{"error": null}'])
+def test_a_damaged_trial_of_bfloat16_is_repeated(fast_processor, content):
+    def trainer():
+        setup = Setup.load(quick(**OWN))
+        return setup.trainer(setup.network())
+
+    trainer()
+    (trial,) = Path("data/.cache").glob("features-*/*.json")
+    whole = trial.read_text()
+    trial.write_text(content)
+    trainer()
+    assert trial.read_text() == whole
 
 
 def test_a_run_resumes_in_the_precision_it_began_in(fast_processor, monkeypatch, tmp_path):

@@ -54,7 +54,7 @@ def exhaust_a_gpu(_):
     ],
 )
 def test_a_failure_that_the_user_can_avoid_is_one_line(cli, monkeypatch, failure, cause):
-    monkeypatch.setattr(builtin, "train", failure)
+    monkeypatch.setattr(builtin.Setup, "network", failure)
     result = cli("train", *flags())
     assert (result.status, result.err.count("\n"), cause in result.err) == (1, 1, True)
 

@@ -3,6 +3,7 @@
 import ast
 import sys
 from collections import Counter
+from copy import copy
 from dataclasses import asdict, fields
 from pathlib import Path
 
@@ -76,7 +77,6 @@ def test_the_store_needs_only_an_identity(tmp_path):
 
 
 def test_the_identity_and_the_reports_groups_follow_from_the_roles():
-    assert all(isinstance(item.metadata["role"], Role) for item in fields(Settings))
     hardware = {"data_root": "x", "run_dir": "y", "device": "mps", "threads": 3, "compile": True}
     hardware |= {"fast_kernels": "on", "grad_checkpointing": "on", "checkpoint_every": 1}
     hardware |= {"wandb_project": "z"}
@@ -86,6 +86,18 @@ def test_the_identity_and_the_reports_groups_follow_from_the_roles():
     assert " ".join(facts.BENCHMARK) == f"{benchmark} probe probe_classes"
     measuring = "measure nc_every nc_samples track_population save_features corrected_head"
     assert " ".join(facts.MEASURING) == f"{measuring} readouts layers"
+
+
+def test_every_setting_but_the_hardwares_and_the_preset_makes_another_run():
+    Path("file").touch()
+    usual, without_effect = Settings(), set()
+    for item in fields(Settings):
+        changed, value = copy(usual), {"key": 1} if item.name == "method_settings" else "file"
+        object.__setattr__(changed, item.name, value)
+        if identity(changed) == identity(usual):
+            without_effect.add(item.name)
+    hardware = "data_root run_dir device threads compile fast_kernels grad_checkpointing"
+    assert without_effect == {*hardware.split(), "checkpoint_every", "wandb_project", "preset"}
 
 
 def test_the_help_lists_each_flag_under_its_role(cli):

@@ -116,6 +116,18 @@ def test_what_8_bits_lose_is_said():
     assert "of x_test lie outside 0 to 1" in as_npz(values[:4], 1.5 * values[4:]).notes[0]
 
 
+def test_images_that_an_outlier_flattens_are_refused(cli):
+    x, y = noise(4, 20, 20) / 255, [0, 0, 1, 1]
+    x[:, 0, 0] = -9999
+    np.savez("spiked.npz", x_train=x, y_train=y, x_test=x, y_test=y)
+    result = cli("train", "--data_path=spiked.npz", "--n_tasks=1", "--n_iters=1")
+    assert (result.status, result.err.count("\n"), "Clip any outliers" in result.err) == (
+        2,
+        1,
+        True,
+    )
+
+
 @pytest.mark.parametrize("gain", [1 / 255, 255])
 def test_splits_on_different_scales_are_refused(gain):
     values = noise(8, 6, 6).astype(np.float32) * 3.3

@@ -20,6 +20,7 @@ from nc_extension.data.download import Archive, provide
 from nc_extension.data.embeddings import read_embeddings
 from nc_extension.data.folder import contents, has_splits, list_folder, unwrapped
 from nc_extension.data.images import Images
+from nc_extension.data.pixels import FLATTENED
 from nc_extension.data.preprocess import Recipe
 from nc_extension.errors import InputError, warn
 from nc_extension.files import remembered
@@ -110,6 +111,8 @@ def load_dataset(settings: DatasetSettings) -> tuple[Images, Recipe]:
             f"{settings.dataset} is one of Mammoth's own datasets; run it with mammoth/main.py"
         )
     images, recipe = find_dataset(settings) or _download(settings.dataset, data_root(settings))
+    if flattened := [note for note in images.notes if note.startswith(FLATTENED)]:
+        raise InputError(f"{settings.data_path or settings.dataset} can't be used. {flattened[0]}")
     for note in images.notes:
         warn(note)
     return images, recipe

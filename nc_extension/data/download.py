@@ -12,8 +12,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from nc_extension.errors import InputError
-from nc_extension.files import atomic, locked
+from nc_extension.errors import NO_ROOM, InputError
+from nc_extension.files import atomic, locked, writing
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ def provide(archives: tuple[Archive, ...], folder: Path) -> None:
             elif _md5(path) != archive.md5:
                 raise InputError(f"{path} has the wrong checksum; delete it to download it again")
             if archive.unpacks_to:
-                _unpack(path, archive.unpacks_to)
+                with writing(folder / archive.unpacks_to):
+                    _unpack(path, archive.unpacks_to)
 
 
 def _md5(path: Path) -> str:
@@ -66,6 +67,8 @@ def _download(archive: Archive, path: Path) -> None:
                     f"{archive.url} arrived with the wrong checksum; retry, or {remedy}"
                 )
     except (OSError, http.client.HTTPException) as error:
+        if isinstance(error, OSError) and error.errno in NO_ROOM:
+            raise
         raise InputError(f"could not download {archive.url} ({error}); {remedy}") from error
 
 

@@ -6,7 +6,10 @@ features, and an image that has changed is computed anew.
 """
 
 import hashlib
+import io
+import lzma
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -22,6 +25,12 @@ from nc_extension.inputs.stream import Split
 
 SHARD = 256
 """The number of images per shard. A killed run loses the work on at most this many."""
+
+_OF_DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError),
+    *(EOFError, KeyError, OSError, RuntimeError, ValueError),
+)
+"""A damaged zip directory can claim any offset, version, compression or encryption."""
 
 Extract = Callable[[Tensor], Tensor]
 """A function from (n, H, W, C) pixels to (n, d) features."""
@@ -82,22 +91,31 @@ def _extract_missing(
 
 def _write(folder: Path, images: list[bytes], features: np.ndarray) -> None:
     name = hashlib.sha256(b"".join(images)).hexdigest()[:16]
-    with atomic(folder / f"{name}.npz") as file:
-        np.savez(file, images=np.array(images), features=features)
+    with suppress(FileNotFoundError):  # the cache may be deleted at any moment
+        folder.mkdir(parents=True, exist_ok=True)
+        with atomic(folder / f"{name}.npz") as file:
+            np.savez(file, images=np.array(images), features=features)
 
 
 def _read(folder: Path, wanted: set[bytes]) -> dict[bytes, np.ndarray]:
-    """Find the features of those images that the shards hold. A zip's checksum guards each one."""
+    """Find the features of those images that the shards hold. A damaged shard is deleted."""
     found: dict[bytes, np.ndarray] = {}
     for path in sorted(folder.glob("*.npz")):
         try:
-            with path.open("rb") as file, np.load(file) as shard:
-                images = shard["images"].tolist()
+            with zipfile.ZipFile(path) as shard:
+                images = _array(shard, "images").tolist()
                 if not wanted.isdisjoint(images):
-                    rows = zip(images, shard["features"], strict=True)
+                    rows = zip(images, _array(shard, "features"), strict=True)
                     found |= {image: row for image, row in rows if image in wanted}
-        except (zipfile.BadZipFile, EOFError, ValueError, KeyError):
+        except (FileNotFoundError, PermissionError):  # it was just deleted, or is another user's
+            continue
+        except _OF_DAMAGE:
             warn(f"{path} is damaged, so its features are computed again if they are needed.")
             with suppress(OSError):
                 path.unlink()
     return found
+
+
+def _array(shard: zipfile.ZipFile, name: str) -> np.ndarray:
+    """Read the member to its end, since only then is its checksum verified."""
+    return np.load(io.BytesIO(shard.read(f"{name}.npy")))

@@ -10,6 +10,8 @@ from nc_extension.errors import InputError
 SAMPLE_SIZE = 2**18
 MISMATCH = 16
 """Splits whose ranges differ by this factor are on different scales."""
+FLATTENED = "In 8 bits"
+"""The start of the note on images that have lost their content. No run may learn from those."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ def losses(scale: Scale, splits: dict[str, Extent]) -> list[str]:
         levels = len(np.unique(scale.to_bytes(extent.sample)))
         if levels < 16 and len(np.unique(extent.sample)) > 4 * levels:
             notes.append(
-                f"In 8 bits, nearly all values of {name} fall on {levels} level(s). "
+                f"{FLATTENED}, nearly all values of {name} fall on {levels} level(s). "
                 "Clip any outliers, since they set the scale."
             )
     return notes

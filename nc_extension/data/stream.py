@@ -75,16 +75,16 @@ def _shares(n_classes: int, n_tasks: int) -> list[int]:
 
 
 def _given_order(text: str, names: list[str]) -> np.ndarray:
-    """Return the ids of the classes in --class_order, read as names if all are, or else as ids."""
+    """Return the ids of the classes in --class_order. Its items are names, unless more are ids."""
     if text == "natural":
         is_by_letter = names == sorted(names)  # and not in a dataset's own order
         return np.array(counting_order(names)) if is_by_letter else np.arange(len(names))
     if by_numpy := re.fullmatch(r"numpy:(\d+)", text):
         return np.random.RandomState(int(by_numpy[1])).permutation(len(names))
     items = text.split(",")
-    ids = {name: index for index, name in enumerate(names)}
-    if not ids.keys() >= set(items) and all(item.isdecimal() for item in items):
-        ids = {str(index): index for index in range(len(names))}
+    by_name = {name: index for index, name in enumerate(names)}
+    by_id = {str(index): index for index in range(len(names))}
+    ids = max(by_name, by_id, key=lambda known: sum(item in known for item in items))
     if unknown := [item for item in items if item not in ids]:
         raise InputError(
             f"--class_order has {some(unknown)}; give the classes' names, such as "

@@ -3,10 +3,10 @@
 from typing import cast
 
 from nc_extension.config import OUR_MODELS, Settings
-from nc_extension.errors import InputError, own_warnings
+from nc_extension.errors import InputError, if_out_of_memory, own_warnings
 from nc_extension.files import remembering
 from nc_extension.hosts.folder import LocatedFolder
-from nc_extension.hosts.setup import Setup
+from nc_extension.hosts.setup import Setup, memory_remedy
 from nc_extension.monitor.console import say
 
 
@@ -37,13 +37,14 @@ def train(settings: Settings) -> LocatedFolder:
     if folder.complete:
         say("This run is already complete.")
         return folder
-    setup = Setup.load(settings)
-    with setup.trainer(setup.network()) as run:
-        while run.task < setup.stream.n_tasks:
-            run.begin_task()
-            while run.steps_left:
-                run.take_step()
-            run.end_task(wait=False)
+    with if_out_of_memory(memory_remedy(settings)):
+        setup = Setup.load(settings)
+        with setup.trainer(setup.network()) as run:
+            while run.task < setup.stream.n_tasks:
+                run.begin_task()
+                while run.steps_left:
+                    run.take_step()
+                run.end_task(wait=False)
     return cast(LocatedFolder, run.recorder.folder)
 
 

@@ -52,9 +52,9 @@ class Extraction:
         if is_small or not has_bfloat16(self._subject.device):
             return "fp32"
         trial = self._folder / f"bf16-on-{self._subject.device.type}-{self._stream.digest}.json"
-        if trial.exists():
-            error = read_json(trial)["error"]
-        else:
+        try:
+            error = float(read_json(trial)["error"])
+        except (OSError, ValueError, LookupError, TypeError):  # it is absent or damaged
             error = self._bfloat16_error()
             with suppress(OSError):  # caching the features will report an unwritable folder
                 self._folder.mkdir(parents=True, exist_ok=True)

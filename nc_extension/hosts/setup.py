@@ -23,7 +23,7 @@ from nc_extension.data.catalog import data_root, load_dataset
 from nc_extension.data.images import Images
 from nc_extension.data.preprocess import Preprocess, Recipe
 from nc_extension.data.stream import split_into_tasks
-from nc_extension.errors import InputError, warn
+from nc_extension.errors import MORE_MEMORY, TRAINING_MEMORY, InputError, if_out_of_memory, warn
 from nc_extension.hosts.extraction import Extraction
 from nc_extension.hosts.folder import LocatedFolder
 from nc_extension.hosts.place import is_cropped, stretched_recipe
@@ -52,9 +52,11 @@ class Setup:
     def load(cls, settings: Settings) -> "Setup":
         """Read the dataset that the settings name, and split it into tasks."""
         choose_device(settings.device)  # refuse a missing GPU before any download
-        images, recipe = load_dataset(settings.part(DatasetSettings))
-        if is_cropped(settings) and not stretched_recipe(settings):
-            images, recipe = _for_cropping(images, recipe, settings)
+        source = settings.data_path or settings.dataset
+        with if_out_of_memory(f"to read {source}, {MORE_MEMORY}"):
+            images, recipe = load_dataset(settings.part(DatasetSettings))
+            if is_cropped(settings) and not stretched_recipe(settings):
+                images, recipe = _for_cropping(images, recipe, settings)
         return cls.of(settings, split_into_tasks(images, settings.part(TaskSettings)), recipe)
 
     @classmethod
@@ -145,6 +147,14 @@ class Setup:
         setup = replace(self, stream=stream.on(self.device), preprocess=preprocess.to(self.device))
         reader = Network(body, nn.Identity(), net.classifier)
         return setup, reader, SavedBackbone(net.body.state_dict(prefix="body."), precision)
+
+
+def memory_remedy(settings: Settings) -> str:
+    """Say what to do if this run has too little memory."""
+    if not settings.is_ours or trains(settings.model):
+        return TRAINING_MEMORY
+    source = settings.data_path or settings.dataset
+    return f"for the features of {source}, lower --n_classes or a sweep's --jobs, or {MORE_MEMORY}"
 
 
 def _for_cropping(images: Images, recipe: Recipe, settings: Settings) -> tuple[Images, Recipe]:

@@ -22,6 +22,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
 from nc_extension.config import Settings
+from nc_extension.files import appending
 from nc_extension.measure.parts import PARTS
 from nc_extension.measure.values import Metrics
 from nc_extension.readouts.table import READOUTS, describe
@@ -102,7 +103,7 @@ class Board:
             # A second start tells an open TensorBoard to drop what it read of the first.
             start = Event(session_log=SessionLog(status=SessionLog.START))
             events = (Event(file_version="brain.Event:2"), start, *events)
-        with path.open("ab") as file:
+        with appending(path) as file:
             writer = RecordWriter(file)
             for event in events:
                 event.wall_time = time.time()

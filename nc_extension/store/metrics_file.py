@@ -12,7 +12,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nc_extension.files import atomic
+from nc_extension.files import appending, atomic
 from nc_extension.store.stored import Damaged
 
 Values = dict[tuple[str, int | None], float]
@@ -35,13 +35,13 @@ class MetricsFile:
 
     def append(self, step: int, trained_task: int, metrics: Values) -> None:
         rows = [Row(step, trained_task, *key, float(value)) for key, value in metrics.items()]
-        with self.path.open("ab") as file:
+        with appending(self.path) as file:
             file.write(_encoded(rows))
         self.n_rows += len(rows)
 
     def sync(self) -> int:
         """Flush every row to disk, and return their number for a checkpoint or summary."""
-        with self.path.open("ab") as file:
+        with appending(self.path) as file:
             os.fsync(file.fileno())
         return self.n_rows
 
