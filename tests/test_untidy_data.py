@@ -247,7 +247,7 @@ def test_ignored_labels_in_files_and_functions(tmp_path, capsys):
     (train, _), (test, _) = with_ignored(TRAIN), with_ignored(TEST)
     clean, marked = arrays(TRAIN, TEST), arrays(train, test)
     np.savez("marked.npz", **marked, observed=np.ones(150))
-    assert analyze("marked.npz") == approx(analyze(**clean), nan_ok=True)
+    assert analyze("marked.npz") == approx(analyze(**clean, observed=np.ones(120)), nan_ok=True)
     assert "30 of 150 samples in test_labels" in capsys.readouterr().err
     series = [[own | {"current_task": task} for task in range(3)] for own in (clean, marked)]
     first, second = (nc.analyze_tasks(own, f"run{i}").summary for i, own in enumerate(series))
@@ -309,17 +309,14 @@ def test_the_model_gets_every_key_or_argument(capsys):
     assert again == approx(found, abs=1e-4, nan_ok=True)
 
 
-def test_a_mask_that_does_not_reach_the_model_is_named(capsys):
-    def mask_last(items):
-        return [padded(items)[key] for key in ("ids", "labels", "mask")]
+def test_padding_that_no_mask_hides_is_named(capsys):
+    def without_mask(items):
+        return [padded(items)[key] for key in ("ids", "labels")]
 
-    model, test = Bag(), text_loaders(1, mask_last)
-    found = measured(model, text_loaders(0, mask_last), test)
-    said = capsys.readouterr().err
-    assert (
-        "attention mask, and the model does not get it" in said and "depends on the other" in said
-    )
-    assert found["head_accuracy", 2] == approx(accuracy(model, (batch[:2] for batch in test[2])))
+    model, test = Bag(), text_loaders(1, without_mask)
+    found = measured(model, text_loaders(0, without_mask), test)
+    assert "depends on the other" in capsys.readouterr().err
+    assert found["head_accuracy", 2] == approx(accuracy(model, test[2]))
 
 
 def test_text_is_tokenised_by_transform():

@@ -114,6 +114,15 @@ def distinct_tasks(values: np.ndarray, key: str) -> np.ndarray:
     return ids[counting_order(ids)] if ids.dtype.kind == "U" else ids
 
 
+def check_class_count(labels: np.ndarray, tasks: np.ndarray, key: str) -> None:
+    """Refuse too many classes. A label counts once for each task that has it."""
+    if (n_classes := len(np.unique(labels * MAX_TASKS + tasks))) > MAX_CLASSES:
+        raise InputError(
+            f"the tasks in {key} have {n_classes:,} classes together, over the limit of "
+            f"{MAX_CLASSES:,}; check that the labels and tasks are the right ones"
+        )
+
+
 def find(values: np.ndarray, known: np.ndarray) -> np.ndarray:
     """Return the index of each value in `known`, or −1 if it is not there.
 

@@ -1,20 +1,23 @@
 """A model's inputs, and how a user's batch is split into inputs and labels."""
 
 import hashlib
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nc_extension.errors import InputError, one_line, some, warn
+from nc_extension.errors import InputError, RunError, explained, one_line
+from nc_extension.inputs.items import UnclearItems, UsualItems
 from nc_extension.inputs.labels import as_array
 
 BatchFunction = Callable[[Any], tuple[Any, Any]]
 """A user's `batch=` function, which turns one of their batches into (inputs, labels)."""
-LABEL_KEYS = ("labels", "label")
 
 
 @dataclass(frozen=True)
@@ -89,53 +92,50 @@ def digest(inputs: AnyInputs) -> bytes:
     return total.digest()
 
 
+@contextmanager
+def read_only_allowed() -> Iterator[None]:
+    """Hide torch's warning about read-only arrays. Inputs are copied before a model gets them."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        yield
+
+
 def divided(
     batches: Iterable[Any], name: str, function: BatchFunction | None
 ) -> Iterator[tuple[AnyInputs, np.ndarray]]:
     """Yield each batch as (inputs, labels). An error in the user's code becomes an `InputError`."""
+    function = function or UsualItems()
     try:
-        for batch in batches:
-            given, labels = function(batch) if function else _usual_parts(batch)
+        for batch in _quietly(batches):
+            given, labels = function(batch)
             labels = as_array(labels, "its labels")
             if labels.ndim > 2 or not labels.ndim:
                 raise ValueError(f"the labels of a batch have the shape {labels.shape}")
             is_plain = isinstance(given, Tensor) and given.shape[:1] == (len(labels),)
             yield (given if is_plain else ModelInputs(given, len(labels))), labels
+    except UnclearItems as error:
+        raise InputError(f"can't read {name}: {error}") from error
     except Exception as error:  # a user's dataset can fail in any way
+        if isinstance(known := explained(error), RunError):
+            raise known from error
         advice = (
-            "check that batch= turns one of its batches into (inputs, labels)"
-            if function
-            else "its items must start with (input, label) or be mappings with a label, and a "
+            "its items must start with (input, label) or be mappings with a label, and a "
             "loader's collate_fn must pad inputs of several shapes. For other items, give "
             "batch=lambda batch: (inputs, labels)"
+            if isinstance(function, UsualItems)
+            else "check that batch= turns one of its batches into (inputs, labels)"
         )
         raise InputError(f"can't read {name} ({one_line(error)[:160]}); {advice}") from error
 
 
-def _usual_parts(batch: Any) -> tuple[Any, Any]:
-    if isinstance(batch, Mapping):
-        keys = [key for key in LABEL_KEYS if key in batch]
-        if not keys:
-            raise ValueError(f"a batch has no key 'labels' or 'label', only {some(batch)}")
-        return {key: batch[key] for key in batch if key not in LABEL_KEYS}, batch[keys[0]]
-    if not isinstance(batch, tuple | list):
-        raise TypeError(f"a batch is a {type(batch).__name__}")
-    given, labels, *others = batch
-    if others and isinstance(given, Tensor) and given.ndim > 1:
-        if any(_is_mask_of(given, part) for part in (labels, *others)):
-            warn(
-                "A batch holds what looks like an attention mask, and the model does not get it. "
-                "Give attach batch=lambda batch: ((ids, mask), labels), picking those three from "
-                "your batch."
-            )
-    elif others and isinstance(labels, Tensor) and labels.ndim > 1:
-        raise ValueError("its items seem to be (index, input, label)")
-    return given, labels
-
-
-def _is_mask_of(tokens: Tensor, part: Any) -> bool:
-    has_shape = isinstance(part, Tensor) and part.shape == tokens.shape[:2]
-    return has_shape and not tokens.is_floating_point() and bool(((part == 0) | (part == 1)).all())
+def _quietly(batches: Iterable[Any]) -> Iterator[Any]:
+    remaining = iter(batches)
+    while True:
+        with read_only_allowed():
+            following = [*islice(remaining, 1)]
+        if not following:
+            return
+        yield following[0]
 
 
 def _is_text(part: Any) -> bool:

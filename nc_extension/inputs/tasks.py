@@ -15,13 +15,19 @@ from nc_extension.inputs.ignored import IGNORE, labelled
 from nc_extension.inputs.iterables import IteratedDataset, is_iterated
 from nc_extension.inputs.labels import (
     as_array,
+    check_class_count,
     column,
     distinct_tasks,
     encode,
     indices,
     refuse_domains,
 )
-from nc_extension.inputs.model_inputs import AnyInputs, BatchFunction, ModelInputs
+from nc_extension.inputs.model_inputs import (
+    AnyInputs,
+    BatchFunction,
+    ModelInputs,
+    read_only_allowed,
+)
 from nc_extension.inputs.stream import Split, Stream
 from nc_extension.measure.samples import Cells
 
@@ -49,6 +55,7 @@ class KeywordSplit(Split):
         return self.store[self.rows[samples]]
 
 
+@read_only_allowed()
 def as_tensor(values: Any, name: str) -> Tensor:
     try:
         if isinstance(values, set | range):
@@ -90,6 +97,7 @@ def stream_of(
     for name, split in zip(("train", "test"), splits, strict=True):
         if split.tasks.unique().tolist() != list(range(len(ids))):
             raise InputError(f"{name} must have samples of each task: {some(ids)}")
+    check_class_count(splits[0].labels.numpy(), splits[0].tasks.numpy(), "train")
     cells = Cells.of(splits[0].labels, splits[0].tasks)
     names = [str(label) for label in cells.labels.tolist()]
     may_be_tested = cells.task_labels()
@@ -130,7 +138,7 @@ def _split(
     is_array = isinstance(data[0], Tensor | np.ndarray | list | tuple | Mapping)
     is_array |= hasattr(data[0], "to_numpy")  # a pandas table
     if not is_array or is_list_of_items(data[0]):
-        return _of_datasets(data, name, batch), np.arange(len(data))
+        return _of_datasets(data, name, batch), distinct_tasks(np.arange(len(data)), name)
     if len(data) != 3:
         raise InputError(f"{name} has {len(data)} parts; give (inputs, labels, tasks)")
     inputs = _inputs(data[0], f"{name}'s inputs")
