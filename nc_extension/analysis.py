@@ -7,6 +7,7 @@ from typing import Any
 
 from nc_extension.config import Settings
 from nc_extension.errors import InputError, own_warnings
+from nc_extension.hosts.arguments import says_no_replay
 from nc_extension.inputs.features_file import read_features, with_given
 from nc_extension.inputs.from_arrays import to_snapshot
 from nc_extension.measure.values import Metrics, Undefined
@@ -17,7 +18,13 @@ from nc_extension.readouts.table import chosen
 
 @own_warnings()
 def analyze(
-    path: str | Path | None = None, /, *, readouts: str | Sequence[str] = (), **arrays: Any
+    path: str | Path | None = None,
+    /,
+    *,
+    readouts: str | Sequence[str] = (),
+    buffer_size: int | None = None,
+    buffer_percent: float | None = None,
+    **arrays: Any,
 ) -> Metrics:
     """Compute every metric of one set of features, from a features file or from arrays.
 
@@ -31,6 +38,9 @@ def analyze(
             keywords give the arrays.
         readouts: Further readouts to score, such as `"knn"`, as a list of names or one
             comma-separated string.
+        buffer_size: Give 0 if nothing was replayed. Features of several tasks need that or the
+            mask `observed`, or else the metrics that depend on the buffer are undefined.
+        buffer_percent: Another way to say the same, as 0.
         **arrays: Keys of a features file, such as the (n, d) `train_features` and the (n,)
             `train_labels`. They replace the file's own.
 
@@ -50,9 +60,11 @@ def analyze(
             "for one file per task, use analyze_tasks"
         )
     names = readouts if isinstance(readouts, str) else ",".join(readouts)
-    asked = chosen(Settings(readouts=names).further_readouts)
+    given = Settings(readouts=names, buffer_size=buffer_size, buffer_percent=buffer_percent)
+    asked = chosen(given.further_readouts)
     content = {} if path is None else read_features(Path(path).expanduser())
-    snapshot = to_snapshot(with_given(content, arrays))
+    no_replay = says_no_replay(buffer_size, buffer_percent)
+    snapshot = to_snapshot(with_given(content, arrays), without_replay=no_replay)
     context = Context(snapshot.scenario, snapshot.current_task, snapshot.probe)
     return measure_all(snapshot, asked, context).metrics
 

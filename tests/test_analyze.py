@@ -210,8 +210,7 @@ def test_a_prediction_of_a_class_that_the_file_lacks_is_wrong():
 
 def test_a_stray_key_is_named_with_the_nearest(cli):
     arrays = blobs()
-    arrays |= {"train_task": arrays.pop("train_tasks"), "buffer": arrays.pop("observed")}
-    del arrays["test_tasks"]
+    arrays |= {"train_task": arrays["train_tasks"], "buffer": arrays.pop("observed")}
     np.savez("f.npz", **arrays, epoch=np.array([{}], object))
     result = cli("analyze", "f.npz")
     assert result.status == 0
@@ -220,6 +219,28 @@ def test_a_stray_key_is_named_with_the_nearest(cli):
         "f.npz has the key 'buffer', which is ignored. Did you mean 'observed'?",
         "f.npz has the key 'epoch', which is ignored. docs/formats.md lists the keys.",
     ]
+
+
+@pytest.mark.parametrize(("key", "written"), [("head_bias", "bias"), ("train_tasks", "train_task")])
+def test_a_misspelt_key_whose_absence_would_change_the_numbers_is_refused(key, written):
+    arrays = fitted()
+    arrays[written] = arrays.pop(key)
+    del arrays["test_tasks"]
+    np.savez("f.npz", **arrays)
+    with pytest.raises(InputError, match=f"has the key '{written}' and no '{key}'"):
+        analyze("f.npz")
+
+
+def test_a_head_whose_order_is_in_doubt_gives_no_numbers():
+    learned = renamed(fitted(), "labels", [3, 5, 7, 2, 6, 8, 0, 1, 4])
+    found = analyze(**learned, test_predictions=learned["test_labels"])
+    assert found["head_accuracy", None] == 100
+    for name in ("nc3_cos", "entropy_past"):
+        assert "head_labels" in found[name, None].reason
+    weak = renamed(
+        fitted() | {"head_bias": 1e3 * np.eye(9)[0]}, "labels", [f"c{5 + i}" for i in range(9)]
+    )
+    assert "head_labels" in analyze(**weak)["head_accuracy", None].reason
 
 
 def test_every_kind_of_file_gives_the_same_values(monkeypatch, tmp_path):
@@ -254,12 +275,9 @@ def test_a_released_file_without_its_buffer_has_an_unknown_one():
     np.savez("unlisted.npz", **arrays)
     found = analyze("unlisted.npz")
     assert known["mean_gap", None] > 0
-    assert "had not found" in found["mean_gap", None].reason
+    assert "add the mask `observed`" in found["mean_gap", None].reason
     assert found["probe_accuracy", None] == known["probe_accuracy", None]
     assert analyze("unlisted.npz", observed=observed) == approx(known, nan_ok=True)
-    del arrays["probe"]  # a user's own file, even once a flag supplies the rest
-    np.savez("own.npz", **arrays)
-    assert analyze("own.npz", probe="paper")["mean_gap", None] == 0
 
 
 @pytest.mark.parametrize("scale", [1e-28, 1e28])

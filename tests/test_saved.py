@@ -111,7 +111,8 @@ def drifting(n_tasks=3):
     for task in range(n_tasks):
         keys = ("train_features", "test_features")
         moved = {k: fixed[k] + task * rng.normal(size=fixed[k].shape) for k in keys}
-        files.append(fixed | moved | {"head_weight": arrays["head_weight"], "probe": "converged"})
+        own = {"head_weight": arrays["head_weight"], "probe": "converged", "test_ids": order}
+        files.append(fixed | moved | own)
     return files
 
 
@@ -188,7 +189,9 @@ def test_files_in_any_form_give_the_same_run(clean, form):
 
 @pytest.mark.parametrize("by_class", [False, True])
 def test_cka_is_undefined_for_rows_that_cannot_be_paired(clean, by_class):
-    files = [without(shuffled(a, task), "head_weight") for task, a in enumerate(drifting())]
+    files = [
+        without(shuffled(a, task), "head_weight", "test_ids") for task, a in enumerate(drifting())
+    ]
     if by_class:
         files = [rows_of(a, "test", a["test_labels"].argsort()) for a in files]
     found = analyze_tasks(files, "run").summary
@@ -237,7 +240,7 @@ def test_the_first_files_of_a_run_and_where_they_may_go(cli, tmp_path, monkeypat
     files = ["analyze", "T0.npz", "T1.npz"]
     result = cli(*files, "--run_dir=~/run", "--json")
     assert f'"deep_forgetting": {summary(tmp_path / "run")["deep_forgetting"]}' in result.out
-    assert (config(tmp_path / "run")["settings"]["n_tasks"], "100%" in result.err) == (2, True)
+    assert config(tmp_path / "run")["settings"]["n_tasks"] == 2
     for flags, cause in {
         "": "give --run_dir",
         "--run_dir run": "holds a complete run",

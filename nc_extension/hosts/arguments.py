@@ -54,6 +54,11 @@ def refuse_unknown_keywords(given: Iterable[str], also: Iterable[str] = ()) -> N
         raise InputError(f"{unknown[0]} is not a setting; {advice}")
 
 
+def says_no_replay(buffer_size: int | None, buffer_percent: float | None) -> bool:
+    """Tell whether a user has said that nothing was replayed, by giving either size as 0."""
+    return {buffer_size, buffer_percent} - {None} == {0}
+
+
 def check_functions(**functions: Any) -> None:
     """Raise `InputError` if an argument is neither a function nor None."""
     for name, function in functions.items():

@@ -9,7 +9,7 @@ import torch
 
 from nc_extension.config import Settings
 from nc_extension.errors import InputError, own_warnings
-from nc_extension.hosts.arguments import NOT_GUESSED, settings_of
+from nc_extension.hosts.arguments import NOT_GUESSED, says_no_replay, settings_of
 from nc_extension.hosts.folder import LocatedFolder
 from nc_extension.inputs.series import FeatureSeries
 from nc_extension.inputs.stream import Split, Stream
@@ -31,7 +31,9 @@ def analyze_tasks(
 
     The features may come from any framework. The result is an ordinary run folder, with the three
     parts of forgetting and every other metric that needs no network. The head's accuracy, and so
-    shallow forgetting, needs `head_weight` or `test_predictions` in the files.
+    shallow forgetting, needs `head_weight` or `test_predictions` in the files. The metrics of the
+    buffer need the mask `observed`, or `buffer_size=0` if nothing was replayed, and `cka` needs
+    `test_ids`.
 
     Args:
         files: One entry per task, in the order of training. Each is the path of a features file,
@@ -65,9 +67,10 @@ def analyze_tasks(
     folder = LocatedFolder(chosen, unknown=(NOT_GUESSED | {"backbone"}) - settings.keys())
     if folder.complete:
         raise InputError(f"{folder.path} holds a complete run; give another --run_dir")
+    no_replay = says_no_replay(chosen.buffer_size, chosen.buffer_percent)
     with Recorder(None, _stream(series), folder, Origin("saved")) as recorder:
         for task in range(len(series)):
-            recorder.end_task(series.snapshot(task))
+            recorder.end_task(series.snapshot(task, without_replay=no_replay))
     return folder
 
 
@@ -87,10 +90,14 @@ def _check(settings: Settings, series: FeatureSeries) -> None:
 
 
 def _stream(series: FeatureSeries) -> Stream:
-    """Return a stream that has the training rows' labels and tasks, but no inputs."""
-    labels, tasks = series.last_rows
-    rows = Split(torch.empty(0), torch.arange(len(labels)), labels, tasks)
+    """Return a stream that has the rows' labels and tasks, but no inputs."""
+
+    def split(name: str) -> Split:
+        labels, tasks = series.last_rows(name)
+        return Split(torch.empty(0), torch.arange(len(labels)), labels, tasks)
+
     own = np.nonzero(series.names.numbers[: len(series)] >= 0)[1]
     if series.names.recurs:
         own = np.array([*dict.fromkeys(own)])
-    return Stream(rows, rows, list(range(len(own))), [str(n) for n in series.names.labels[own]])
+    names = [str(name) for name in series.names.labels[own]]
+    return Stream(split("train"), split("test"), list(range(len(own))), names)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset, default_collate
 
 from nc_extension.errors import InputError
+from nc_extension.inputs.marks import marks_of
 from nc_extension.inputs.model_inputs import AnyInputs, BatchFunction, can_be_cut, digest, divided
 from nc_extension.inputs.samplers import batches_drawn, rows_drawn
 from nc_extension.inputs.stream import Split
@@ -56,6 +57,8 @@ class TaskDataset:
     batch: BatchFunction | None = None
     loader: DataLoader | None = None
     """The user's DataLoader, if there is one. `dataset` is then the subset that it draws."""
+    marks: list[np.ndarray] = field(default_factory=list, compare=False)
+    """The hashes of the inputs, batch by batch, as `labels` last read them."""
     keeps_order = True
 
     @classmethod
@@ -89,8 +92,12 @@ class TaskDataset:
         return divided(loader, self.name, self.batch)
 
     def labels(self) -> np.ndarray:
+        each = []
+        self.marks.clear()
         with random_streams_kept():
-            each = [own for _, own in self.read(range(len(self)), LABELS_AT_A_TIME)]
+            for inputs, own in self.read(range(len(self)), LABELS_AT_A_TIME):
+                each.append(own)
+                self.marks.append(marks_of(inputs))
         return joined_labels(each, self.name)
 
     @cached_property

@@ -5,8 +5,6 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from nc_extension.errors import InputError, some, warn
 from nc_extension.inputs.ignored import without_ignored
 from nc_extension.inputs.named_arrays import as_arrays, read_arrays
@@ -14,21 +12,31 @@ from nc_extension.inputs.numbering import Arrays
 
 CHOICES = {
     "scenario": ("cil", "til", "dil"),
-    "probe": ("paper", "converged", "authors"),
+    "probe": ("converged", "paper", "authors"),
     "probe_classes": ("seen", "all"),
 }
+"""The keys that are words, with their choices. The first choice is the default."""
 MAY_BE_UNKNOWN = ("observed", "head_weight", "test_predictions")
 """A file may have `<key>_unknown` in place of one of these keys. It holds the reason."""
 _OF_EVERY_RUN = (
     *(f"{split}_{part}" for split in ("train", "test") for part in ("features", "labels", "tasks")),
     *("head_weight", "test_predictions", "current_task", *CHOICES),
 )
-"""The keys that every run saves. Release 0.1.0 left out `observed` if the buffer was unknown."""
+"""The keys that every run saves."""
 KEYS = (
     *_OF_EVERY_RUN,
     *("observed", "head_bias", "head_labels", "train_logits", "test_ids", "feature_precision"),
     *(f"{key}_unknown" for key in MAY_BE_UNKNOWN),
 )
+_ASSUMED = (
+    "head_bias",
+    "head_labels",
+    "test_predictions",
+    "train_tasks",
+    "current_task",
+    "scenario",
+)
+"""A value is assumed for each of these keys if it is missing, so a misspelt one is refused."""
 _ALSO_CALLED = {
     "observed": ("buffer", "buffer_mask", "buffer_indices", "memory", "replay", "mask"),
     "train_features": ("features", "embeddings", "x", "x_train", "train_x"),
@@ -51,16 +59,18 @@ def read_features(path: Path, keys: Collection[str] = KEYS) -> Arrays:
             "train_features and train_labels, in a file that ends in .npz if np.savez writes it "
             "and in .pt if torch.save does"
         )
-    for key in found:
-        if key not in KEYS:
-            warn(f"{path} has the key {key!r}, which is ignored. {_nearest(key)}")
-    lacks_buffer = is_of_a_run(found) and not {"observed", "observed_unknown"} & set(found)
-    if lacks_buffer and str(arrays["current_task"]) != "0":  # the first task has no buffer
-        arrays["observed_unknown"] = np.array("the file's run had not found its model's buffer")
+    for key in (key for key in found if key not in KEYS):
+        meant = _meant(key, cutoff=0.85)
+        if meant in _ASSUMED and meant not in found:
+            raise InputError(
+                f"{path} has the key {key!r} and no {meant!r}; rename it if that is what it "
+                "holds, and otherwise leave it out"
+            )
+        warn(f"{path} has the key {key!r}, which is ignored. {_nearest(key)}")
     return arrays
 
 
-def is_of_a_run(keys: Iterable[str]) -> bool:
+def has_a_runs_keys(keys: Iterable[str]) -> bool:
     """Tell whether a file with these keys has everything that a run saves."""
     return {key.removesuffix("_unknown") for key in keys} >= set(_OF_EVERY_RUN)
 
@@ -83,8 +93,14 @@ def with_given(arrays: Arrays, given: Mapping[str, Any]) -> Arrays:
     return without_ignored(kept | as_arrays(given))
 
 
-def _nearest(key: object) -> str:
+def _meant(key: object, cutoff: float) -> str | None:
+    """Return the known key that an unknown one resembles at least this much, if there is one."""
     meant = {name: own for own, names in _ALSO_CALLED.items() for name in names}
     meant |= {name: name for name in KEYS}
-    close = get_close_matches(str(key).lower(), meant, 1, cutoff=0.7)
-    return f"Did you mean {meant[close[0]]!r}?" if close else "docs/formats.md lists the keys."
+    close = get_close_matches(str(key).lower(), meant, 1, cutoff)
+    return meant[close[0]] if close else None
+
+
+def _nearest(key: object) -> str:
+    meant = _meant(key, cutoff=0.7)
+    return f"Did you mean {meant!r}?" if meant else "docs/formats.md lists the keys."

@@ -10,7 +10,7 @@ from torch import Tensor
 from nc_extension.errors import InputError, some
 from nc_extension.inputs import npz
 from nc_extension.inputs.features_file import CHOICES, MAY_BE_UNKNOWN
-from nc_extension.inputs.head_rows import check_order, rows_of
+from nc_extension.inputs.head_rows import UNSURE_ORDER, has_usual_order, rows_of
 from nc_extension.inputs.labels import column
 from nc_extension.inputs.numbering import Arrays, Numbering
 from nc_extension.measure.precision import PRECISIONS, coarsest, shown_by_values
@@ -25,12 +25,22 @@ Some metrics sum fourth powers, which must fit into float64.
 """
 IN_FLOAT32 = (1e-12, 1e12)
 """The range of an array's largest absolute value in which float32 can hold its sums of squares."""
+NO_BUFFER = Undefined(
+    "the file does not say which samples were replayed; add the mask `observed`, or give "
+    "buffer_size=0 (--buffer_size 0) if none were"
+)
+NO_LOGITS = Undefined("head_weight does not give test_predictions; add the model's train_logits")
+ROUNDED_OTHERWISE = 0.01
+"""The share of a linear head's predictions that may differ from ours through rounding alone."""
 
 
-def to_snapshot(arrays: Arrays, names: Numbering | None = None) -> Snapshot:
+def to_snapshot(
+    arrays: Arrays, names: Numbering | None = None, *, without_replay: bool = False
+) -> Snapshot:
     """Check the arrays of a features file, and build a snapshot from them.
 
     Labels and tasks are numbered from 0. Give `names` to use one numbering for several files.
+    `without_replay` says what a file that lacks `observed` was trained on: its current task alone.
     """
     require(arrays, "train_features", "train_labels")
     options = {key: choice(arrays, key) for key in CHOICES}
@@ -42,7 +52,7 @@ def to_snapshot(arrays: Arrays, names: Numbering | None = None) -> Snapshot:
     snapshot = Snapshot(
         train,
         None,
-        _observed(arrays, train, current),
+        _observed(arrays, train, current, without_replay),
         options["scenario"],
         current,
         *_head(arrays, names, train, current),
@@ -50,6 +60,7 @@ def to_snapshot(arrays: Arrays, names: Numbering | None = None) -> Snapshot:
         probe_classes=options["probe_classes"],
         sequential="train_tasks" in arrays,
         train_logits=_logits(arrays, names, train, current),
+        owned=torch.arange(names.n_classes),
     )
     if any(key.startswith("test_") for key in arrays):
         require(arrays, "test_features", "test_labels")
@@ -62,7 +73,25 @@ def to_snapshot(arrays: Arrays, names: Numbering | None = None) -> Snapshot:
             )
         given = names.predictions(arrays, test)[seen] if "test_predictions" in arrays else None
         snapshot = replace(snapshot, test=test[seen], test_predictions=given)
+    if snapshot.head_weight is UNSURE_ORDER:  # the logits' columns follow the same order
+        given = snapshot.test_predictions
+        predictions = UNSURE_ORDER if given is None else given
+        snapshot = replace(snapshot, train_logits=None, test_predictions=predictions)
+    if _predicts_otherwise(snapshot):
+        snapshot = replace(snapshot, train_logits=NO_LOGITS)
     return replace(snapshot, **_unknown(arrays))
+
+
+def _predicts_otherwise(snapshot: Snapshot) -> bool:
+    """Tell whether logits from the head's weights would be wrong, as they are for a cosine head."""
+    given = snapshot.test_predictions
+    if not isinstance(given, Tensor) or snapshot.train_logits is not None:
+        return False
+    linear = replace(snapshot, test_predictions=None).predictions
+    if not isinstance(linear, Tensor):
+        return False
+    differs = (linear != given) & (given >= 0)
+    return int(differs.sum()) > max(1, ROUNDED_OTHERWISE * len(given))
 
 
 def require(arrays: Arrays, *keys: str) -> None:
@@ -136,10 +165,12 @@ def _unknown(arrays: Arrays) -> dict[str, Any]:
     return {key: Undefined(_word(arrays, f"{key}_unknown")) for key in keys}
 
 
-def _observed(arrays: Arrays, train: Samples, current: int) -> Tensor:
+def _observed(
+    arrays: Arrays, train: Samples, current: int, without_replay: bool
+) -> Tensor | Undefined:
     seen = train.tasks <= current
     if "observed" not in arrays:
-        return seen
+        return train.tasks == current if without_replay or current == 0 else NO_BUFFER
     mask = arrays["observed"]
     if mask.size != len(train) or mask.dtype.kind not in "buif" or not np.isin(mask, (0, 1)).all():
         raise InputError(
@@ -156,7 +187,7 @@ def _observed(arrays: Arrays, train: Samples, current: int) -> Tensor:
 
 def _head(
     arrays: Arrays, names: Numbering, train: Samples, current: int
-) -> tuple[Tensor | None, Tensor | None]:
+) -> tuple[Tensor | Undefined | None, Tensor | None]:
     if "head_weight" not in arrays and "head_bias" not in arrays:
         return None, None
     require(arrays, "head_weight")
@@ -166,9 +197,12 @@ def _head(
         raise InputError(f"head_bias has {len(given)} values; give one for each row of head_weight")
     rows = rows_of(arrays, "head_weight", len(weight), names, train, current)
     weight, bias = weight[rows], torch.from_numpy(given.astype(np.float64))[rows]
-    if "head_labels" not in arrays:
-        check_order(weight, bias, names, train, current, refuse="test_predictions" not in arrays)
-    return weight, bias
+    refuse = "test_predictions" not in arrays
+    if "head_labels" in arrays or has_usual_order(
+        weight, bias, names, train, current, refuse=refuse
+    ):
+        return weight, bias
+    return UNSURE_ORDER, None
 
 
 def _logits(arrays: Arrays, names: Numbering, train: Samples, current: int) -> Tensor | None:

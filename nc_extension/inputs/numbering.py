@@ -34,13 +34,9 @@ class Numbering:
         if scenario == "cil" and not may_recur:
             advice = "give --scenario dil or til, or --scenario cil for classes that recur"
             rules.keep_apart(self.labels[labels], tasks, advice)
+        rules.check_class_count(labels, tasks, "train_tasks")
         occurs = np.zeros((len(self.ids), len(self.labels)), dtype=bool)
         occurs[tasks, labels] = True
-        if (n_cells := int(occurs.sum())) > rules.MAX_CLASSES:
-            raise InputError(
-                f"train_tasks and train_labels make {n_cells:,} pairs, over the limit of "
-                f"{rules.MAX_CLASSES:,}; check that they are the right arrays"
-            )
         self._shared = bool((occurs.sum(0) > 1).any())
         if scenario == "cil" and self._shared:
             rules.refuse_domains(self.labels[labels], tasks, "give --scenario dil or til")
@@ -103,9 +99,9 @@ class Numbering:
         """
         given = rules.column(arrays["test_predictions"], "test_predictions", len(test))
         labels = rules.find(given, self.labels)
-        is_wider = len(arrays.get("head_weight", ())) > self.n_classes
-        like_rows = (rules.find(given, np.arange(self.n_classes)) >= 0).all() and not is_wider
-        if (labels < 0).all() or (like_rows and (labels < 0).any() and not self.restarts):
+        like_rows = (rules.find(given, np.arange(self.n_classes)) >= 0).all() and not self.restarts
+        is_doubtful = (labels < 0).all() or (like_rows and (labels < 0).any())
+        if is_doubtful and (rules.find(given, self._outputs(arrays)) < 0).any():
             raise InputError(
                 f"test_predictions holds {some(np.unique(given[labels < 0]))}, and the labels are "
                 f"{some(self.labels)}; give labels, and not rows of the head"
@@ -121,6 +117,15 @@ class Numbering:
             )
         numbers = self.numbers[tasks, labels] if self.restarts else labels
         return torch.from_numpy(np.where(labels < 0, -1, numbers))
+
+    def _outputs(self, arrays: Arrays) -> np.ndarray:
+        """Return the label of each of the head's outputs, including any that belong to no class."""
+        if (named := arrays.get("head_labels")) is not None:
+            return rules.by_value(rules.column(named, "head_labels", named.size))
+        logits = arrays.get("train_logits", np.empty(0))
+        width = max(len(arrays.get("head_weight", ())), *logits.shape[-1:])
+        is_indexed = width > self.n_classes and self.labels.dtype.kind == "i"
+        return np.arange(width) if is_indexed else self.labels
 
     def current_task(self, arrays: Arrays) -> int:
         """Return the number of the file's `current_task`, which by default is the last task."""

@@ -1,6 +1,7 @@
 """A series of feature files, one per task, with one numbering of their labels and tasks."""
 
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -10,9 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from nc_extension.errors import InputError, some, warn
+from nc_extension.errors import InputError, some
 from nc_extension.inputs import labels as rules
-from nc_extension.inputs.features_file import CHOICES, KEYS, is_of_a_run, read_features, with_given
+from nc_extension.inputs.features_file import (
+    CHOICES,
+    KEYS,
+    has_a_runs_keys,
+    read_features,
+    with_given,
+)
 from nc_extension.inputs.from_arrays import choice, require, to_snapshot
 from nc_extension.inputs.ignored import without_ignored
 from nc_extension.inputs.numbering import Arrays, Numbering
@@ -20,10 +27,10 @@ from nc_extension.measure.samples import Samples
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.values import Undefined
 
-_SMALL = ("train_labels", "train_tasks", "current_task", *CHOICES)
+_SMALL = ("train_labels", "train_tasks", "test_labels", "test_tasks", "current_task", *CHOICES)
 NO_HEAD = Undefined("the file has neither head_weight nor test_predictions")
 OTHER_ROWS = Undefined("the task's test rows differ from those at its end; test_ids can pair them")
-UNSURE_ROWS = Undefined("test rows that are sorted by class may be any; give test_ids to pair them")
+UNSURE_ROWS = Undefined("the test rows of a class may be in any order; give test_ids to pair them")
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,11 @@ class TaskFile:
             return without_ignored(read_features(self.content, keys))
         wanted = (key for key in self.content if key in keys or key not in KEYS)
         return with_given({}, {key: self.content[key] for key in wanted})
+
+    def is_of_a_run(self, arrays: Arrays) -> bool:
+        """Tell whether the file has the name and all of the keys that a run gives it."""
+        has_name = re.fullmatch(r"features(-task\d+)?\.npz", Path(self.name).name) is not None
+        return has_name and has_a_runs_keys(arrays)
 
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:
@@ -89,16 +101,22 @@ class FeatureSeries:
             np.concatenate(labels), np.concatenate(tasks), scenario, ids, may_recur=is_named
         )
         self.hold_every_class = all(len(np.unique(own)) == len(ids) for own in tasks)
-        last = {"train_labels": labels[-1], "train_tasks": tasks[-1]}
-        rows = self.names.encode(last, "train", len(labels[-1]))
-        self.last_rows = [numbers[rows[1] < len(self)] for numbers in rows]
-        """The labels and tasks of the last file's training rows, excluding future tasks."""
+        self._last = small[-1] | {"train_labels": labels[-1], "train_tasks": tasks[-1]}
+        if self._inferred:
+            self._last.pop("test_tasks", None)
         self._test_rows: dict[int, np.ndarray] = {}
 
     def __len__(self) -> int:
         return len(self.sources)
 
-    def snapshot(self, task: int) -> Snapshot:
+    def last_rows(self, split: str) -> list[torch.Tensor]:
+        """Return the labels and tasks of a split in the last file, excluding future tasks."""
+        with self.sources[-1].named_in_errors():
+            require(self._last, key := f"{split}_labels")
+            labels, tasks = self.names.encode(self._last, split, _n_rows(self._last[key]))
+        return [labels[tasks < len(self)], tasks[tasks < len(self)]]
+
+    def snapshot(self, task: int, *, without_replay: bool = False) -> Snapshot:
         """Read one task's file and return its snapshot. Call this for each task, in order."""
         with self.sources[task].named_in_errors():
             own = self.sources[task].read()
@@ -108,16 +126,11 @@ class FeatureSeries:
                 given["train_tasks"] = self._inferred[task]
             arrays = with_given(own, given)
             require(arrays, "test_features", "test_labels")
-            snapshot = to_snapshot(arrays, self.names)
+            snapshot = to_snapshot(arrays, self.names, without_replay=without_replay)
             self._check_rows(snapshot)
-            if task and not arrays.keys() & {"observed", "observed_unknown"}:
-                warn(
-                    "A file has no `observed` mask, so every training row so far counts as "
-                    "stored, as with a buffer of 100%. This does not affect forgetting."
-                )
             if snapshot.predictions is None:
                 snapshot = replace(snapshot, test_predictions=NO_HEAD)
-            return self._paired(snapshot, arrays, fixed_order=is_of_a_run(own))
+            return self._paired(snapshot, arrays, fixed_order=self.sources[task].is_of_a_run(own))
 
     def _tasks_by_first_file(self, labels: list[np.ndarray]) -> list[np.ndarray]:
         known = rules.distinct_labels(np.concatenate(labels), "train_labels")
@@ -179,8 +192,8 @@ class FeatureSeries:
     def _paired(self, snapshot: Snapshot, arrays: Arrays, *, fixed_order: bool) -> Snapshot:
         """Sort the test rows by `test_ids`, and mark the tasks whose rows can't be paired.
 
-        CKA needs a task's test rows in the same order as at that task's end. Without ids, the same
-        sequence of labels is taken to mean the same order, unless the rows are sorted by class.
+        CKA needs a task's test rows in the same order as at that task's end. Without ids, only a
+        run's own files are known to have that order, since rows of one class can swap unseen.
         """
         test, current = snapshot.test, snapshot.current_task
         assert test is not None
@@ -204,15 +217,9 @@ class FeatureSeries:
             own = marks[test.tasks.numpy() == task]
             if not np.array_equal(self._test_rows.setdefault(task, own), own):
                 unpaired[task] = OTHER_ROWS
-            elif _is_sorted_by_class(own) and not fixed_order:
+            elif len(set(own)) < len(own) and not fixed_order:
                 unpaired[task] = UNSURE_ROWS
         return replace(snapshot, unpaired=unpaired)
-
-
-def _is_sorted_by_class(marks: np.ndarray) -> bool:
-    """Tell whether each class's rows are adjacent, and some class has several that could swap."""
-    n_classes, n_blocks = len(set(marks)), 1 + int((marks[1:] != marks[:-1]).sum())
-    return n_blocks == n_classes and len(marks) > n_classes
 
 
 def _n_rows(labels: np.ndarray) -> int:

@@ -19,8 +19,11 @@ def save_features(snapshot: Snapshot, path: Path) -> None:
     values: dict[str, Any] = {key: getattr(snapshot, key, None) for key in KEYS}
     for split, samples in (("train", snapshot.train), ("test", snapshot.test)):
         values |= {f"{split}_{part}": getattr(samples, part) for part in _OF_SAMPLES}
+    values["test_ids"] = _test_ids(snapshot)
     if snapshot.train.precision in HALF:
         values["feature_precision"] = name_of(snapshot.train.precision)
+    if isinstance(snapshot.train_logits, Undefined):  # without the head, they stay undefined
+        values |= {"head_weight": values.pop("train_logits"), "head_bias": None}
     for key in MAY_BE_UNKNOWN:
         if isinstance(values[key], Undefined):
             values[f"{key}_unknown"] = values.pop(key).reason
@@ -31,3 +34,14 @@ def save_features(snapshot: Snapshot, path: Path) -> None:
         arrays["head_labels"] = np.arange(arrays["train_logits"].shape[1])
     with atomic(path) as file:
         np.savez(file, **arrays)
+
+
+def _test_ids(snapshot: Snapshot) -> np.ndarray:
+    """Number each task's test rows. Rows that can't be paired get ids that no other file has."""
+    assert snapshot.test is not None
+    tasks = as_array(snapshot.test.tasks, "test_tasks")
+    ids = np.zeros(len(tasks), np.int64)
+    for task in np.unique(tasks).tolist():
+        first = snapshot.current_task << 32 if task in snapshot.unpaired else 0
+        ids[tasks == task] = first + np.arange((tasks == task).sum())
+    return ids
