@@ -68,6 +68,8 @@ def story(true, scenario="cil", buffer_percent=5, **variant):
         "means_rank_global": pick(rank, 8),
         "projection_norm_past": [np.nan, pick(0.5, 4), pick(0.5, 4)],
         "projection_norm_current": 5,
+        "projection_norm_authors_past": [np.nan, pick(0.25, 2), pick(0.25, 2)],
+        "projection_norm_authors_current": 4,
         "projection_norm_future": [0.5, 0.5, np.nan],
         "snr": 1 + sign * size / 4,
         ("snr", 0): [np.nan, 1, 1 - sign / 2],

@@ -254,9 +254,100 @@ def test_the_bias_is_what_the_head_gives_the_newest_task_beyond_the_probe(tmp_pa
         np.testing.assert_allclose(axes.images[0].get_array(), 100 * np.array(shares))
 
 
+BIAS, WEAK_HEAD = "bias towards the newest task", "weak head"
+
+
+@pytest.mark.parametrize(
+    ("head", "probe", "damage", "bias", "rule"),
+    [
+        (40, 60, 0, 10.1, BIAS),  # it explains half of the head's gain
+        (40, 60, 0, 9.9, WEAK_HEAD),
+        (40, 60, 19.9, 0, WEAK_HEAD),  # the larger gain wins
+        (40, 60, 20.1, 15, "damaged features"),
+        (40, 46.1, 0, 0, WEAK_HEAD),  # a tenth of the errors
+        (40, 45.9, 0, 0, "poor features"),
+        (40, 40, 6.1, 0, "damaged features"),
+        (40, 40, 5.9, 0, "poor features"),
+        (40, 40, 0, 6.1, BIAS),
+        (40, 40, 0, 5.9, "poor features"),
+        (90, 93.1, 0, 0, WEAK_HEAD),  # three points
+        (90, 92.9, 0, 0, "no large gain"),
+        (89.9, 89, 0, 0, "poor features"),  # ten points below 100
+        (90.1, 89, 0, 0, "no large gain"),
+        (89, 88, 1.1, 0, "no large gain"),  # the damage is no fault of the first features
+        (91, 91, -5, 0, "no large gain"),
+    ],
+)
+def test_the_advice_changes_at_its_documented_limits(tmp_path, head, probe, damage, bias, rule):
+    values = with_parts(1.5 * damage, 5, 30, head_accuracy=head, probe_accuracy=probe)
+    folder = write_run(tmp_path / "run", values)
+    biased = np.eye(3)
+    biased[0] = 1 - 3 * bias / 100, 0, 3 * bias / 100
+    np.savez(folder / "pictures-task2.npz", confusion_head=biased, confusion_probe=np.eye(3))
+    assert advise(only_group(tmp_path)).rule == rule
+
+
+@pytest.mark.parametrize("feature_part", [42, 0], ids=["damaged", "poor"])
+@pytest.mark.parametrize(
+    ("probe", "values", "blames"),
+    [
+        ("paper", {"probe_converged": [1, 0, 1]}, False),
+        ("paper", {"mean_norm_population": [9, 9, 0.01]}, False),
+        ("authors", {"mean_norm_observed": [1, 9, 4]}, False),
+        ("paper", {"mean_norm_population": [9, 9, 5], "probe_converged": 1}, True),
+        ("converged", {"mean_norm_population": [9, 9, 0.01]}, True),
+    ],
+)
+def test_features_that_may_only_have_shrunk_are_not_blamed(
+    cli, tmp_path, feature_part, probe, values, blames
+):
+    write_run(
+        tmp_path / "run", with_parts(feature_part, 5, 0, head_accuracy=59) | values, probe=probe
+    )
+    printed = cli("report", ".").out
+    assert ("Protecting the features" in printed or "never good enough" in printed) == blames
+    assert ("also counts features that only shrank" in printed) == (feature_part > 0 and not blames)
+    assert "--probe converged" not in printed
+
+
+@pytest.mark.parametrize("about", [{}, {"own": {"seed": 1}}], ids=["built-in", "attached"])
+@pytest.mark.parametrize(
+    "first", [{}, {"snr": lambda step: 1}], ids=["fewer values", "more values"]
+)
+def test_a_rerun_that_rounds_differently_gives_its_own_gain(cli, tmp_path, about, first):
+    write_run(tmp_path / "a", with_parts(3, 15, 30) | first, **about)
+    again = with_parts(3, 15, 30, head_accuracy=42, corrected_accuracy=53)
+    more = {"own": about["own"] | {"corrected_head": True}} if about else {"corrected_head": True}
+    write_run(tmp_path / "b", again, **more)
+    printed = cli("report", ".").out
+    assert "The corrected head gained 11.0 points in these runs." in printed
+    assert "Left out of the report" not in printed and "run again" not in printed
+    assert len(only_group(tmp_path).trials) == 1
+
+
+def test_each_of_several_reruns_adds_what_it_measured(tmp_path):
+    frozen = {"model": "frozen", "n_iters": None}
+    write_run(tmp_path / "a", {"snr": lambda step: 1}, **frozen)
+    write_run(
+        tmp_path / "b", {"head_accuracy": 41, "ridge_accuracy": 50}, readouts="ridge", **frozen
+    )
+    write_run(tmp_path / "c", {"head_accuracy": 39, "cka@body": 0.5}, layers="body", **frozen)
+    group = only_group(tmp_path)
+    assert [group.final(name).mean for name in ("head_accuracy", "cka@body")] == [40, 0.5]
+    assert advise(group).text.endswith("in these runs, ridge, gained 9.0 points.")
+
+
+def test_an_own_loop_with_far_other_results_is_not_taken_for_a_rerun(tmp_path):
+    write_run(tmp_path / "a", own={"seed": 1})
+    write_run(tmp_path / "b", {"head_accuracy": 46}, own={"seed": 1, "corrected_head": True})
+    assert [note.run for note in Study.load(tmp_path).left_out] == ["b"]
+
+
 def test_a_biased_head_that_is_level_with_the_probe_is_not_blamed_on_the_features(tmp_path):
     for seed in (2, 3):
-        nc.analyze_tasks(planted(spread=3, bias=4, seed=seed), f"runs/{seed}", seed=seed)
+        nc.analyze_tasks(
+            planted(spread=3, bias=4, seed=seed), f"runs/{seed}", seed=seed, probe="paper"
+        )
     group = only_group(tmp_path / "runs")
     assert group.final("probe_accuracy").mean - group.final("head_accuracy").mean < 3
     assert advise(group).text.startswith("Removing the head's bias towards the newest task could")

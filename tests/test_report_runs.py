@@ -13,6 +13,7 @@ from pytest import approx
 from nc_extension import InputError, load_metrics, load_runs
 from nc_extension.report.findings import caveats
 from nc_extension.report.runs.study import Study
+from nc_extension.store.summaries import summary_path, write_run_summary
 
 
 def said(study):
@@ -139,6 +140,53 @@ def test_other_images_under_one_name_are_never_averaged(tmp_path):
     assert len(Study.load(tmp_path).groups) == 1
     write_run(tmp_path / "b", seed=3, config={"data_digest": "bbbb"})
     assert len(Study.load(tmp_path).benchmarks) == 3
+
+
+def test_cropped_photos_are_another_method_and_undigested_ones_other_data(tmp_path):
+    (tmp_path / "photos").mkdir()
+    for seed, digest in enumerate(["aaaa", "aaaa-cropped", None]):
+        config = {"data_digest": digest} if digest else {}
+        settings = {"preset": "custom", "data_path": str(tmp_path / "photos"), "seed": seed}
+        write_run(tmp_path / "runs" / str(seed), config=config, **settings)
+    study = Study.load(tmp_path / "runs")
+    assert [len(groups) for groups in study.benchmarks.values()] == [2, 1]
+    assert names(study)[:2] == ["er_nc", "er_nc, photos cropped"]
+
+
+def test_a_summary_keeps_its_probe_and_probes_are_never_averaged(tmp_path):
+    for seed, probe in enumerate(["paper", "converged"]):
+        folder = write_run(tmp_path / "out" / probe, seed=seed, probe=probe)
+        write_run_summary(folder, summary_path(folder, tmp_path / "kept"))
+    assert 'probe":' not in (tmp_path / "kept/paper.summary.json").read_text().split("\n")[2]
+    for study in (Study.load(tmp_path / "out"), Study.load(tmp_path / "none", tmp_path / "kept")):
+        assert list(study.benchmarks) == ["digits, converged probe", "digits, paper probe"]
+
+
+def test_a_models_code_is_named_only_where_nothing_else_tells_runs_apart(tmp_path):
+    variants = [("der", "a" * 16, 0.1), ("der", None, 0.1), ("der", "b" * 16, 0.2)]
+    for index, (model, code, lr) in enumerate([*variants, ("er", "c" * 16, 0.1)]):
+        write_run(tmp_path / str(index), model=model, model_code=code, lr=lr)
+    study = Study.load(tmp_path)
+    assert sorted(names(study)) == [
+        *("der, learning rate 0.1, code aaaaaa", "der, learning rate 0.1, code not recorded"),
+        *("der, learning rate 0.2", "er"),
+    ]
+    assert "code" not in str(list(study.unsaid(study.groups).values()))
+
+
+@pytest.mark.parametrize("summarised", [False, True])
+def test_a_runs_warning_stands_beside_its_numbers_as_text(cli, tmp_path, no_pictures, summarised):
+    write_run(tmp_path / "out" / "quiet", model="der")
+    folder = write_run(tmp_path / "out" / "loud")
+    summary = json.loads((folder / "summary.json").read_text())
+    (folder / "summary.json").write_text(json.dumps(summary | {"warnings": ["<b>Its head</b>."]}))
+    write_run_summary(folder, summary_path(folder, tmp_path / "kept"))
+    if summarised:
+        shutil.rmtree(folder)
+    table = cli("report", "out", "--summaries", "kept").out.split("\n\n")[0]
+    assert table.endswith("Warning from 'loud': <b>Its head</b>.")
+    _, ours, other = (tmp_path / "out/report/index.html").read_text().split('class="diagnosis"')
+    assert "&lt;b&gt;Its head&lt;/b&gt;." in ours and "Its head" not in other
 
 
 def test_methods_are_named_in_words_by_what_differs(tmp_path):

@@ -1,9 +1,13 @@
 """The tables of measured values."""
 
+from functools import partial
+
 from benchmarks.markdown import table
 from nc_extension.measure.parts import PARTS
+from nc_extension.report.claims.effects import past_above_future, past_projection
 from nc_extension.report.claims.table_4 import PUBLISHED
-from nc_extension.report.runs.groups import Group, split
+from nc_extension.report.runs.facts import split
+from nc_extension.report.runs.groups import Group, paired
 from nc_extension.report.runs.intervals import number
 from nc_extension.report.runs.study import Study
 
@@ -29,6 +33,23 @@ def forgetting(study: Study) -> str:
         for group in study.groups
     ]
     return table(["Setting", "Seeds", *_FORGETTING, "Loss"], rows)
+
+
+def centring(study: Study) -> str:
+    """Tabulate the past and the unseen tasks' projections under both centrings."""
+    rows = []
+    for group in study.groups:
+        row = [study.title(group), group.scenario, str(len(group.trials))]
+        for metric in ("projection_norm", "projection_norm_authors"):
+            for effect in (past_projection, past_above_future):
+                row.append(str(paired(partial(effect, metric=metric), group)))
+        rows.append(row)
+    columns = [
+        f"{what}, {whose}"
+        for whose in ("ours", "the authors'")
+        for what in ("Past", "Past minus unseen")
+    ]
+    return table(["Preset", "Scenario", "Seeds", *columns], rows)
 
 
 def chosen_rates(rates: Study) -> dict[str, float]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nc_extension.data.preprocess import Recipe
+from nc_extension.inputs.data_record import DataRecord
 from nc_extension.inputs.stream import Stream
 from nc_extension.measure.samples import Cells
 
@@ -32,6 +33,8 @@ def about(origin: Origin, stream: Stream) -> dict[str, Any]:
     has_label = Cells.of(stream.train.labels, stream.train.tasks).task_labels()
     if has_label.sum() > len(stream.class_names):  # a class that recurs counts in its first task
         has_label = has_label & (has_label.cumsum(0) == 1)
+    if origin.host in ("attached", "saved"):  # the other hosts' settings say what their data are
+        known["data_record"] = asdict(DataRecord.of(stream, has_inputs=origin.host == "attached"))
     return known | {
         "n_train": len(stream.train),
         "data_digest": stream.digest,

@@ -19,7 +19,7 @@ from nc_extension.report.findings import caveats, sentences
 from nc_extension.report.findings.advice import advise
 from nc_extension.report.page import rendering
 from nc_extension.report.runs.baseline import Pair, against_baseline
-from nc_extension.report.runs.groups import split
+from nc_extension.report.runs.facts import split
 from nc_extension.report.runs.study import Study
 from nc_extension.report.tables import final_values, latex, paper_table
 from nc_extension.report.tables.published import published_table
@@ -77,11 +77,15 @@ def build_report(folder: Path, baseline: Sequence[str] = (), summaries: Path | N
 
 
 def begin_report(
-    folder: Path, baseline: Sequence[str] = (), summaries: Path | None = None
+    folder: Path,
+    baseline: Sequence[str] = (),
+    summaries: Path | None = None,
+    *,
+    one_dataset: bool = False,
 ) -> Report:
     """Write the tables and the page, but not yet the figures, which take far longer."""
     folder = folder.expanduser()
-    study = Study.load(folder, summaries and summaries.expanduser())
+    study = Study.load(folder, summaries and summaries.expanduser(), one_dataset=one_dataset)
     pairs, unpaired = against_baseline(study, baseline) if baseline else ([], [])
     left_out = [*study.left_out, *caveats.left_out_in_part(study), *unpaired]
     content = rendering.Content(
@@ -98,6 +102,7 @@ def begin_report(
         },
         findings=judge(study),
         notes=[
+            *caveats.other_datasets(study),
             *caveats.in_words(left_out),
             *caveats.summarised(study),
             *caveats.unconverged(study),
@@ -170,7 +175,10 @@ def _tables(content: rendering.Content, pairs: list[Pair]) -> dict[str, str]:
 
 
 def _terminal(content: rendering.Content, out: Path) -> str:
-    blocks = [_plain(title, table) for title, table in content.tables.items()]
+    blocks = []
+    for title, groups in content.study.benchmarks.items():
+        warnings = [line for group in groups for line in caveats.stored_warnings(group)]
+        blocks.append("\n".join([_plain(title, content.tables[title]), *warnings]))
     blocks += [
         f"Each method minus the baseline, paired by seed:\n{_plain(title, table)}"
         for title, table in content.differences.items()

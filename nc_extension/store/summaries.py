@@ -7,13 +7,13 @@ values of a few metrics.
 import json
 import math
 from bisect import bisect_left
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nc_extension.config import Settings
+from nc_extension.config.identity import unnamed_values
 from nc_extension.config.options import Role
 from nc_extension.config.settings import settings_with
 from nc_extension.files import atomic, strict
@@ -101,13 +101,13 @@ def read_run_summary(path: Path) -> RunSummary:
 
 
 def _kept_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Leave out the settings that are at their defaults, and those of the machine."""
-    defaults = json.loads(json.dumps(asdict(Settings())))
+    """Leave out the settings that are at their unnamed values, and those of the machine."""
+    unnamed = json.loads(json.dumps(unnamed_values()))
     of_machine = settings_with(role=Role.HARDWARE)
     settings = {
         name: value
         for name, value in config["settings"].items()
-        if name not in of_machine and value != defaults.get(name)
+        if name not in of_machine and value != unnamed.get(name)
     }
     kept = {key: config[key] for key in _OF_CONFIG if key in config}
     return {"settings": settings, **kept, "commits": config.get("commits")}

@@ -81,18 +81,24 @@ def rank_above_bound(trial: Trial) -> float:
     return trial["means_rank"] - rank_bound(trial)[-1]
 
 
-def past_projection(trial: Trial) -> float:
+def past_projection(trial: Trial, metric: str = "projection_norm") -> float:
     """Return the past means' norm in the active subspace, in percent of the current task's."""
-    return _share_of_current(trial, trial.at_ends("projection_norm_past"))
+    return _share_of_current(trial, metric, trial.at_ends(f"{metric}_past"))
 
 
-def past_above_future(trial: Trial) -> float:
-    past, future = (trial.at_ends(f"projection_norm_{when}") for when in ("past", "future"))
-    return _share_of_current(trial, past - future)
+def past_projection_authors(trial: Trial) -> float:
+    """Return the same with the authors' centring, which in TIL is also ours."""
+    is_til = trial.first.settings["scenario"] == "til"
+    return past_projection(trial, "projection_norm" if is_til else "projection_norm_authors")
 
 
-def _share_of_current(trial: Trial, norms: np.ndarray) -> float:
-    current = trial.at_ends("projection_norm_current")
+def past_above_future(trial: Trial, metric: str = "projection_norm") -> float:
+    past, future = (trial.at_ends(f"{metric}_{when}") for when in ("past", "future"))
+    return _share_of_current(trial, metric, past - future)
+
+
+def _share_of_current(trial: Trial, metric: str, norms: np.ndarray) -> float:
+    current = trial.at_ends(f"{metric}_current")
     defined = np.isfinite(norms) & (current > 0)
     return float(100 * (norms[defined] / current[defined]).mean()) if defined.any() else math.nan
 

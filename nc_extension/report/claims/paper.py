@@ -219,6 +219,16 @@ WITHOUT_REPLAY = (
         "no_replay",
     ),
     Claim(
+        "forgotten-orthogonal-authors",
+        "Without replay, past means leave the active subspace, with the authors' centring",
+        "Figure 4",
+        where(plain, needs.no_replay),
+        effects.past_projection_authors,
+        "Past projection_norm_authors, in percent of the current task's,",
+        Region(high=PERCENT),
+        "no_replay",
+    ),
+    Claim(
         "snr-decays",
         "Without replay, the SNR decays under weight decay",
         "Theorem 2",

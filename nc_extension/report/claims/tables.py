@@ -8,7 +8,7 @@ import pandas as pd
 from nc_extension.report.claims import table_4
 from nc_extension.report.claims.judge import Finding, Findings
 from nc_extension.report.claims.rule import Claim
-from nc_extension.report.runs.groups import split
+from nc_extension.report.runs.facts import split
 from nc_extension.report.runs.study import Study
 
 COLUMNS = (

@@ -19,7 +19,8 @@ from nc_extension.report.figures.drawing import (
     wrapped_panels,
     write_values,
 )
-from nc_extension.report.runs.groups import Group, split
+from nc_extension.report.runs.facts import split
+from nc_extension.report.runs.groups import Group
 from nc_extension.report.runs.intervals import Estimate
 from nc_extension.report.runs.study import Study
 

@@ -26,7 +26,8 @@ from nc_extension.report.figures.drawing import (
     within_percent,
     wrap,
 )
-from nc_extension.report.runs.groups import Group, paired, split
+from nc_extension.report.runs.facts import split
+from nc_extension.report.runs.groups import Group, paired
 from nc_extension.report.runs.study import Study
 from nc_extension.report.runs.trial import Trial
 

@@ -13,8 +13,8 @@ from nc_extension.report.figures import (
     over_training,
 )
 from nc_extension.report.figures.drawing import finish
-from nc_extension.report.runs.facts import slug
-from nc_extension.report.runs.groups import Group, split
+from nc_extension.report.runs.facts import slug, split
+from nc_extension.report.runs.groups import Group
 from nc_extension.report.runs.study import Study
 
 Choice = Callable[[Study, list[Group]], list[Group]]

@@ -30,7 +30,8 @@ from nc_extension.report.figures.drawing import (
     wrap,
     wrapped_panels,
 )
-from nc_extension.report.runs.groups import Group, split
+from nc_extension.report.runs.facts import split
+from nc_extension.report.runs.groups import Group
 from nc_extension.report.runs.study import Study
 from nc_extension.store.board import CURVES
 

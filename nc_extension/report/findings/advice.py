@@ -14,13 +14,21 @@ from typing import Literal, Self
 import numpy as np
 
 from nc_extension.config.models import OUR_MODELS, method_class
-from nc_extension.report.runs.groups import Group, paired
-from nc_extension.report.runs.intervals import number
+from nc_extension.readouts.table import CLOSED_FORM
+from nc_extension.report.runs.groups import Group
+from nc_extension.report.runs.intervals import Estimate, number
 
 LEAST_POINTS, LEAST_SHARE = 3, 0.1
 """A gain is worth a change if it is at least this many points and this share of the errors."""
 POOR_FEATURES = 10
 """The features count as poor if the best classifier on them stays this far below 100%."""
+
+
+def _gain(group: Group, readout: str) -> float:
+    """Return a readout's mean lead over the head, each seed's from the run that measured both."""
+    metric = f"{readout}_accuracy"
+    runs = [trial.measuring(metric) for trial in group.trials]
+    return Estimate.of([run[metric] - run["head_accuracy"] for run in runs]).mean
 
 
 @dataclass(frozen=True)
@@ -38,12 +46,11 @@ class Evidence:
 
     @classmethod
     def of(cls, group: Group) -> Self:
-        gain = paired(lambda trial: trial["corrected_accuracy"] - trial["head_accuracy"], group)
         lost = group.final("forgetting_features").mean if group["n_tasks"] > 1 else 0.0
         head, probe = group.final("head_accuracy"), group.final("probe_accuracy")
         by_task = [group.at_ends("forgetting_features", j)[-1] for j in range(group["n_tasks"])]
         n_scored_tasks = sum(part.n > 0 for part in by_task)
-        return cls(group, head.mean, probe.mean, gain.mean, lost, n_scored_tasks)
+        return cls(group, head.mean, probe.mean, _gain(group, "corrected"), lost, n_scored_tasks)
 
     @property
     def gain_from_head(self) -> float:
@@ -87,6 +94,11 @@ class Evidence:
         if damage > head:
             return "damage"
         return "bias" if self.gain_from_unbiasing >= head / 2 else "head"
+
+    @property
+    def blames_features(self) -> bool:
+        is_poor = self.largest is None and self.gain_from_features >= POOR_FEATURES
+        return is_poor or self.largest == "damage"
 
 
 def _weak_head(found: Evidence) -> str:
@@ -136,6 +148,14 @@ def _poor_features(found: Evidence) -> str:
     return f"{opening}: {_accuracies(found)}. The features were never good enough, so try {remedy}."
 
 
+def _unsure_features(found: Evidence) -> str:
+    return (
+        f"These runs can't show whether the features are at fault: {_accuracies(found)}, but "
+        f"their `{found.group['probe']}` probe also loses accuracy when features only shrink, or "
+        "when it runs out of iterations. Run them again without choosing a probe."
+    )
+
+
 def _no_large_gain(found: Evidence) -> str:
     return f"No single change is likely to gain much: {_accuracies(found)}."
 
@@ -155,10 +175,13 @@ RULES = (
     AdviceRule("no probe", lambda found: math.isnan(found.probe), _no_probe),
     AdviceRule("bias towards the newest task", lambda found: found.largest == "bias", _biased_head),
     AdviceRule("weak head", lambda found: found.largest == "head", _weak_head),
-    AdviceRule("damaged features", lambda found: found.largest == "damage", _damaged_features),
     AdviceRule(
-        "poor features", lambda found: found.gain_from_features >= POOR_FEATURES, _poor_features
+        "unsure features",
+        lambda found: found.blames_features and found.group.may_have_shrunk,
+        _unsure_features,
     ),
+    AdviceRule("damaged features", lambda found: found.largest == "damage", _damaged_features),
+    AdviceRule("poor features", lambda found: found.blames_features, _poor_features),
     AdviceRule("no large gain", lambda found: True, _no_large_gain),
 )
 """The first rule that applies gives the advice."""
@@ -210,10 +233,9 @@ def _corrected_head(found: Evidence) -> str:
     if (group["classifier"] or its_own) == "corrected":
         return "This method already predicts with the corrected head."
     if group.is_frozen:
-        return "To compare other classifiers, add --readouts ridge,ranpac,gaussian to a new run."
+        return _other_classifiers(group)
     if not math.isnan(gain):
-        verb = "gained" if gain >= 0 else "lost"
-        return f"The corrected head {verb} {number(abs(gain))} points in these runs."
+        return f"The corrected head {_gained(gain)} in these runs."
     if "corrected_accuracy" in group.metrics:
         return f"The corrected head is undefined here: {group.why('corrected_accuracy')}."
     if group.first.trained_here:
@@ -226,3 +248,17 @@ def _corrected_head(found: Evidence) -> str:
     return (
         "The corrected head needs the network itself; to try it, use attach(corrected_head=True)."
     )
+
+
+def _other_classifiers(group: Group) -> str:
+    """Say what the best of a frozen run's other classifiers gained, or how to run them."""
+    others = [name for name in CLOSED_FORM if name != group["classifier"]]
+    gains = {name: _gain(group, name) for name in others if group.has(f"{name}_accuracy")}
+    if not gains:
+        return "To compare other classifiers, add --readouts ridge,ranpac,gaussian to a new run."
+    best = max(gains, key=gains.__getitem__)
+    return f"The best other classifier in these runs, {best}, {_gained(gains[best])}."
+
+
+def _gained(points: float) -> str:
+    return f"{'gained' if points >= 0 else 'lost'} {number(abs(points))} points"

@@ -3,10 +3,11 @@
 import math
 
 from nc_extension.classifiers.corrected import WIDE
-from nc_extension.report.runs.groups import split
+from nc_extension.errors import some
+from nc_extension.report.runs.facts import split
+from nc_extension.report.runs.groups import Group
 from nc_extension.report.runs.load import LeftOut
 from nc_extension.report.runs.study import Study
-from nc_extension.report.runs.trial import Trial
 from nc_extension.store import corrected_file
 
 _HEADLINES = ("head_accuracy", "probe_accuracy", "shallow_forgetting", "deep_forgetting")
@@ -58,17 +59,36 @@ def summarised(study: Study) -> list[str]:
 def unconverged(study: Study) -> list[str]:
     """Say in how many runs the probe did not converge, if there are any."""
     trials = [trial for group in study.groups for trial in group.trials]
-    stopped = [trial for trial in trials if _has_unconverged_probe(trial)]
-    if not stopped:
-        return []
-    note = f"The probe ran out of iterations in {len(stopped)} of {len(trials)} runs"
-    if any(trial.first.settings["probe"] == "paper" for trial in stopped):
-        return [
-            f"{note}. That is usual for the default probe, which is the paper's. To fit the probe "
-            "until it converges, repeat all the runs with --probe converged (in Python, "
-            'probe="converged").'
+    count = sum(not trial.probe_converged for trial in trials)
+    return [f"The probe ran out of iterations in {count} of {len(trials)} runs."] if count else []
+
+
+def stored_warnings(group: Group) -> list[str]:
+    """Give each warning of a group's runs once, after the runs that have it."""
+    found = [(text, run.name) for run in group.runs for text in run.warnings]
+    return [
+        f"Warning from {some([name for _, name in own])}: {text}"
+        for text, own in split(found, lambda pair: pair[0]).items()
+    ]
+
+
+def other_datasets(study: Study) -> list[str]:
+    """Say which runs are on which dataset, where only what they recorded tells them apart."""
+    notes, numbers = [], study.datasets.numbers
+    for runs in split(numbers, lambda run: run.settings["dataset"]).values():
+        sets = [
+            f"set {number} has {some([run.name for run in own])}"
+            for number, own in split(runs, numbers.get).items()
         ]
-    return [f"{note}."]
+        notes.append(f"These runs are treated as different benchmarks: {'; '.join(sets)}.")
+    if doubtful := [run.name for run in study.datasets.doubtful]:
+        notes.append(
+            f"It can't be told whether {some(doubtful)} are on one dataset: they record no inputs, "
+            "and their probes are further apart than those of seeds usually are."
+        )
+    if notes:
+        notes[-1] += " If only their inputs differ, --one_dataset averages and compares them."
+    return notes
 
 
 def short_buffers(study: Study) -> list[str]:
@@ -97,8 +117,3 @@ def outdated_corrections(study: Study) -> list[str]:
         f"The corrected head of {', '.join(names)} is from an earlier release, which misplaced "
         "old classes in narrow features. To get this release's, run again in a new folder."
     ]
-
-
-def _has_unconverged_probe(trial: Trial) -> bool:
-    refits = trial.first.summary.get("refits_converged", [])
-    return bool((trial.curve("probe_converged") == 0).any()) or not all(refits)

@@ -76,6 +76,10 @@ class Diagnosis:
         if not self.parts:
             return self._without_parts()
         sentences = [self._losses(), *self._gains()]
+        if self.parts["features"] >= SHOWN_AS_ZERO and self.group.may_have_shrunk:
+            sentences.append(
+                "With this probe, the feature part also counts features that only shrank."
+            )
         if "head" not in self.parts:
             cause = PARTS["head"] if self.group.has("head_accuracy") else "head_accuracy"
             sentences.append(f"The head's part is undefined: {self.group.why(cause)}.")

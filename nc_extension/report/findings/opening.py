@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from nc_extension.report.findings.advice import Advice, advise
+from nc_extension.report.findings.caveats import stored_warnings
 from nc_extension.report.findings.diagnosis import Diagnosis
 from nc_extension.report.runs.groups import Group
 from nc_extension.report.runs.study import Study
@@ -16,6 +17,7 @@ class OpeningRow:
     advice: Advice
     leads: bool
     """Whether the row is at the buffer size at which the report compares its methods."""
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ def opening_rows(study: Study) -> list[OpeningRow]:
                 diagnosis=Diagnosis.of(group),
                 advice=advise(group),
                 leads=group in leading,
+                warnings=stored_warnings(group),
             )
             rows.append(row)
     return rows

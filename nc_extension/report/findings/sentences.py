@@ -5,7 +5,8 @@ import math
 from nc_extension.report.findings.diagnosis import Diagnosis
 from nc_extension.report.findings.opening import setting_of
 from nc_extension.report.runs.baseline import Pair
-from nc_extension.report.runs.groups import Group, split
+from nc_extension.report.runs.facts import split
+from nc_extension.report.runs.groups import Group
 from nc_extension.report.runs.intervals import Estimate, number
 from nc_extension.report.runs.study import Study
 

@@ -2,15 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import fields
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 from nc_extension.config import Settings
 from nc_extension.config.options import Role
 from nc_extension.config.settings import settings_with
 from nc_extension.report.runs.record import TAG, RunRecord
+
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
 
 Facts = Mapping[str, Any]
 """A run's known settings, tags and Mammoth flags that affect its results, except its seed."""
@@ -18,8 +22,9 @@ Facts = Mapping[str, Any]
 MEASURING = settings_with(role=Role.MEASURING, scores=False)
 """The settings that add measurements, but change no value at a task's end."""
 
-_TITLE_START = ("dataset", "data", "images", "n_classes", "n_tasks", "class_order")
-"""The order of the facts in a title. `data` and `images` are digests of the dataset."""
+_TITLE_START = ("dataset", "data", "images", "set", "n_classes", "n_tasks", "class_order")
+"""The order of the facts in a title. `data` and `images` are digests of the dataset, and `set`
+numbers the datasets of users' own runs."""
 _OF_DATA = [name for name in settings_with(role=Role.DATA, identity=True) if name != "scenario"]
 BENCHMARK = tuple(dict.fromkeys([*_TITLE_START, *_OF_DATA, *settings_with(scores=True)]))
 """The settings that change what an accuracy means. Runs that differ in them are never compared.
@@ -28,6 +33,7 @@ The scenario is left out, since one figure shows the three scenarios side by sid
 """
 
 BUFFER = ("buffer_size", "buffer_percent")
+FROM_CHECKPOINTS = "from_checkpoints"
 
 _SHARED = {item.name for item in fields(Settings)}
 _IDLE = settings_with(identity=False)
@@ -53,6 +59,8 @@ _PHRASES = {
     "optim_wd": "weight decay {}",
     "buffer_percent": "buffer {}%",
     "buffer_size": "buffer of {}",
+    "model_code": "code {:.6}",
+    FROM_CHECKPOINTS: "from checkpoints",
 }
 _ABSENT = {
     "bottleneck_dim": "no bottleneck",
@@ -60,6 +68,7 @@ _ABSENT = {
     "holdout": "test set",
     "first_task_classes": "equal tasks",
     "freeze_after": "never frozen",
+    "model_code": "code not recorded",
 }
 
 
@@ -71,6 +80,8 @@ def facts_of(run: RunRecord) -> Facts:
     facts = settings | run.config["identity"]
     for flag in run.config["settings"].get("mammoth_flags") or ():
         name, _, value = flag.replace(" ", "=", 1).partition("=")
+        if name == "(from":  # the name of the checkpoints, which differs from seed to seed
+            name, value = FROM_CHECKPOINTS, ""
         facts[name] = value or True
     facts["holdout"] = facts["holdout"] or None  # a user's own loop is scored on its test set too
     dropped = ("seed", "tags", "mammoth_flags", *MEASURING)
@@ -84,6 +95,13 @@ def facts_of(run: RunRecord) -> Facts:
 def _plain(value: Any) -> Any:
     """Make a value hashable, so that facts can be compared as sets."""
     return json.dumps(value, sort_keys=True) if isinstance(value, list | dict) else value
+
+
+def split(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    parts = defaultdict(list)
+    for item in items:
+        parts[key(item)].append(item)
+    return dict(parts)
 
 
 def without(facts: Facts, keys: Iterable[str]) -> Facts:

@@ -1,24 +1,25 @@
 """Which runs are averaged: those that differ in their seed and in nothing else."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from nc_extension.config.data_kind import CROPPED
 from nc_extension.config.models import trains
-from nc_extension.report.runs.facts import Facts, facts_of
+from nc_extension.report.runs.datasets import Datasets
+from nc_extension.report.runs.facts import Facts, facts_of, split
 from nc_extension.report.runs.intervals import Estimate, margin
 from nc_extension.report.runs.load import LeftOut
 from nc_extension.report.runs.record import RunRecord
 from nc_extension.report.runs.trial import Trial
 
-Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
+ROUNDING_POINTS = 5
+"""Rounding is taken to move the final accuracy of a user's own loop by at most this many points."""
 
 
 class BufferSize(NamedTuple):
@@ -62,6 +63,11 @@ class Group:
     @property
     def is_frozen(self) -> bool:
         return self.first.trained_here and not trains(self["model"])
+
+    @property
+    def may_have_shrunk(self) -> bool:
+        """Whether its probe may have taken features that only shrank for worse ones."""
+        return any(trial.may_have_shrunk for trial in self.trials)
 
     @cached_property
     def buffer(self) -> BufferSize:
@@ -152,16 +158,13 @@ def shared_seeds(*groups: Group) -> list[tuple[Trial, ...]]:
     return [tuple(trials[seed] for trials in by_seed) for seed in seeds]
 
 
-def split(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    parts = defaultdict(list)
-    for item in items:
-        parts[key(item)].append(item)
-    return dict(parts)
-
-
-def group_by_seed(runs: list[RunRecord]) -> tuple[list[Group], list[LeftOut]]:
+def group_by_seed(
+    runs: list[RunRecord], datasets: Datasets | None = None
+) -> tuple[list[Group], list[LeftOut]]:
     """Return the groups, and the runs that are not counted since they repeat another's seed."""
     groups, left_out, facts = [], [], _with_contents(runs)
+    for run, number in (datasets or Datasets.of(runs)).numbers.items():
+        facts[run]["set"] = number
     for alike in split(runs, lambda run: frozenset(facts[run].items())).values():
         trials: list[Trial] = []
         for run in sorted(alike, key=_precedence):
@@ -172,35 +175,61 @@ def group_by_seed(runs: list[RunRecord]) -> tuple[list[Group], list[LeftOut]]:
     return groups, left_out
 
 
-def _precedence(run: RunRecord) -> tuple[bool, str]:
-    """Of two runs with one seed, keep the one with the three parts, or else the first by name."""
-    return "forgetting_features" not in run.final, run.name
+def _precedence(run: RunRecord) -> tuple[bool, int, str]:
+    """Of two runs with one seed, prefer one with the three parts, and then one that logged more."""
+    return "forgetting_features" not in run.final, -len(run.metrics), run.name
 
 
-def _with_contents(runs: list[RunRecord]) -> dict[RunRecord, Facts]:
-    """Return each run's facts, with its images' digest if one dataset name covers several."""
-    facts = {run: facts_of(run) for run in runs}
+def _with_contents(runs: list[RunRecord]) -> dict[RunRecord, dict[str, Any]]:
+    """Return each run's facts, with what tells it from others whose files have the same name."""
+    facts = {run: dict(facts_of(run)) for run in runs}
     source = {run: tuple(map(facts[run].get, ("dataset", "data", "image_size"))) for run in runs}
     for namesakes in split(runs, source.get).values():
-        digests = {run: found for run in namesakes if (found := run.config.get("data_digest"))}
-        if len(set(digests.values())) > 1:
-            facts |= {run: {**facts[run], "images": digest} for run, digest in digests.items()}
+        images = {run: _images(run) for run in namesakes}
+        if len(set(images.values()) - {None}) > 1:
+            for run in namesakes:
+                facts[run] |= {"images": images[run]} if images[run] else {}
+        if any("data_digest" in run.config for run in namesakes):
+            for run in filter(_may_have_random_weights, namesakes):
+                facts[run]["weights_loaded"] = "unknown"
+    for run in runs:
+        if (run.config.get("data_digest") or "").endswith(CROPPED):
+            facts[run]["photos"] = "cropped"
     return facts
+
+
+def _images(run: RunRecord) -> str | None:
+    """Return the digest of a run's images. A folder's images may have been edited in place."""
+    if digest := run.config.get("data_digest"):
+        return digest.removesuffix(CROPPED)
+    path = run.settings["data_path"] if run.trained_here else None
+    is_folder = path is not None and not path.endswith(".npz")
+    return "unknown" if is_folder and "data_digest" not in run.config else None
+
+
+def _may_have_random_weights(run: RunRecord) -> bool:
+    """Say whether the first release ran it with a weights file, which that could fail to load."""
+    from_file = run.settings["weights"] not in (None, "scratch", "pretrained")
+    is_timm = str(run.settings["backbone"]).startswith("timm:")
+    return from_file and is_timm and "data_digest" not in run.config
 
 
 def _place(run: RunRecord, trials: list[Trial]) -> str | None:
     """Add the run to its trial or to a new one, or give the reason why not."""
     seed = run.settings["seed"]
     for trial in (trial for trial in trials if trial.seed == seed):
-        if _same_results(run, trial.first):
-            if twins := [r for r in trial.runs if r.config["identity"] == run.config["identity"]]:
-                return f"it repeats {twins[0].name}, with the same results"
+        twins = [
+            other for other in trial.runs if other.config["identity"] == run.config["identity"]
+        ]
+        if twins and _same_results(run, twins[0]):
+            return f"it repeats {twins[0].name}, with the same results"
+        if not twins and (_same_results(run, trial.first) or _is_rerun(run, trial.first)):
             trial.runs.append(run)
             return None
         if seed is not None:
             return (
-                f"it has the settings and seed of {trial.first.name}, but other results; if it is "
-                "another method, give it a name or tags of its own"
+                f"it has the settings and seed of {(twins or trial.runs)[0].name}, but other "
+                "results; if it is another method, give it a name or tags of its own"
             )
     trials.append(Trial([run]))
     return None
@@ -209,3 +238,16 @@ def _place(run: RunRecord, trials: list[Trial]) -> str | None:
 def _same_results(a: RunRecord, b: RunRecord) -> bool:
     mine, theirs = a.summary["accuracy"], b.summary["accuracy"]
     return all(mine[readout] == theirs[readout] for readout in mine.keys() & theirs.keys())
+
+
+def _is_rerun(a: RunRecord, b: RunRecord) -> bool:
+    """Say whether rounding explains why two runs that only measure differently have other results.
+
+    A user may have edited their own loop in between, so there the results must be close.
+    """
+    if a.settings["seed"] is None:
+        return False
+    finals = [
+        [run.final.get(f"{r}_accuracy", math.nan) for r in ("head", "probe")] for run in (a, b)
+    ]
+    return a.trained_here or not (np.abs(np.subtract(*finals)) > ROUNDING_POINTS).any()

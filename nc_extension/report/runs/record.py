@@ -1,7 +1,7 @@
 """One run folder, read and checked: a value is final only if all of the run's files agree."""
 
 import hashlib
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -9,8 +9,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 
-from nc_extension.config import Settings
+from nc_extension.config.identity import unnamed_values
 from nc_extension.config.models import PAPER_ROLES
+from nc_extension.inputs.data_record import DataRecord
 from nc_extension.store.integrity import broken_pictures, check_final
 from nc_extension.store.metrics_file import Row, read_rows
 from nc_extension.store.stored import Damaged, read_config, read_summary
@@ -49,7 +50,12 @@ class RunRecord:
         config = read_config(path)
         if lacking := {"n_train", "class_order", "class_names"} - config.keys():
             raise Damaged(path / "config.json", f"has no {min(lacking)}")
-        return cls(path, name, config)
+        run = cls(path, name, config)
+        try:
+            _ = run.data and run.data.parsed
+        except (TypeError, ValueError, AttributeError) as error:
+            raise Damaged.by(path / "config.json", error) from error
+        return run
 
     @property
     def status(self) -> str:
@@ -65,7 +71,7 @@ class RunRecord:
     def trained_here(self) -> bool:
         """Whether the built-in loop or Mammoth trained the run.
 
-        If so, every setting is known, and a setting that was added later had its default value.
+        If so, every setting is known, and a setting that was added later had its unnamed value.
         """
         return self.config.get("host") in ("builtin", "mammoth")
 
@@ -80,9 +86,19 @@ class RunRecord:
         return self.config["settings"].get("method_settings") or {}
 
     @cached_property
+    def data(self) -> DataRecord | None:
+        """What the run recorded of a user's own data, if anything."""
+        return DataRecord(**stored) if (stored := self.config.get("data_record")) else None
+
+    @property
+    def warnings(self) -> list[str]:
+        """The warnings that were stored with the run, such as those of the self-check."""
+        return [" ".join(str(text).split()) for text in self.summary.get("warnings") or ()]
+
+    @cached_property
     def settings(self) -> dict[str, Any]:
         """Every setting, with None for those that are unknown, and every tag."""
-        stored, defaults = self.config["settings"], asdict(Settings())
+        stored, defaults = self.config["settings"], unnamed_values()
         if not self.trained_here:
             if "tags" not in stored:  # the first release stored defaults beside what was given
                 known = {*self.config["identity"], *_MEASURED_WITH}

@@ -9,7 +9,8 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from nc_extension.config.models import RECIPE_2, RECIPE_2_OWN
+from nc_extension.config.models import RECIPE_2, RECIPE_2_OWN, muon_rate
+from nc_extension.report.runs.datasets import Datasets
 from nc_extension.report.runs.facts import (
     BENCHMARK,
     BUFFER,
@@ -18,9 +19,10 @@ from nc_extension.report.runs.facts import (
     is_methods_own,
     phrase,
     sort_key,
+    split,
     without,
 )
-from nc_extension.report.runs.groups import BufferSize, Group, group_by_seed, split
+from nc_extension.report.runs.groups import BufferSize, Group, group_by_seed
 from nc_extension.report.runs.load import LeftOut, none_usable, survey
 from nc_extension.report.runs.record import TAG
 from nc_extension.report.runs.summarised import survey_with_summaries
@@ -40,8 +42,10 @@ class Variant:
 
 
 class Study:
-    def __init__(self, groups: list[Group], left_out: list[LeftOut]) -> None:
-        self.left_out = left_out
+    def __init__(
+        self, groups: list[Group], left_out: list[LeftOut], datasets: Datasets | None = None
+    ) -> None:
+        self.left_out, self.datasets = left_out, datasets or Datasets()
         self._titles = _titles(groups)
         self._methods = _methods(groups, self._titles)
         self.groups = sorted(
@@ -55,7 +59,9 @@ class Study:
         )
 
     @classmethod
-    def load(cls, folder: Path, summaries: Path | None = None) -> "Study":
+    def load(
+        cls, folder: Path, summaries: Path | None = None, *, one_dataset: bool = False
+    ) -> "Study":
         found, left_out = survey_with_summaries(folder, summaries) if summaries else survey(folder)
         usable = []
         for run in found:
@@ -65,8 +71,9 @@ class Study:
                 usable.append(run)
         if not usable:
             raise none_usable(folder, left_out)
-        groups, repeats = group_by_seed(usable)
-        return cls(groups, left_out + repeats)
+        datasets = Datasets.of(usable, one_dataset=one_dataset)
+        groups, repeats = group_by_seed(usable, datasets)
+        return cls(groups, left_out + repeats, datasets)
 
     def method(self, group: Group) -> Variant:
         return self._methods[group]
@@ -140,7 +147,8 @@ class Study:
             method: [
                 words
                 for key, value in _recipe(group).items()
-                if key != "model" and (key in varied or key.startswith((TAG, "--")))
+                if key not in ("model", "model_code")
+                if key in varied or key.startswith((TAG, "--"))
                 if (words := phrase(key, value, group.first)) not in method.name.split(", ")
             ]
             for method, group in firsts.items()
@@ -153,26 +161,35 @@ def _recipe(group: Group) -> Facts:
 
 def _methods(groups: list[Group], titles: dict[Group, str]) -> dict[Group, Variant]:
     """Name the methods within each benchmark, since presets differ in more than the method."""
-    models = split(groups, lambda group: (titles[group], group["model"])).values()
-    named = sorted((entry for members in models for entry in _variants(members)), key=itemgetter(0))
+    named = []
+    for rivals in split(groups, titles.get).values():
+        networks = {group["backbone"] for group in rivals if group.first.trained_here}
+        for members in split(rivals, lambda group: group["model"]).values():
+            named += _variants(members, names_network=len(networks) > 1)
+    named.sort(key=itemgetter(0))
     names = list(dict.fromkeys(name for _, name, _ in named))
     return {group: Variant(name, names.index(name)) for _, name, own in named for group in own}
 
 
-def _variants(groups: list[Group]) -> Iterator[tuple[Any, str, list[Group]]]:
+def _variants(groups: list[Group], names_network: bool) -> Iterator[tuple[Any, str, list[Group]]]:
     """Yield each variant of one model, as its place in the order, its name and its groups.
 
     A name has the settings that vary, except for a value that most of the variants share. A
-    classifier is always named, and so is a recipe.
+    classifier is always named, and so is a recipe. The model's code is named only where nothing
+    else tells two variants apart.
     """
     model = str(groups[0]["model"] or "model")
     variants = list(split(groups, lambda group: frozenset(_recipe(group).items())).values())
-    recipes = [_recipe(variant[0]) for variant in variants]
-    keys = sorted({*differing(recipes), "classifier", "recipe", *RECIPE_2, *RECIPE_2_OWN})
+    recipes = [without(_recipe(variant[0]), ["model_code"]) for variant in variants]
+    distinct = [recipe for index, recipe in enumerate(recipes) if recipe not in recipes[:index]]
+    always = {"backbone"} if names_network and groups[0].first.trained_here else set()
+    keys = sorted({*differing(recipes), *always, "classifier", "recipe", *RECIPE_2, *RECIPE_2_OWN})
     for variant, recipe in zip(variants, recipes, strict=True):
-        shown = [key for key in keys if _is_named(key, recipe, recipes)]
+        shown = [key for key in keys if key in always or _is_named(key, recipe, distinct)]
+        if recipes.count(recipe) > 1:
+            shown.append("model_code")
         first = variant[0].first
-        values = first.method_settings | dict(recipe)
+        values = first.method_settings | dict(variant[0].facts)
         words = [phrase(key, values.get(key), first) for key in shown]
         is_later = first.paper_role != "replay"
         place = is_later, model, len(shown), [sort_key(recipe.get(key)) for key in keys]
@@ -181,7 +198,8 @@ def _variants(groups: list[Group]) -> Iterator[tuple[Any, str, list[Group]]]:
 
 def _is_named(key: str, recipe: Facts, recipes: list[Facts]) -> bool:
     """Say whether a variant's name needs this setting, in which the model's variants differ."""
-    if key in (defaults := RECIPE_2 | RECIPE_2_OWN):  # "recipe 2" stands for these values
+    defaults = RECIPE_2 | RECIPE_2_OWN | {"lr": muon_rate(recipe.get("weights", "scratch"))}
+    if key in defaults:  # "recipe 2" stands for these values
         if recipe.get("recipe") == 2:
             return recipe.get(key) != defaults[key]
         recipes = [other for other in recipes if other.get("recipe") != 2]

@@ -11,12 +11,17 @@ import pandas as pd
 
 from nc_extension.report.runs.record import RunRecord
 
+SHRUNK = 0.5
+"""Features have shrunk if their class means fall to this share of an earlier length."""
+
 
 @dataclass(frozen=True, eq=False)
 class Trial:
     """The runs of one seed that differ only in what they measure.
 
-    Measuring never changes training, so their metrics are pooled.
+    Measuring never changes training, so their metrics are pooled. Each value comes from the first
+    run that has it. Rounding may still differ between the runs, so `measuring` gives the one run
+    within which a further metric is to be compared.
     """
 
     runs: list[RunRecord]
@@ -36,7 +41,31 @@ class Trial:
     @cached_property
     def final(self) -> dict[str, float]:
         """The overall values after the last task, in the order in which they were logged."""
-        return {metric: value for run in self.runs for metric, value in run.final.items()}
+        values: dict[str, float] = {}
+        for run in self.runs:
+            values |= {metric: value for metric, value in run.final.items() if metric not in values}
+        return values
+
+    def measuring(self, metric: str) -> "Trial":
+        """Return the trial of the one run that gives this metric, or this trial if none does."""
+        return next((Trial([run]) for run in self.runs if metric in run.final), self)
+
+    @property
+    def probe_converged(self) -> bool:
+        refits = self.first.summary.get("refits_converged", [])
+        return all(refits) and not (self.curve("probe_converged") == 0).any()
+
+    @cached_property
+    def may_have_shrunk(self) -> bool:
+        """Whether the probe may have taken features that only shrank for worse ones.
+
+        Only the `converged` probe is independent of the features' scale.
+        """
+        if self.first.settings["probe"] == "converged":
+            return False
+        norms = [self.at_ends(f"mean_norm_{data}") for data in ("population", "observed")]
+        has_shrunk = any((each[-1] < SHRUNK * each).any() for each in norms)
+        return has_shrunk or not self.probe_converged
 
     def __getitem__(self, metric: str) -> float:
         """Return a metric's final value, or NaN if it wasn't measured."""
@@ -62,7 +91,8 @@ class Trial:
         return pd.Series(dict(sorted(self.by_step(metric, task).items())), dtype=float)
 
     def pictures(self, task: int) -> dict[str, np.ndarray]:
-        return {name: array for run in self.runs for name, array in run.pictures(task).items()}
+        runs = reversed(self.runs)
+        return {name: array for run in runs for name, array in run.pictures(task).items()}
 
     @cached_property
     def confusions(self) -> dict[str, np.ndarray]:
@@ -105,18 +135,24 @@ class Trial:
 
     @cached_property
     def _last_steps(self) -> list[int]:
-        return self.first.metrics.groupby("trained_task").step.max().tolist()
+        return _last_steps(self.first)
 
     @cached_property
     def _tables(self) -> list[tuple[np.ndarray, np.ndarray, dict[Any, list[int]]]]:
         """Each run's steps and values, and the rows of each (metric, task or −1)."""
         tables = []
         for run in self.runs:
-            rows = run.metrics if self.counts_steps else run.end_rows
-            steps = rows.step if self.counts_steps else rows.trained_task + 1
+            rows, steps = run.metrics, run.metrics.step.to_numpy()
+            if not self.counts_steps or _last_steps(run) != self._last_steps:
+                rows = run.end_rows
+                steps = np.array(self.task_ends)[rows.trained_task]
             places: dict[Any, list[int]] = defaultdict(list)
             keys = zip(rows.metric.tolist(), rows.task.fillna(-1).tolist(), strict=True)
             for place, key in enumerate(keys):
                 places[key].append(place)
-            tables.append((steps.to_numpy(), rows.value.to_numpy(), places))
+            tables.append((steps, rows.value.to_numpy(), places))
         return tables
+
+
+def _last_steps(run: RunRecord) -> list[int]:
+    return run.metrics.groupby("trained_task").step.max().tolist()

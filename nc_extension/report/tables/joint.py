@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from nc_extension.report.runs.facts import BENCHMARK, BUFFER, differing, phrase, without
-from nc_extension.report.runs.groups import Group, split
+from nc_extension.report.runs.facts import BENCHMARK, BUFFER, differing, phrase, split, without
+from nc_extension.report.runs.groups import Group
 from nc_extension.report.runs.study import Study
 
 _OF_THE_SPLIT = ("n_tasks", "first_task_classes")

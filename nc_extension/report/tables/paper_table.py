@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import pandas as pd
 
 from nc_extension.readouts.table import CLOSED_FORM, FORGETTING
-from nc_extension.report.runs.groups import Group, split
+from nc_extension.report.runs.facts import split
+from nc_extension.report.runs.groups import Group
 from nc_extension.report.runs.intervals import Estimate
 from nc_extension.report.runs.study import Study
 from nc_extension.report.tables.joint import joint_bounds
