@@ -17,7 +17,6 @@ from helpers import (
     logged,
     metrics,
     printed,
-    quick,
     run,
     same_run,
     same_tensors,
@@ -27,8 +26,6 @@ from helpers import (
     write_cifar100,
     write_idx,
 )
-
-from nc_extension.hosts.setup import Setup
 
 pytestmark = pytest.mark.mammoth
 PAIRS = [
@@ -165,10 +162,13 @@ def test_til_is_truly_multi_head(mammoth, tmp_path, model):
         assert not changed[2 * task + 2 :].any()
 
 
-@pytest.mark.parametrize(("steps", "warns"), [(2, True), (3, False)])
-def test_a_task_that_ends_on_a_short_batch_draws_a_warning(mammoth, steps, warns):
-    size = len(Setup.load(quick()).stream.train.of_task(0)) - 1  # an epoch's second batch has 1
-    output = mammoth(*flags(model="er", batch_size=size, n_iters=steps, measure=False))
+@pytest.mark.parametrize("warns", [True, False])
+def test_mammoths_own_schedule_draws_a_warning_if_it_ends_short(mammoth, tmp_path, warns):
+    for reader in ("MNIST", "MyMNIST"):
+        arrays = write_idx(tmp_path / "base" / "MNIST" / reader / "raw", n=200)
+    size = (arrays["train-labels-idx1"] < 2).sum() - 1 if warns else 200
+    words = f"--model=sgd --dataset=seq-mnist --lr=0.1 --batch_size={size} --num_workers=0"
+    output = mammoth(*words.split(), "--measure=on", "--nc_every=0")
     assert (f"last step had a batch of 1, not {size}." in output) == warns
     assert ("last step had" in output) == warns
 

@@ -1,5 +1,6 @@
 """Any of Mammoth's models, and a user's own, against the real Mammoth."""
 
+import re
 import shutil
 
 import numpy as np
@@ -19,6 +20,7 @@ from helpers import (
 from pytest import approx
 
 from nc_extension import analyze, load_runs
+from nc_extension.report.runs.study import Study
 
 pytestmark = pytest.mark.mammoth
 SHORT = {"n_classes": 6, "n_tasks": 3, "n_iters": 12, "nc_every": 5, "batch_size": 16}
@@ -166,6 +168,66 @@ class Tempered(sgd.Sgd):
     def forward(self, x):
         return self.net(x) / self.args.temperature
 """
+COUNTING = """
+from models import er
+
+class Counting(er.Er):
+    # It prints the size of each batch, and how many distinct images the batch and the task had.
+    NAME = "counting"
+
+    def begin_task(self, dataset):
+        self.seen = set()
+
+    def observe(self, inputs, labels, not_aug_inputs):
+        images = {image.numpy().tobytes() for image in not_aug_inputs}
+        self.seen |= images
+        print("Batch:", len(inputs), len(labels), len(images))
+        return super().observe(inputs, labels, not_aug_inputs)
+
+    def end_task(self, dataset):
+        once = sum(len(batch[0]) for batch in dataset.train_loader)
+        print("Task:", len(self.seen), once, len(dataset.train_loader.dataset))
+"""
+BY_HAND = """
+import torch
+from torch.nn import functional as F
+
+from models import der
+
+class ByHand(der.Der):
+    # It is DER, with a loss that counts each sample's own logits itself.
+    NAME = "by_hand"
+
+    def observe(self, inputs, labels, not_aug_inputs):
+        self.opt.zero_grad()
+        outputs = self.net(inputs)
+        loss = self.loss(outputs, labels)
+        if not self.buffer.is_empty():
+            images, old = self.buffer.get_data(len(inputs), self.transform, device=self.device)
+            new, counts = self.net(images), (old > -1000).sum(1)
+            squared = (((new - old) ** 2).sum(1) / counts).mean()
+            loss = loss + self.args.alpha * squared
+            self.compare(new, old, counts, squared)
+        loss.backward()
+        self.opt.step()
+        self.buffer.add_data(examples=not_aug_inputs, logits=outputs.data)
+        return loss.item()
+
+    def compare(self, new, old, counts, squared):
+        seen, errors = self.n_seen_classes, (new - old).pow(2)
+        for name, found, wanted in [
+            ("module", torch.nn.MSELoss()(new, old), squared),
+            ("unreduced", F.mse_loss(new, old, reduction="none").mean(), squared),
+            ("written out", torch.mean(errors), squared),
+            ("by row", errors.mean(dim=1).mean(), squared),
+            ("seen classes", F.mse_loss(new[:, :seen], old[:, :seen]), squared),
+            ("absolute", F.l1_loss(new, old), ((new - old).abs().sum(1) / counts).mean()),
+            ("sum", F.mse_loss(new, old, reduction="sum"), errors.sum()),
+            ("by column", errors.mean(0).sum(), errors.sum() / len(errors)),
+            ("no logits", (errors + 1).mean(), errors.sum() / errors.numel() + 1),
+        ]:
+            assert torch.allclose(found, wanted), name
+"""
 
 
 @pytest.fixture(scope="module")
@@ -180,7 +242,7 @@ def own(tmp_path_factory):
     icarl = (copy / "models" / "icarl.py").read_text()
     (copy / "models" / "my_icarl.py").write_text(icarl.replace("'icarl'", "'my_icarl'"))
     sources = {"lists": LISTS, "holder": HOLDER, "more": MORE, "unasked": UNASKED}
-    sources["tempered"] = TEMPERED
+    sources |= {"tempered": TEMPERED, "counting": COUNTING, "by_hand": BY_HAND}
     for name, text in sources.items():
         (copy / "models" / f"{name}.py").write_text(text)
     shutil.copy(ROOT / "examples" / "er_weighted.py", copy / "models")
@@ -262,6 +324,37 @@ def test_til_leaves_the_heads_of_future_tasks_alone(start, tmp_path, model):
     first, second = (np.load(tmp_path / f"run/features-task{t}.npz")["head_weight"] for t in (0, 1))
     changed = (first != second).any(1).tolist()
     assert changed == [model == "derpp"] * 2 + [True] * 2 + [False] * 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_size": 60, "n_iters": None, "n_epochs": 2},
+        {"batch_size": 240, "n_iters": 3, "scenario": "til"},
+        {"batch_size": 13, "n_iters": None, "n_epochs": 2, "dataset": "seq-mnist"},
+    ],
+)
+def test_every_step_has_a_full_batch(start, own, tmp_path, options):
+    if "dataset" in options:
+        for reader in ("MNIST", "MyMNIST"):
+            write_idx(tmp_path / "base" / "MNIST" / reader / "raw", n=200)
+        options = options | {"n_classes": None, "n_tasks": None, "num_workers": 0}
+    output = start("run", own / "main.py", model="counting", measure=False, **options)
+    size = options["batch_size"]
+    assert set(re.findall("Batch: (.*)", output)) == {f"{size} {size} {size}"}
+    tasks = re.findall(r"Task: (\d+) (\d+) (\d+)", output)
+    assert tasks and all(seen == once == held for seen, once, held in tasks)
+    assert any(int(held) % size for _, _, held in tasks)
+
+
+def test_in_til_a_regression_on_logits_averages_over_the_own_tasks(start, own, tmp_path):
+    options = {"scenario": "til", "n_classes": 8, "first_task_classes": 4, "measure": False}
+    options |= {"alpha": 0.3, "lr": 0.03, "optim_wd": 0}
+    start("der", model="der", **options)
+    start("by_hand", own / "main.py", model="by_hand", **options)
+    found, wanted = weights(tmp_path / "der"), weights(tmp_path / "by_hand")
+    for name in wanted:
+        assert found[name].numpy() == approx(wanted[name].numpy(), abs=1e-5)
 
 
 def test_images_in_lists_and_a_head_of_its_own(start, own, tmp_path):
@@ -378,6 +471,16 @@ def test_checkpoints_give_the_live_runs_numbers(start, tmp_path, model):
     for change, cause in wrong.get(model, ()):
         output = start(next(iter(change)), from_checkpoints="saved", status=2, **saving | change)
         assert cause in output
+
+
+def test_two_seeds_measured_from_checkpoints_are_two_seeds(start, tmp_path):
+    for seed in (1, 2):
+        saving = {"model": "er", "seed": seed, "checkpoint_path": tmp_path / "saved"}
+        start(f"live/{seed}", savecheck="task", measure=False, **saving)
+        start(None, from_checkpoints="saved", **saving)
+    (group,) = Study.load(tmp_path / "runs").groups
+    assert [trial.seed for trial in group.trials] == [1, 2]
+    assert group["model_code"] == config(tmp_path / "live/1")["identity"]["model_code"]
 
 
 def test_checkpoints_of_unseeded_runs_without_the_extension(launch, tmp_path):

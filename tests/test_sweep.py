@@ -4,17 +4,22 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from time import sleep
+from types import SimpleNamespace
 
 import pytest
 import submitit
 import torch
 from filelock import FileLock
 from helpers import MAIN, ROOT, flags, run, same_run, summary, wait_until
+from submitit.core.submission import process_job
+from submitit.slurm.slurm import SlurmJobEnvironment
 
 from nc_extension.config.flags import parse_known
+from nc_extension.errors import RunError
 from nc_extension.sweep import local, slurm, sweep, worker
 from nc_extension.sweep.plan import parse_grid, plan
 
@@ -303,6 +308,36 @@ def test_a_sweep_from_inside_a_job_passes_on_only_the_users_variables(submit, mo
     inherited = {line.partition("=")[0] for line in Path("inherited").read_text().splitlines()}
     assert inherited & {*of_the_job, *of_the_user} == set(of_the_user)
     assert os.environ["SLURM_JOB_ID"] == "3"
+
+
+@pytest.mark.parametrize(
+    ("model", "time", "requeued"), [("er", "5", False), ("er", "600", True), ("er_nc", "5", True)]
+)
+def test_only_a_run_that_can_resume_is_requeued_at_its_time_limit(
+    submit, monkeypatch, model, time, requeued
+):
+    """submitit takes its signal for a time-out in a job of 5 minutes, and else for a preemption."""
+    (job,), _ = jobs_for(argv=[f"--model={model}"], mammoth=Path("m"))
+    signalling = ["sh", "-c", f"sleep 0.1; kill -USR2 {os.getpid()}; exec sleep 60"]
+    job, requeues = replace(job, mammoth_command=signalling), []
+    monkeypatch.setattr(SlurmJobEnvironment, "_requeue", lambda _, left: requeues.append(left))
+    outcomes = slurm.run_on_slurm([job], Path("out"), slurm.parse_options([f"time={time}"]), None)
+
+    def run_the_job(_seconds):
+        for name, value in {"SLURM_JOB_ID": "7", "SUBMITIT_EXECUTOR": "slurm"}.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setenv("SUBMITIT_FOLDER", "")
+        numbers = (signal.SIGTERM, signal.SIGCONT, signal.SIGUSR2)
+        handlers = {number: signal.getsignal(number) for number in numbers}
+        with suppress(SystemExit, RunError):
+            process_job("out/logs/slurm")
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+    monkeypatch.setattr(slurm, "time", SimpleNamespace(sleep=run_the_job))
+    ((_, failure),) = outcomes
+    assert len(requeues) == requeued
+    assert failure.startswith("er reached the job's time limit") != requeued
 
 
 def scheduled(first_time):

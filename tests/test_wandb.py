@@ -126,7 +126,7 @@ def test_the_flag_alone_leaves_mammoth_to_itself():
 
 @pytest.mark.mammoth
 @pytest.mark.parametrize("model", ["er_nc", "er"])
-def test_under_mammoth_only_one_wandb_run_opens(tmp_path, monkeypatch, model):
+def test_mammoths_values_and_ours_reach_one_wandb_run(tmp_path, monkeypatch, model):
     monkeypatch.setenv("WANDB_PROJECT", "mammoths")
     monkeypatch.setenv("WANDB_DIR", str(tmp_path))
     words = flags(model=model, wandb_project="mine", run_dir="run", **SHORT)
@@ -135,4 +135,21 @@ def test_under_mammoth_only_one_wandb_run_opens(tmp_path, monkeypatch, model):
     )
     ((own, rows, status),) = sessions(tmp_path)
     assert (own.project, own.entity, own.display_name, status) == ("mine", "lab", "x", 0)
-    assert_has_the_values(rows, tmp_path / "run")
+    assert_has_the_values([row for row in rows if "trained_task" in row], tmp_path / "run")
+    theirs = {row["step"]: row["RESULT_class_acc_0"] for row in rows if "Task" in row}
+    head = summary(tmp_path / "run")["accuracy"]["head"]
+    assert theirs == pytest.approx({6: head[0][0], 12: head[1][0]})
+    assert sum("loss" in row for row in rows) == (12 if model == "er" else 0)
+
+
+@pytest.mark.mammoth
+@pytest.mark.parametrize("fault", ["absent", "init"])
+def test_mammoth_goes_on_if_wandb_fails(launch, fault):
+    breaks = {"absent": "sys.modules['wandb'] = None", "init": "import wandb; wandb.init = None"}
+    Path("broken.py").write_text(
+        f"import runpy, sys\n{breaks[fault]}\nrunpy.run_path({MAIN!r}, run_name='__main__')"
+    )
+    words = flags(model="er", wandb_project="mine", wandb_entity="lab", run_dir="run", **SHORT)
+    result = launch("broken.py", *words)
+    assert (result.status, result.out.count("Weights & Biases failed")) == (0, 1), result.out
+    assert summary(Path("run"))["status"] == "complete"

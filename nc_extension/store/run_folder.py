@@ -42,7 +42,7 @@ class RunFolder:
         self._lock = file_lock(self.path / ".lock", timeout=0)
         self.listeners: list[Listener] = []
         """Each is called with every step's defined values."""
-        self._wandb: WandbRun | None = None
+        self.wandb: WandbRun | None = None
         self._check_owner()
 
     @property
@@ -123,16 +123,16 @@ class RunFolder:
             if int(arrays["step"]) in steps:
                 self._board.pictures(int(arrays["step"]), arrays)
         if project := self.identity.settings.get("wandb_project"):
-            self._wandb = WandbRun(project, self.path, hparams)
+            self.wandb = WandbRun(project, self.path, hparams)
             tasks = {row.step: row.trained_task for row in rows}
-            for step in steps if self._wandb.is_new else ():
-                self._wandb.log(_as_logged(step, tasks[step], steps[step]))
+            for step in steps if self.wandb.is_new else ():
+                self.wandb.log(_as_logged(step, tasks[step], steps[step]))
 
     def log(self, step: int, trained_task: int, metrics: Metrics) -> None:
         """Write one step's metrics to metrics.csv, TensorBoard, W&B and the listeners."""
         self.metrics.append(step, trained_task, metrics)
         self._board.scalars(step, metrics)
-        for listener in (*self.listeners, *([self._wandb.log] if self._wandb else [])):
+        for listener in (*self.listeners, *([self.wandb.log] if self.wandb else [])):
             listener(_as_logged(step, trained_task, metrics))
 
     def save_pictures(self, step: int, task: int, pictures: dict[str, Tensor]) -> None:
@@ -174,8 +174,8 @@ class RunFolder:
     def release(self, *, failed: bool = True) -> None:
         """Finish the W&B run, if there is one, and unlock the folder."""
         try:
-            if self._wandb:
-                self._wandb.finish(failed=failed)
+            if self.wandb:
+                self.wandb.finish(failed=failed)
         finally:
             self._lock.release()
 

@@ -19,7 +19,8 @@ class WandbRun:
     """A connection to one W&B run. After a failure, it warns and logs nothing more."""
 
     def __init__(self, project: str, run_dir: Path, settings: Mapping[str, Any]) -> None:
-        self._run: Any = None
+        self.run: Any = None
+        """W&B's own object for the run, or None if it has finished or failed."""
         self.is_new = False
         """Whether W&B has none of this run's earlier values."""
         with self._tolerating_failure():
@@ -28,7 +29,7 @@ class WandbRun:
             stored = read_json(run_dir / FILE) if (run_dir / FILE).exists() else {}
             self.is_new = stored.get("project") != project
             run_id = secrets.token_hex(8) if self.is_new else stored["id"]
-            self._run = wandb.init(
+            self.run = wandb.init(
                 project=project,
                 id=run_id,
                 name=os.environ.get("WANDB_NAME") or run_dir.name,
@@ -39,16 +40,22 @@ class WandbRun:
                 settings=wandb.Settings(console="off", quiet=True),
             )
             # W&B's own step can't go back, as ours does when a run resumes from its checkpoint.
-            self._run.define_metric("*", step_metric="step")
+            self.run.define_metric("*", step_metric="step")
             write_json(run_dir / FILE, {"project": project, "id": run_id})
 
-    def log(self, values: dict[str, float]) -> None:
-        if self._run is not None:
+    def add_config(self, settings: Mapping[str, Any]) -> None:
+        """Add those of another program's settings whose names are still free."""
+        if self.run is not None:
             with self._tolerating_failure():
-                self._run.log(values)
+                self.run.config.setdefaults(dict(settings))
+
+    def log(self, values: dict[str, Any]) -> None:
+        if self.run is not None:
+            with self._tolerating_failure():
+                self.run.log(values)
 
     def finish(self, *, failed: bool) -> None:
-        run, self._run = self._run, None
+        run, self.run = self.run, None
         if run is not None:
             with self._tolerating_failure():
                 run.finish(exit_code=int(failed))
@@ -59,7 +66,7 @@ class WandbRun:
             with random_streams_kept():
                 yield
         except Exception as error:  # the package, the login or the network can fail in any way
-            self._run = None
+            self.run = None
             is_absent = isinstance(error, ModuleNotFoundError)
             cause = "install it with: pip install wandb" if is_absent else one_line(error)[:160]
             warn(f"Weights & Biases failed ({cause}). The run continues without it.")

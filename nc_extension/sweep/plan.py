@@ -13,9 +13,10 @@ from nc_extension.config import Settings, resolve
 from nc_extension.config.flags import FLAGS, flag_name, normalise, parse_known
 from nc_extension.config.identity import identity
 from nc_extension.config.models import method_fields
-from nc_extension.errors import InputError
+from nc_extension.errors import InputError, RunError
 from nc_extension.files import remembering
 from nc_extension.hosts.mammoth import command
+from nc_extension.hosts.mammoth.model_code import model_code, runs_of_other_code
 from nc_extension.hosts.mammoth.parsers import rehearses_in
 from nc_extension.hosts.place import beside, data_digest, locate
 from nc_extension.store.integrity import is_complete
@@ -61,6 +62,22 @@ class Job:
         except Damaged as error:
             return str(error)
         return None
+
+    def of_other_code(self) -> list[Path]:
+        """Find the folders and summaries of this run that other code of its model made."""
+        places = [self.folder.parent, *([self.summary.parent] if self.summary else [])]
+        return [path for place in places for path in runs_of_other_code(self.settings, place)]
+
+    def check_code(self) -> None:
+        """Refuse to start if the model is no longer the one after which the folder is named."""
+        if self.mammoth_command is None:
+            return
+        mammoth = Path(self.mammoth_command[1]).parent
+        if model_code(mammoth, self.settings) != self.settings.model_code:
+            raise RunError(
+                f"the code of {self.settings.model} has changed since this sweep began; give the "
+                "command again to train the new code"
+            )
 
     def summarise(self) -> None:
         """Write the summary of this complete run, if the sweep keeps summaries and lacks it."""
@@ -137,6 +154,7 @@ def plan(
             except command.Impossible as reason:
                 notes[str(reason)] = None
                 continue
+            settings = replace(settings, model_code=model_code(mammoth, settings))
         folder = folders.claim(settings)
         launch = [sys.executable, str(mammoth / "main.py"), *words] if mammoth else None
         label = " ".join(f"{key}={value}" for key, value in point.items()) or folder.name

@@ -13,11 +13,16 @@ from pathlib import Path
 from typing import Any
 
 import submitit
-from submitit.core.utils import FailedJobError, FailedSubmissionError
+from submitit.core.utils import (
+    FailedJobError,
+    FailedSubmissionError,
+    UncompletedJobError,
+    pickle_load,
+)
 
 from nc_extension.config import Settings
 from nc_extension.config.flags import flag_name
-from nc_extension.errors import InputError, one_line
+from nc_extension.errors import InputError, RunError, one_line
 from nc_extension.monitor.console import say
 from nc_extension.sweep.local import Outcome
 from nc_extension.sweep.plan import Job
@@ -38,13 +43,27 @@ USERS_VARIABLES = ("SBATCH_", "SLURM_CONF", "SLURM_CLUSTERS", "SUBMITIT_PREEMPT_
 
 
 class Task(submitit.helpers.Checkpointable):
-    """One run as a SLURM task.
+    """One run of one of our methods as a SLURM task.
 
     After a time-out or preemption it is requeued unchanged, and resumes from its run folder.
     """
 
     def __call__(self, job: Job) -> None:
         work_in_place(job)
+
+
+def restarting_task(job: Job) -> None:
+    """Run one of Mammoth's own models, which can't resume, as a SLURM task.
+
+    submitit requeues a plain function after a preemption, but not after a time-out.
+    """
+    try:
+        work_in_place(job)
+    except UncompletedJobError:
+        raise RunError(
+            f"{job.settings.model} reached the job's time limit, and Mammoth's own models can't "
+            "resume; give a longer time in --slurm_options"
+        ) from None
 
 
 def parse_options(words: list[str]) -> dict[str, Any]:
@@ -138,8 +157,11 @@ def run_on_slurm(
     chosen = {"array_parallelism": at_once or len(jobs)} | parameters(jobs, options)
     try:
         executor.update_parameters(**chosen)
-        with _outside_any_job():
-            submitted = executor.map_array(Task(), jobs)
+        with _outside_any_job(), executor.batch():  # one array
+            submitted = [
+                executor.submit(Task() if job.settings.is_ours else restarting_task, job)
+                for job in jobs
+            ]
     except (ValueError, FailedJobError, FailedSubmissionError) as error:
         raise InputError(
             f"the SLURM job array was refused ({one_line(error)[:200]}); check --slurm_options"
@@ -168,7 +190,17 @@ def _outcomes(array: str, waiting: list[tuple[Any, Job]]) -> Iterator[Outcome]:
         for handle, job in list(waiting):
             if job.state == "complete" or handle.paths.result_pickle.exists() or not queued:
                 waiting.remove((handle, job))
-                yield job, None if job.state == "complete" else f"see {handle.paths.stderr}"
+                yield job, None if job.state == "complete" else _failure(handle)
+
+
+def _failure(handle: Any) -> str:
+    """Say why a job failed, from the traceback that submitit has kept if there is one."""
+    if handle.paths.result_pickle.exists():
+        outcome, trace = pickle_load(handle.paths.result_pickle)
+        if outcome == "error":
+            cause = trace.strip().splitlines()[-1].split(": ", 1)[-1]
+            return f"{cause} (log: {handle.paths.stderr})"
+    return f"see {handle.paths.stderr}"
 
 
 def _is_queued(array: str) -> bool:

@@ -6,6 +6,7 @@ from nc_extension.config.parts import DatasetSettings
 from nc_extension.config.presets import DATASETS
 from nc_extension.data.catalog import load_dataset
 from nc_extension.errors import RunError
+from nc_extension.hosts.mammoth.model_code import kept_note
 from nc_extension.monitor.console import say
 from nc_extension.nets.pretrained import fetch_weights
 from nc_extension.sweep.local import Outcome
@@ -23,6 +24,8 @@ def run_sweep(jobs: list[Job], execute: Callable[[list[Job]], Iterator[Outcome]]
             failed.append(job.label)
         elif state == "to run":
             pending.append(job)
+            if earlier := job.of_other_code():
+                say(f"{job.label}: {kept_note(earlier[0], job.settings)}")
         else:
             job.summarise()
     _fetch(pending)

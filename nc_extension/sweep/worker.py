@@ -74,8 +74,10 @@ def work(job: Job, cores_are_taken: bool = False) -> None:
         is_being_written(job, wait=True)
         if job.mammoth_command is None:
             train(job.settings)
+        elif (status := _supervised(job)) < 0:
+            raise RunError(f"killed by signal {-status}")
         else:
-            sys.exit(_supervised(command_of(job)))
+            sys.exit(status)
 
 
 def _end_with_the_sweep() -> None:
@@ -85,17 +87,15 @@ def _end_with_the_sweep() -> None:
         os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _supervised(command: list[str]) -> int:
-    """Run a command and return its exit status. If this process is stopped, so is the command."""
-    with subprocess.Popen(command) as process:
+def _supervised(job: Job) -> int:
+    """Run Mammoth and return its exit status. If this process is stopped, so is Mammoth."""
+    job.check_code()
+    with subprocess.Popen(command_of(job)) as process:
         try:
-            status = process.wait()
+            return process.wait()
         finally:
             process.terminate()
             process.wait()
-    if status < 0:
-        raise RunError(f"killed by signal {-status}")
-    return status
 
 
 def work_in_place(job: Job) -> None:
@@ -103,24 +103,23 @@ def work_in_place(job: Job) -> None:
     if job.mammoth_command is None:
         train(job.settings)
         return
-    while _is_stopped_by_the_scheduler(command_of(job)):
+    while _is_stopped_by_the_scheduler(job):
         say("The scheduler's notice has stopped Mammoth, so it is started again.")
 
 
-def _is_stopped_by_the_scheduler(command: list[str]) -> bool:
-    """Run a command, and say whether the scheduler stopped it. Raise if it fails by itself.
+def _is_stopped_by_the_scheduler(job: Job) -> bool:
+    """Run Mammoth, and say whether the scheduler stopped it. Raise if it fails by itself.
 
     SLURM announces a preemption to every process of a job. A job that ends on that notice is
-    not requeued, so this process must outlive the command.
+    not requeued, so this process must outlive Mammoth.
     """
     notices: list[int] = []
     before = signal.signal(signal.SIGTERM, lambda number, _: notices.append(number))
     try:
-        done = subprocess.run(command)
+        status = _supervised(job)
     finally:
         signal.signal(signal.SIGTERM, before)
     by_signal = (128 + signal.SIGTERM, -signal.SIGTERM, -signal.SIGUSR1, -signal.SIGUSR2)
-    if done.returncode and (notices or done.returncode in by_signal):
-        return True
-    done.check_returncode()
-    return False
+    if status and not notices and status not in by_signal:
+        raise subprocess.CalledProcessError(status, "Mammoth")
+    return bool(status)

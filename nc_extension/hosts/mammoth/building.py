@@ -9,6 +9,7 @@ from typing import Any
 from nc_extension.config import OUR_MODELS
 from nc_extension.config.parts import BufferSettings
 from nc_extension.errors import InputError, one_line
+from nc_extension.hosts.mammoth.full_batches import fill_batches
 from nc_extension.hosts.mammoth.quirks import quirks
 from nc_extension.hosts.setup import Setup
 from nc_extension.measure.samples import Cells
@@ -39,7 +40,7 @@ def build_model(
 ) -> tuple[Any, int]:
     """Build the model, and return it with its number of steps per task.
 
-    With `own_schedule`, Mammoth's defaults decide the number of steps.
+    With `own_schedule`, Mammoth's defaults decide the number of steps and their batches.
     """
     settings, size = setup.settings, len(setup.stream.train.of_task(0))
     _size_buffer(args, setup)
@@ -71,6 +72,8 @@ def build_model(
         args.fitting_mode, args.n_iters = "iters", settings.steps_per_task(size)
     if hasattr(dataset, "serve"):
         dataset.serve(model)
+    if not own_schedule:
+        fill_batches(dataset)
     return model, settings.steps_per_task(size)
 
 

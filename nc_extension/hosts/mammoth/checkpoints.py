@@ -13,8 +13,9 @@ from models.utils.continual_model import ContinualModel
 from torch import Tensor
 
 from nc_extension.config import Settings
+from nc_extension.config.identity import unnamed_values
 from nc_extension.config.parts import BufferSettings
-from nc_extension.errors import InputError, one_line, some, warn
+from nc_extension.errors import InputError, one_line, some
 from nc_extension.hosts.mammoth.command import SHARED, Request
 from nc_extension.hosts.mammoth.parsers import own_flags
 from nc_extension.hosts.mammoth.quirks import quirks
@@ -29,11 +30,15 @@ LATER = ("method_settings", "freeze_after")
 """A checkpoint that does not record one of these was trained with its default."""
 OURS = (
     *("scenario", "augment", "head_init", "precision", "ablate", "n_tasks"),
-    *("buffer_size", "buffer_percent", "n_epochs", "n_iters", "optimizer"),
+    *("buffer_size", "buffer_percent", "n_epochs", "n_iters", "optimizer", "model_code"),
     *LATER,
 )
 """Our settings that affect the training and that Mammoth's arguments may not show."""
 REMEDY = "give the flags of the run that saved it"
+ONE_HEAD = (
+    "These checkpoints don't say whether they were trained in TIL. Mammoth alone trains one head, "
+    "so its run is a CIL run that is scored here with each sample's task."
+)
 BUFFER_LOST = Undefined("the model may change its buffer as a task ends, before the checkpoint")
 NOT_SAVED = Undefined(
     "the model may keep samples that aren't saved; if it keeps none, give --buffer_attr empty"
@@ -68,6 +73,17 @@ class CheckpointSeries:
         if len(found) > 1:
             raise InputError(f"{folder} holds {names}; give one, as --from_checkpoints DIR/NAME")
         return found[0]
+
+    @property
+    def name(self) -> str:
+        """The run's name. It always holds Mammoth's id of the run, even if the files don't."""
+        job = str(self.load(0)["args"].get("conf_jobnum", "")).partition("-")[0]
+        return self.stem.name if job in self.stem.name else f"{self.stem.name}_{job}"
+
+    @property
+    def model_code(self) -> str | None:
+        """The digest of the code that trained the run, if the extension took part in it."""
+        return self.load(0)["args"].get("nc_settings", {}).get("model_code")
 
     def path(self, task: int) -> Path:
         return self.stem.with_name(f"{self.stem.name}_{task}.pt")
@@ -131,6 +147,8 @@ def measure_series(
             if n_tasks > 1 and _same_weights(saved, series.load(1)):
                 watcher.start_here()  # an unseeded run's initial weights can't be drawn again
             watcher.open()
+            if "nc_settings" not in saved["args"] and request.settings.scenario == "til":
+                watcher.caution(ONE_HEAD)
         recorder.steps += steps
         stored = watcher.noting(_stored(series, task, watcher))
         recorder.end_task(stored, untrained=watcher.is_untrained())
@@ -148,15 +166,10 @@ def _check_arguments(saved: dict[str, Any], args: Namespace, request: Request) -
     for name in (*SAME, length, *given):
         if name in saved and saved[name] != (value := getattr(args, name, None)):
             raise InputError(f"the checkpoints have {name} {saved[name]}, not {value}; {REMEDY}")
-    unrecorded = {name: getattr(Settings, name) for name in LATER}
+    unrecorded = {name: unnamed_values()[name] for name in LATER}
     for name, value in (unrecorded | saved.get("nc_settings", {})).items():
         if value != (ours := args.nc_settings.get(name, value)):
             raise InputError(f"the checkpoints have {name} {value}, not {ours}; {REMEDY}")
-    if "nc_settings" not in saved and request.settings.scenario == "til":
-        warn(
-            "These checkpoints don't say whether they were trained in TIL. Mammoth alone trains "
-            "one head, so its run is a CIL run that is scored here with each sample's task."
-        )
 
 
 def _same_weights(first: dict[str, Any], second: dict[str, Any]) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nc_extension.errors import InputError
+from nc_extension.hosts.mammoth.own_logits import OwnLogitMeans
 from nc_extension.inputs.model_storage import Storage
 from nc_extension.inputs.stream import Stream
 from nc_extension.monitor.subject import Subject
@@ -51,7 +52,7 @@ class MultiHead:
             yield
             return
         before = [] if self._uses_loss else [p.detach().clone() for p in self._weights]
-        with mask.active(self._default):
+        with mask.active(self._default), OwnLogitMeans(mask.task_of_output):
             mask.announce(inputs, mask.task_of_output[labels])
             yield
         if self._uses_loss:

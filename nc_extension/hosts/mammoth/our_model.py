@@ -46,11 +46,14 @@ class OurModel(ContinualModel):
             self.run.begin_task()
             self._task_iteration = self.run.progress.steps_done
 
+    def meta_observe(self, *batch: Tensor, **_: Any) -> float:
+        """Skip Mammoth's wrapper, which would trace all these steps to log their variables."""
+        return self.observe(*batch)
+
     def observe(self, inputs: Tensor, labels: Tensor, not_aug_inputs: Tensor) -> float:
         for _ in range(min(STEPS_AT_A_TIME, self.run.steps_left)):
             self.run.take_step()
-        done = self.run.progress.steps_done
-        self._task_iteration = done - 1  # Mammoth adds one
+        self._task_iteration = done = self.run.progress.steps_done
         return float(self.run.progress.losses[done - 1].nan_to_num())  # the run reports a NaN
 
     def end_task(self, dataset: Any) -> None:

@@ -24,15 +24,29 @@ from torch import nn
 
 from nc_extension.config import OUR_BACKBONES, OUR_MODELS, Settings
 from nc_extension.data.preprocess import Preprocess
-from nc_extension.errors import EXPECTED, InputError, RunError, exit_with, explained, one_line
+from nc_extension.errors import (
+    EXPECTED,
+    TRAINING_MEMORY,
+    InputError,
+    RunError,
+    exit_with,
+    explained,
+    one_line,
+)
 from nc_extension.files import remembering
 from nc_extension.hosts.folder import LocatedFolder
 from nc_extension.hosts.mammoth import command, native
 from nc_extension.hosts.mammoth.building import build_model, suited
 from nc_extension.hosts.mammoth.checkpoints import CheckpointSeries, measure_series, note_settings
+from nc_extension.hosts.mammoth.model_code import (
+    beside_other_code,
+    kept_note,
+    runs_of_other_code,
+)
 from nc_extension.hosts.mammoth.network import Backbone, Headless
 from nc_extension.hosts.mammoth.our_model import CheckpointedModel, OurModel
 from nc_extension.hosts.mammoth.tasks import dataset_class
+from nc_extension.hosts.mammoth.wandb_values import share_wandb_run
 from nc_extension.hosts.mammoth.watcher import Watcher
 from nc_extension.hosts.place import locate
 from nc_extension.hosts.setup import Setup
@@ -89,14 +103,21 @@ class Session:
         """Return the settings with their run folder filled in, or exit if that run is complete."""
         if self._series:
             saved = (f"--{name}={value}" for name, value in self._saved_flags.items())
-            flags = (*sorted([*settings.mammoth_flags, *saved]), f"(from {self._series.stem.name})")
-            settings = replace(settings, mammoth_flags=flags)
+            flags = (*sorted([*settings.mammoth_flags, *saved]), f"(from {self._series.name})")
+            settings = replace(settings, mammoth_flags=flags, model_code=self._series.model_code)
+        asked, settings = settings.run_dir, beside_other_code(settings)
+        if asked is None:
+            earlier = runs_of_other_code(settings, self.home / "runs")
+        else:
+            earlier = [Path(asked)] if settings.run_dir != asked else []
         settings = replace(settings, run_dir=str(locate(settings, self.home / "runs")))
         folder = LocatedFolder(settings)
         if folder.complete:
             say("This run is already complete.")
             print(closing_text(folder, self.home))
             sys.exit(0)
+        if earlier:
+            say(kept_note(earlier[0], settings))
         return settings
 
     def _take(self, setup: Setup) -> Setup:
@@ -149,7 +170,7 @@ class Session:
             setup = self._take(native.setup_of(settings, args, dataset))
         note_settings(args, setup.settings)
         if setup.settings.wandb_project:
-            args.nowand = 1  # or $WANDB_PROJECT could make Mammoth open a second run
+            args.nowand = 1  # until our run is open, or Mammoth could open a second one
         net, own_schedule = self._network(setup, net), request.keeps_mammoths_defaults
         if not own_schedule and "lr_scheduler" not in request.flags:
             args.lr_scheduler = None  # the paper's rate is constant
@@ -157,7 +178,7 @@ class Session:
         if setup.settings.is_ours:
             if self._series is None:
                 trainer = setup.trainer(net, self.mammoth).__enter__()
-                self._opened(trainer.recorder)
+                self._opened(args, trainer.recorder)
                 args.fitting_mode, args.n_iters = "iters", trainer.method.steps_per_task
                 return OurModel(trainer.method.net, loss, args, dataset, trainer)
             steps = setup.method(net).steps_per_task  # it also gives the network its structure
@@ -168,15 +189,17 @@ class Session:
             model, steps = build_model(construct, dataset, args, setup, own_schedule=own_schedule)
         unseeded = self._series is not None and self._series.load(0)["args"].get("seed") is None
         unknown = frozenset(["seed"] if unseeded else [])
-        watcher = Watcher(model, dataset, setup, steps, self.mammoth, self._opened, unknown)
+        opened = partial(self._opened, args)
+        watcher = Watcher(model, dataset, setup, steps, self.mammoth, opened, unknown)
         if self._series is None:
             watcher.hook()
             return model
         measure_series(self._series, watcher, request, steps)
         sys.exit(0)
 
-    def _opened(self, recorder: Recorder) -> None:
+    def _opened(self, args: Namespace, recorder: Recorder) -> None:
         self.run = recorder
+        share_wandb_run(recorder, args)
         # Exit handlers run last to first, and the run must close before W&B shuts itself down.
         atexit.unregister(self._on_exit)
         atexit.register(self._on_exit)
@@ -190,7 +213,7 @@ class Session:
         return given.to(setup.device)
 
     def _on_error(self, kind: type, error: BaseException, trace: TracebackType | None) -> None:
-        error = self._explained(explained(error), trace)
+        error = self._explained(explained(error, TRAINING_MEMORY), trace)
         run, self.run = self.run, None
         if run is not None:
             run.__exit__(kind, error, trace)

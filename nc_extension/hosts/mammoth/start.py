@@ -45,12 +45,14 @@ def start(mammoth: Path) -> None:
     with report_errors(), remembering():
         # Mammoth has changed the working directory, but torch had imported multiprocessing before.
         home = Path(multiprocessing.process.ORIGINAL_DIR)  # type: ignore[attr-defined]
+        from nc_extension.hosts.mammoth.model_code import model_code
         from nc_extension.hosts.mammoth.parsers import rehearses
         from nc_extension.hosts.mammoth.session import Session, log_from
 
         log_from(logging.CRITICAL)  # start-up warns about every model whose packages are absent
         request = command.read_command(argv, rehearses, home)
-        request = replace(request, settings=_anchored(request.settings, home))
+        settings = replace(request.settings, model_code=model_code(mammoth, request.settings))
+        request = replace(request, settings=_anchored(settings, home))
         Session(request, mammoth, home).install()
 
 

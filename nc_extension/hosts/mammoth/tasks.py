@@ -59,7 +59,7 @@ def dataset_class(setup: Setup) -> type:
                 self.train_loader.dataset.add_extra_return_field("true_labels", data.targets)
             test = Loader(TaskData(stream.test, task, plain), max(size, settings.batch_size), None)
             self.test_loaders.append(test)
-            return Paced(self.train_loader, self._model), test
+            return self.train_loader, test
 
         def get_transform(self) -> None:
             """Return nothing, since `serve` gives the model its transform."""
@@ -160,25 +160,3 @@ class Loader:
         order = np.arange(n) if self._rng is None else self._rng.permutation(n)
         for start in range(0, n, self.batch_size):
             yield self.dataset[order[start : start + self.batch_size]]
-
-
-class Paced:
-    """The training loop's view of a loader."""
-
-    def __init__(self, loader: Loader, model: Any) -> None:
-        self.dataset, self._loader, self._model = loader.dataset, loader, model
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __iter__(self) -> Iterator[tuple[Tensor, ...]]:
-        yield from self._loader
-        # Mammoth takes a batch before it checks the step count. Offering a further batch makes a
-        # task end in the same way, whether or not its last step is also the last of an epoch.
-        model = self._model
-        if (
-            model
-            and model.args.fitting_mode == "iters"
-            and model.task_iteration >= model.args.n_iters
-        ):
-            yield from self._loader

@@ -28,7 +28,7 @@ from nc_extension.nets.heads import start_head
 AGREEMENT = 1.0
 """The percentage points by which Mammoth's own accuracy may differ from ours, through rounding."""
 SHORT_BATCH = 1 / 4
-"""A task gets a warning if its last batch is smaller than this share of a full batch."""
+"""Under Mammoth's own schedule, a last batch below this share of a full one gets a warning."""
 
 
 class Watcher:
@@ -98,6 +98,12 @@ class Watcher:
             self._leave_out("the metrics that need the buffer", stored.reason)
         return stored
 
+    def caution(self, text: str) -> None:
+        """Print a warning about the run's numbers, and store it for the report."""
+        warn(text)
+        if text not in self.recorder.results.warnings:
+            self.recorder.results.warnings.append(text)
+
     def disagreement(self, theirs: list[float]) -> float:
         """Return the largest gap in points between Mammoth's latest accuracies and ours."""
         ours = self.recorder.results.accuracy["head"][-1]
@@ -143,10 +149,10 @@ class Watcher:
 
     def _end_task(self, dataset: Any) -> None:
         if self._last_batch < SHORT_BATCH * self._full_batch:
-            warn(
+            self.caution(
                 f"A task's last step had a batch of {self._last_batch}, not {self._full_batch}. "
-                "Such a noisy step can lower the accuracy by many points. To avoid it, change "
-                "--batch_size, or give an --n_iters that stops within an epoch."
+                "That is how Mammoth trains by itself, and such a noisy step can lower the "
+                "accuracy by many points. With a --preset, every batch is full."
             )
         measures = self.settings.measure
         # Read the buffer that the task was trained with, before the model shrinks it.
@@ -164,7 +170,7 @@ class Watcher:
         theirs = accuracies[self.settings.scenario == "til"]
         is_task_end = self.settings.measure and "epoch" not in options
         if is_task_end and self.disagreement(theirs) > AGREEMENT:
-            warn(
+            self.caution(
                 "The accuracy that Mammoth reports differs from the head's accuracy that is "
                 "recorded here. The model's predictions may be random or depend on the batch, or "
                 "the model may change its test images."
