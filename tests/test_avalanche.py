@@ -8,6 +8,7 @@ from sklearn.datasets import load_digits
 from torch.utils.data import TensorDataset
 
 from nc_extension import InputError, load_runs
+from nc_extension.report.runs.study import Study
 
 pytest.importorskip("avalanche", reason="needs the extra `avalanche`")
 from avalanche import models, training
@@ -30,7 +31,7 @@ def digits(**options):
     return nc_benchmark(part(slice(600)), part(slice(600, None)), 3, seed=0, **options)
 
 
-def learn(benchmark, kind, model, **options):
+def learn(benchmark, kind, model, folder="run", calls=1, **options):
     strategy = getattr(training, kind)(
         model=model,
         optimizer=torch.optim.SGD(model.parameters(), lr=0.1),
@@ -41,9 +42,10 @@ def learn(benchmark, kind, model, **options):
         evaluator=EvaluationPlugin(accuracy_metrics(experience=True), loggers=[]),
         **options,
     )
-    strategy.plugins.append(ForgettingPlugin(benchmark, "run", nc_every=20))
+    strategy.plugins.append(ForgettingPlugin(benchmark, folder, nc_every=20))
     for experience in benchmark.train_stream:
-        strategy.train(experience)
+        for _ in range(calls):
+            strategy.train(experience)
     return [100 * value for value in strategy.eval(benchmark.test_stream).values()]
 
 
@@ -72,9 +74,33 @@ def test_a_head_for_each_task(tmp_path, from_zero):
     assert load_runs("run").scenario[0] == "til"
 
 
+def test_an_experience_may_be_trained_twice(tmp_path):
+    torch.manual_seed(0)
+    model = models.SimpleMLP(6, 64, 32)
+    own = learn(digits(task_labels=False), "Replay", model, calls=2, mem_size=12)
+    assert summary(tmp_path / "run")["accuracy"]["head"][-1] == approx(own)
+    assert load_runs("run").status[0] == "complete"
+
+
+def test_other_hyperparameters_are_another_method_and_another_seed_is_not(tmp_path):
+    for seed, strength in enumerate([1, 1, 5]):
+        torch.manual_seed(seed)
+        model = models.SimpleMLP(6, 64, 32)
+        learn(
+            digits(task_labels=False), "LwF", model, f"runs/{seed}", alpha=strength, temperature=2
+        )
+    assert sorted(len(group.trials) for group in Study.load(tmp_path / "runs").groups) == [1, 2]
+
+
+def test_training_outlives_an_error_in_measuring(tmp_path, monkeypatch):
+    monkeypatch.setattr("nc_extension.monitor.recorder.Recorder._log", lambda *_: 1 / 0)
+    assert len(learn(digits(task_labels=False), "Naive", models.SimpleMLP(6, 64, 32))) == 3
+    assert summary(tmp_path / "run")["error"] == "division by zero"
+
+
 def test_experiences_out_of_order_are_refused():
     benchmark, model = digits(task_labels=False), models.SimpleMLP(6, 64, 32)
     strategy = training.Naive(model=model, optimizer=torch.optim.SGD(model.parameters(), lr=0.1))
     strategy.plugins.append(ForgettingPlugin(benchmark, "run"))
-    with pytest.raises(InputError, match="experience 1 is being trained, but 0 comes next"):
+    with pytest.raises(InputError, match="task 1 is being trained, but task 0 comes next"):
         strategy.train(benchmark.train_stream[1])

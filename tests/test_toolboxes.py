@@ -17,6 +17,7 @@ from helpers import ROOT, summary
 from pytest import approx
 
 from nc_extension import InputError, load_runs
+from nc_extension.errors import one_line
 from nc_extension.integrations.toolbox_run import ToolboxRun, folder_for
 
 TOOLBOXES = Path(os.environ.get("NC_TOOLBOXES", ROOT / "toolboxes")).absolute()
@@ -76,6 +77,7 @@ def test_pycil_and_pilot(toolbox, method, buffer_size):
     assert "Your own evaluation" not in said and "The model" not in said
     assert (run.model, run.seed, run.buffer_size) == (method, 1993, buffer_size)
     assert run.cov_rank_observed == 2 if buffer_size else np.isnan(run.mean_gap)  # three per class
+    assert toolbox != "PyCIL" or run["tags.epochs"] == 4  # a constant in the method's file
     assert np.isnan(run.corrected_accuracy) == (method == "der")  # its features grow
 
 
@@ -112,8 +114,52 @@ def test_a_method_that_cannot_be_read_is_named_and_trains_on(capsys):
     run.open(Prototypes(), data, data)
     for _ in range(2):
         run.end_task(Prototypes(), ())
-    assert capsys.readouterr().err.count("can't measure this method: can't find the model's") == 1
+    assert capsys.readouterr().err.count("can't measure this run: can't find the model's") == 1
     assert summary(Path("run"))["status"] == "failed"
+
+
+@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.parametrize("error", [MemoryError(), OSError("no space"), KeyError("a bug")])
+@pytest.mark.parametrize(
+    "where", ["monitor.recorder.Recorder._log", "store.run_folder.RunFolder.close"]
+)
+def test_any_error_in_measuring_spares_the_training(error, where, monkeypatch, capsys):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(f"nc_extension.{where}", fail)
+    data, run = (torch.eye(4), range(4), [0, 0, 1, 1]), ToolboxRun("run", {})
+    run.open(model := torch.nn.Sequential(torch.nn.Linear(4, 4)), data, data)
+    for _ in range(2):
+        run.step(model, ()), run.end_task(model, ())
+    assert capsys.readouterr().err.count("can't measure this run") == 1
+    if where.endswith("_log"):
+        assert summary(Path("run"))["error"] == one_line(error)
+
+
+@pytest.mark.usefixtures("no_pictures")
+def test_a_run_that_cannot_begin_is_marked_as_failed_and_can_be_tried_again(cli):
+    class TooLarge(torch.utils.data.TensorDataset):
+        def __getitem__(self, index):
+            raise MemoryError
+
+    model, tensors = torch.nn.Sequential(torch.nn.Linear(4, 4)), (torch.eye(4), torch.arange(4))
+    for kind, status in ((TooLarge, "failed"), (torch.utils.data.TensorDataset, "complete")):
+        run = ToolboxRun("runs/a", {"seed": 1})
+        with run.failing_alone(before_training=True):
+            run.open(model, [kind(*tensors)], [kind(*tensors)], name="mine", tags={"a": 1})
+        run.end_task(model, ())
+        assert load_runs("runs").status.tolist() == [status]
+        assert status == "complete" or "out of memory" in cli("report", "runs").err
+
+
+@pytest.mark.parametrize(("toolbox", "method"), [("PyCIL", "lwf"), ("FACIL", "lwf")])
+def test_a_toolbox_trains_on_if_measuring_cannot_begin(toolbox, method, monkeypatch):
+    monkeypatch.setenv("MEASURING_FAILS", "1")
+    printed, said = launch_in(toolbox, method, "runs")
+    (folder,) = Path("runs").iterdir()
+    assert len(printed) > 3 and said.count("can't measure this run") == 1
+    assert "out of memory" in summary(folder)["error"]
 
 
 def test_mistakes_are_refused_before_any_training(example_run):
@@ -128,5 +174,5 @@ def test_runs_that_differ_get_other_folders():
     first = folder_for("runs", about, {})
     assert re.fullmatch(r"a_b-x-seed1-\w{8}", first.name)
     assert first == folder_for("runs", about, {"on_metrics": print, "start_task": 2})
-    others = (about | {"tags": {"lr": 0.2}}, {}), (about, {"probe": "converged"})
+    others = (about | {"tags": {"lr": 0.2}}, {}), (about, {"probe": "paper"})
     assert len({first, *(folder_for("runs", *other) for other in others)}) == 3

@@ -4,12 +4,14 @@ toolbox_script.py TOOLBOX_FOLDER CIFAR_FOLDER METHOD RUNS_FOLDER|- [the toolbox'
 """
 
 import json
+import os
 import random
 import sys
 from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import torch
@@ -36,6 +38,8 @@ def small_subset(_root, train, download):
 def measuring(name):
     if runs == "-":
         return nullcontext()
+    if "MEASURING_FAILS" in os.environ:
+        import_module("nc_extension.hosts.attached").stream_of = Mock(side_effect=MemoryError)
     return import_module(f"nc_extension.integrations.{name}").measuring(runs, **OPTIONS)
 
 

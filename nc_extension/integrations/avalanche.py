@@ -11,16 +11,20 @@ from avalanche.training.storage_policy import ExemplarsBuffer
 from torch import Tensor, nn
 from torch.utils.data import ConcatDataset
 
-from nc_extension.errors import InputError
-from nc_extension.integrations.toolbox_run import ToolboxRun
+from nc_extension.integrations.stages import StagedRun, optimizer_values
+from nc_extension.integrations.toolbox_run import constructor_values
+
+_WATCHING = ("Clock", "PeriodicEval", "EvaluationPlugin")
+_BUFFER_SIZES = ("mem_size", "memory_size")
+"""These are left out of the tags, since a report takes the buffer's size as an axis."""
 
 
-class ForgettingPlugin(ToolboxRun, SupervisedPlugin):
+class ForgettingPlugin(StagedRun, SupervisedPlugin):
     """An Avalanche plugin that measures forgetting and writes a run folder.
 
     Add it with `strategy.plugins.append(ForgettingPlugin(benchmark, "runs/mine"))`, after any
     plugin that changes the model as an experience ends. Train the experiences in the benchmark's
-    order. The run folder is closed after the last one.
+    order, each once or several times in a row. The run is complete after the last one.
 
     The buffer is what the strategy and its plugins hold in an `ExemplarsBuffer`, or add to the
     experience's dataset. A memory of another kind, such as A-GEM's, counts as unknown.
@@ -39,37 +43,48 @@ class ForgettingPlugin(ToolboxRun, SupervisedPlugin):
 
     def __init__(self, benchmark: Any, run_dir: str | Path, **options: Any) -> None:
         SupervisedPlugin.__init__(self)
-        ToolboxRun.__init__(self, run_dir, options)
+        StagedRun.__init__(self, run_dir, options)
         self._benchmark = benchmark
+        self._buffer: Any = None
 
     def before_training_exp(self, strategy: Any, *_: Any, **__: Any) -> None:
-        if self.is_over:
+        if not self._takes_stages:
             return
-        if self.monitor is None:
-            self._open(strategy)
-        assert self.monitor is not None
-        if (number := strategy.experience.current_experience) != self.monitor.task:
-            raise InputError(
-                f"experience {number} is being trained, but {self.monitor.task} comes next; train "
-                "them in the benchmark's order, or give start_task to continue a run"
-            )
-        self._buffer = self._replayed(strategy)  # read it before the experience changes it
+        with self.failing_alone(before_training=not self._datasets):
+            if self.monitor is None:
+                self._open(strategy)
+            task = strategy.experience.current_experience
+            if self.is_over and task != len(self._benchmark.train_stream) - 1:
+                self.close()
+                return
+            replayed = self._replayed(strategy)  # read it before the experience changes it
+            self._buffer = self._begin_stage(task, replayed, self._hyperparameters(strategy))
 
     def after_update(self, strategy: Any, *_: Any, **__: Any) -> None:
         self.step(strategy.model, self._buffer)
 
     def after_training_exp(self, strategy: Any, *_: Any, **__: Any) -> None:
-        self.end_task(strategy.model, self._buffer)
+        self._end_stage(strategy.model, self._buffer)
 
     def _open(self, strategy: Any) -> None:
         streams = self._benchmark.train_stream, self._benchmark.test_stream
         train, test = ([own.dataset.eval() for own in stream] for stream in streams)
-        found: dict[str, Any] = {"name": type(strategy).__name__}
+        found: dict[str, Any] = {"name": type(strategy).__name__, "batch": lambda b: b[:2]}
         if sizes := [memory.max_size for memory in self._exemplar_buffers(strategy)]:
             found["buffer_size"] = sum(sizes)
         if isinstance(strategy.model, MultiTaskModule):
             found |= self._for_several_heads(strategy.model)
         self.open(strategy.model, train, test, **found)
+
+    def _hyperparameters(self, strategy: Any) -> dict[str, Any]:
+        """Return the settings of the strategy, its optimiser and its plugins."""
+        values = constructor_values(strategy) | optimizer_values(strategy.optimizer)
+        for plugin in strategy.plugins:
+            if plugin is not self and type(plugin).__name__ not in _WATCHING:
+                own, name = constructor_values(plugin), type(plugin).__name__
+                values |= {name: True} | {f"{name}.{key}": own[key] for key in own}
+        on_its_axis = _BUFFER_SIZES if self._exemplar_buffers(strategy) else ()
+        return {key: values[key] for key in values if not key.endswith(on_its_axis)}
 
     def _for_several_heads(self, model: nn.Module) -> dict[str, Any]:
         task_labels = [experience.task_label for experience in self._benchmark.train_stream]

@@ -11,7 +11,13 @@ from unittest.mock import patch
 
 from torch.utils.data import DataLoader
 
-from nc_extension.integrations.toolbox_run import ToolboxRun, closing_all, folder_for, plain_values
+from nc_extension.integrations.toolbox_run import (
+    ToolboxRun,
+    closing_all,
+    constructor_values,
+    folder_for,
+    plain_values,
+)
 from nc_extension.seeds import random_streams_kept
 
 _NOT_TAGS = (
@@ -125,17 +131,22 @@ class ApproachRun(ToolboxRun):
         self.wrap(approach, "train", self._train_task)
 
     def _train_task(self, train: Callable[..., Any], task: int, *loaders: Any, **more: Any) -> Any:
-        approach = self._approach
-        if self.monitor is None:
-            self._open()
-        buffer = self._buffer(task)  # read it before the training changes it
+        with self.failing_alone(before_training=self.monitor is None):
+            if self.monitor is None:
+                self._open()
+            buffer = self._buffer(task)  # read it before the training changes it
         result = train(task, *loaders, **more)
+        if not self.is_over:
+            with self.failing_alone():
+                self.end_task(self._approach.model, buffer, self._accuracy(task))
+        return result
+
+    def _accuracy(self, task: int) -> list[float]:
+        approach = self._approach
         with random_streams_kept(next(approach.model.parameters()).device):
             scores = [approach.eval(seen, self._test[seen]) for seen in range(task + 1)]
         is_task_aware = str(self.options.get("scenario")).lower() == "til"
-        accuracy = [100 * (aware if is_task_aware else agnostic) for _, aware, agnostic in scores]
-        self.end_task(approach.model, buffer, accuracy)
-        return result
+        return [100 * (aware if is_task_aware else agnostic) for _, aware, agnostic in scores]
 
     def _open(self) -> None:
         train = [
@@ -146,6 +157,8 @@ class ApproachRun(ToolboxRun):
         if not self._keeps_everything:
             found["buffer_size"] = self._buffer_size()
         self.open(self._approach.model, train, self._test, **found)
+        if "tags" not in self._about:  # in a loop of the user's own, FACIL's flags are unknown
+            self.set_further_tags(constructor_values(self._approach))
 
     def _plain(self, dataset: Any, task: int) -> Any:
         """Return a view of a dataset that has the test data's transform, and so no augmentation."""

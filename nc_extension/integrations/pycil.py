@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
+from inspect import getmodule
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -99,8 +100,9 @@ class LearnerRun(ToolboxRun):
 
     def _train(self, train: Callable[..., Any], data_manager: Any) -> Any:
         self._data = data_manager
-        memory = self._learner._get_memory()  # read it before the training changes it
-        self._buffer = data_manager.get_dataset([], "train", "test", memory) if memory else ()
+        with self.failing_alone():
+            memory = self._learner._get_memory()  # read it before the training changes it
+            self._buffer = data_manager.get_dataset([], "train", "test", memory) if memory else ()
         result = train(data_manager)
         self._evaluation = None  # one from within the training is out of date
         return result
@@ -114,12 +116,17 @@ class LearnerRun(ToolboxRun):
             return forward(images, *arguments, **keywords)
 
         with patch.object(network, "forward", note_call):
-            ranked, labels = result = evaluate(loader)
+            result = evaluate(loader)
         if loader is self._learner.test_loader:
-            self._evaluation = ranked[:, 0], labels
+            self._evaluation = result
         return result
 
     def _after_task(self, after_task: Callable[..., Any]) -> Any:
+        with self.failing_alone():
+            self._measure()
+        return after_task()
+
+    def _measure(self) -> None:
         learner = self._learner
         if self._evaluation is None:
             with random_streams_kept(learner._device):
@@ -127,11 +134,10 @@ class LearnerRun(ToolboxRun):
         if self.monitor is None:
             self._open()
         assert self._evaluation is not None
-        predicted, labels = self._evaluation
+        ranked, labels = self._evaluation
         tasks = np.searchsorted(self._bounds(), labels, side="right") - 1
-        accuracy = [100 * np.mean((predicted == labels)[tasks == t]) for t in np.unique(tasks)]
+        accuracy = [100 * np.mean((ranked[:, 0] == labels)[tasks == t]) for t in np.unique(tasks)]
         self.end_task(learner._network, self._buffer, accuracy)
-        return after_task()
 
     def _bounds(self) -> np.ndarray:
         """Return each task's first class, and after them the number of classes."""
@@ -160,6 +166,10 @@ class LearnerRun(ToolboxRun):
             **found,
             **self._about,
         )
+        # PyCIL keeps most of a method's hyperparameters as constants in that method's file.
+        constants = vars(getmodule(type(learner)) or object)
+        numbers = {k: v for k, v in constants.items() if k[0] != "_" and not isinstance(v, str)}
+        self.set_further_tags(plain_values(numbers, leave_out=("num_workers",)))
 
     def _buffer_size(self, n_classes: int) -> int:
         """Return the buffer's size, or 0 if nothing is stored, whatever the configuration says."""

@@ -1,8 +1,10 @@
-"""Measures a model that Transformers' `Trainer` trains, with one call of `train` per task."""
+"""Measures a model that Transformers' `Trainer` trains."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from inspect import signature
+from operator import length_hint
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +12,28 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import TrainerCallback
 
-from nc_extension.integrations.toolbox_run import ToolboxRun
+from nc_extension.errors import InputError
+from nc_extension.inputs.task_finder import TaskFinder
+from nc_extension.integrations.stages import StagedRun
+from nc_extension.integrations.trainer_state import (
+    ScriptSeed,
+    evaluation_weights,
+    hyperparameters_of,
+)
+from nc_extension.monitor.console import say
+from nc_extension.store.stored import read_config
 
 
-class ForgettingCallback(ToolboxRun, TrainerCallback):
+class ForgettingCallback(StagedRun, TrainerCallback):
     """A `Trainer` callback that measures forgetting and writes a run folder.
 
-    It is for models that classify whole sequences. Make one callback, and give it to the `Trainer`
-    of every task, as `callbacks=[callback]`. Each call of `train` counts as one task.
+    It is for models that classify whole sequences. Make one callback, after `set_seed` and before
+    the first `Trainer`, and give it to the `Trainer` of every task, as `callbacks=[callback]`.
 
-    Batches are made by the `Trainer`'s collator. Any sample of an earlier task in a `Trainer`'s
-    dataset counts as the buffer, which is unknown if that dataset is a stream. In a distributed
-    job, the first process measures.
+    A call of `train` belongs to the latest task that has samples in its dataset, so a task may take
+    several calls. The samples of earlier tasks count as the buffer, which is unknown if the dataset
+    is a stream. The `Trainer`'s hyperparameters become the run's tags, and batches are made by its
+    collator. In a distributed job, the first process measures.
 
     Args:
         train: One training dataset per task, in the form that a `Trainer` takes.
@@ -37,33 +49,76 @@ class ForgettingCallback(ToolboxRun, TrainerCallback):
         self, train: Sequence[Any], test: Sequence[Any], run_dir: str | Path, **options: Any
     ) -> None:
         super().__init__(run_dir, options)
-        self._train, self._test = train, test
+        self._train, self._test, self._seed = train, test, ScriptSeed()
+        self._buffer: DataLoader | None = None
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        self._seed.precedes_trainer = True
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if not state.is_world_process_zero or self.is_over:
-            return
-        model, loader = given["model"], given["train_dataloader"]
-        collate = loader.collate_fn
+        if state.is_world_process_zero and self._takes_stages:
+            with self.failing_alone(before_training=not self._datasets):
+                self._begin(args, given["model"], given["optimizer"], given["train_dataloader"])
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if self.monitor and not self.is_over:
+            is_due = self.monitor._recorder.measures_next_step
+            weights = evaluation_weights(given["optimizer"]) if is_due else nullcontext()
+            with self.failing_alone(), weights:
+                self.step(given["model"], self._buffer)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if self.monitor and not self.is_over:
+            with self.failing_alone(), evaluation_weights(given["optimizer"]):
+                self._end_stage(given["model"], self._buffer)
+
+    def _begin(self, args: Any, model: nn.Module, optimizer: Any, loader: Any) -> None:
+        collate, dataset = loader.collate_fn, loader.dataset
         if args.remove_unused_columns:
             collate = _WithoutUnusedColumns(collate, _columns_of(model))
 
         def loader_of(dataset: Any) -> DataLoader:
             return DataLoader(dataset, args.per_device_eval_batch_size, collate_fn=collate)
 
-        # A stream may never end, so what it replays can't be known.
-        is_stream = isinstance(loader.dataset, IterableDataset)
-        self._buffer = None if is_stream else loader_of(loader.dataset)
         if self.monitor is None:
-            found = {"seed": args.seed, "lr": args.learning_rate, "name": "transformers"}
-            self.open(model, [*map(loader_of, self._train)], [*map(loader_of, self._test)], **found)
+            train, test = ([*map(loader_of, split)] for split in (self._train, self._test))
+            self.open(model, train, test, name="transformers", **self._seed_and_rate(args))
+            self._finder = TaskFinder(self._train, collate, self.options.get("batch"))
+        if (task := self._task_of(dataset)) is None:
+            say(f"{self.run_dir} is complete, so this further training is not measured.")
+            self.close()
+            return
+        # A stream may never end, so what it replays can't be known.
+        replayed = None if isinstance(dataset, IterableDataset) else dataset
+        replayed = self._begin_stage(task, replayed, hyperparameters_of(args, model, optimizer))
+        self._buffer = None if replayed is None else loader_of(replayed)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if state.is_world_process_zero:
-            self.step(given["model"], self._buffer)
+    def _seed_and_rate(self, args: Any) -> dict[str, Any]:
+        """Return those of the run's first `Trainer`, which may have been in an earlier script."""
+        found = {"seed": self._seed.together_with(args.seed), "lr": args.learning_rate}
+        if self.options.get("start_task") and (self.path / "config.json").exists():
+            found = {name: read_config(self.path)["settings"][name] for name in found}
+        return {name: value for name, value in found.items() if value is not None}
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if state.is_world_process_zero:
-            self.end_task(given["model"], self._buffer)
+    def _task_of(self, dataset: Any) -> int | None:
+        """Return the task that a `Trainer` with this data trains, or None if it is past the run.
+
+        If the data don't show it, each call counts as a task, and one call too many fails the run.
+        """
+        assert self.monitor is not None
+        found, following = self._finder.latest_task_in(dataset), self.monitor.task
+        if found is None and self.is_over:
+            self._take_back()
+            raise InputError(
+                "train was called more often than there are tasks, and its data don't show which "
+                "task each call was for; give the callback the very datasets that the Trainers get"
+            )
+        if found is None:
+            return following
+        if found >= following - 1 or not self._datasets:
+            return found
+        starts_again = self.is_over and length_hint(dataset) == length_hint(self._train[found])
+        return None if starts_again else following - 1  # this stage only replays
 
 
 def _columns_of(model: nn.Module) -> set[str]:
