@@ -77,6 +77,17 @@ def test_outputs_that_the_model_hides_change_nothing(hide):
     assert found == approx(expected, rel=1e-4, abs=1e-6, nan_ok=True)
 
 
+@pytest.mark.parametrize("has_state", [True, False])
+def test_a_resumed_run_scores_all_its_tasks_alike(has_state, tmp_path):
+    """A run whose state does not say that such outputs compete was begun with them masked."""
+    with attach(net(), "2", TRAIN, TEST, "run") as monitor:
+        monitor.end_task()
+    if not has_state:
+        (tmp_path / "run/resume-task0.safetensors").unlink()
+    with attach(widened(100), "2", TRAIN, TEST, "run", start_task=1) as monitor:
+        assert (monitor.end_task()["head_accuracy", None] == 0) == has_state
+
+
 def test_in_til_the_task_selects_the_classes():
     expected = measured(scenario="til")["head_accuracy", None]
     assert measured(widened(100), scenario="til")["head_accuracy", None] == expected > 80

@@ -31,7 +31,8 @@ class Monitor:
         self.subject, self.stream, self.settings = subject, stream, settings
         self._batch_size = subject.batch_size(stream.train.images(torch.arange(1)))
         self._task_labels = Cells.of(stream.train.labels, stream.train.tasks).task_labels()
-        self._owned = stream.train.labels.unique()
+        self.owned: Tensor | None = stream.train.labels.unique()
+        """The labels of all tasks. If it is None, outputs that belong to no task are masked."""
 
     @property
     def has_head_per_domain(self) -> bool:
@@ -124,7 +125,7 @@ class Monitor:
             probe=settings.probe,
             probe_classes=settings.probe_classes,
             train_logits=None if head.exact else seen.logits,
-            owned=self._owned,
+            owned=self.owned,
         )
         if scored is None:
             return snapshot
@@ -141,7 +142,7 @@ class Monitor:
     def _predictions(self, logits: Tensor, tasks: Tensor, current_task: int) -> Tensor:
         scenario = self.settings.scenario
         allowed = allowed_labels(scenario, self._task_labels, current_task)[tasks]
-        spare = spare_outputs(scenario, self._owned, logits.shape[1])
+        spare = spare_outputs(scenario, self.owned, logits.shape[1])
         return restricted_argmax(logits, allowed, spare).cpu()
 
     def _head_weights(self, reading: Reading, task: int) -> HeadWeights:
@@ -154,7 +155,7 @@ class Monitor:
             raise NotFinite("weights behind the logits")
         # Only the logits tell which of the outputs that belong to no task the model masks or adds.
         width = max(len(head.weight), reading.logits.shape[1])
-        has_spare = len(spare_outputs(self.settings.scenario, self._owned, width)) > 0
+        has_spare = len(spare_outputs(self.settings.scenario, self.owned, width)) > 0
         return replace(head, exact=False) if has_spare else head
 
     def _highest_label(self, task: int) -> int:

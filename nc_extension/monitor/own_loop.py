@@ -147,6 +147,9 @@ class OwnLoopRecorder(Recorder):
         live = parts.pop(LIVE, None)
         self._resume(replace(state, parts=parts))
         self.folder.discard_from(self.task)
+        assert self.monitor is not None
+        if not state.notes.get("spare_outputs_compete"):  # all its tasks must be scored alike
+            self.monitor.owned = None
         if live is not None:
             corrected = self.classifiers["corrected"]
             assert isinstance(corrected, CorrectedClassifier)
@@ -163,7 +166,9 @@ class OwnLoopRecorder(Recorder):
         task_states.save(self.folder.path, self.task - 1, self._task_state(parts))
 
     def _task_state(self, parts: dict[str, Weights]) -> Checkpoint:
+        assert self.monitor is not None
         notes = self._notes() | {
+            "spare_outputs_compete": self.monitor.owned is not None,
             "class_sizes": self._class_sizes(),
             "train_fingerprints": self._self_check.data[0].of_tasks,
             "test_fingerprints": self._self_check.data[1].of_tasks,
