@@ -13,10 +13,14 @@ ABOUT_TRAINING = {
     "dataset": (str, "The name of the dataset."),
     "backbone": (str, "The name of the backbone."),
     "seed": (int, "The seed. Runs that differ in it alone are averaged."),
-    "buffer_size": (int, "The number of samples that the replay buffer stored in all."),
+    "buffer_size": (
+        int,
+        "The number of samples that the replay buffer stored in all. With 0, files without "
+        "`observed` count as trained without replay.",
+    ),
     "buffer_percent": (float, "The percentage of each class that the replay buffer stored."),
 }
-"""The flags of `analyze` that only describe a run, with their types and help texts."""
+"""The flags of `analyze` that describe a run, with their types and help texts."""
 
 
 def make_parser(argv: list[str]) -> Parser:
@@ -79,7 +83,7 @@ def make_parser(argv: list[str]) -> Parser:
         metavar="DIR",
         help="The folder for the runs and their report. Default: runs/demo.",
     )
-    demo.set_defaults(baseline=[], summaries=None)
+    demo.set_defaults(baseline=[], summaries=None, one_dataset=False)
     return parser
 
 
@@ -145,6 +149,12 @@ def _add_report_flags(report: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="Also report the runs that `sweep --summaries` stored in this folder.",
     )
+    report.add_argument(
+        "--one_dataset",
+        action="store_true",
+        help="Take all the runs of your own loop or of saved features to be on one dataset, even "
+        "where their inputs differ, as they do when the seed permutes or draws them.",
+    )
 
 
 def _add_analyze_flags(analyze: argparse.ArgumentParser) -> None:
@@ -184,7 +194,7 @@ def _add_analyze_flags(analyze: argparse.ArgumentParser) -> None:
     analyze.add_argument(
         "--json", action="store_true", help="Print the overall values as one flat JSON object."
     )
-    about = analyze.add_argument_group("the training (these only label the run in reports)")
+    about = analyze.add_argument_group("the training (these label the run in reports)")
     for name, (kind, text) in ABOUT_TRAINING.items():
         about.add_argument(f"--{name}", type=kind, help=text)
 

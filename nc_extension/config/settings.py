@@ -340,7 +340,8 @@ class Settings:
     )
     resize_to: int | None = option(
         None,
-        "Resize each image to this side, and then crop the network's input from its centre.",
+        "Resize each image to this side, keeping its proportions, and then crop the network's "
+        "input from its centre.",
         METHOD,
         least=1,
         most=4096,

@@ -101,11 +101,8 @@ class Progress:
         just_fitted = results.probe_converged[-1:] + results.refits_converged
         if not all(just_fitted) and all(results.probe_converged[:-1]):
             is_papers = self._settings.probe == "paper"
-            remedy = (
-                " This is usual for the paper's probe. To avoid it, use --probe converged (in "
-                'Python, probe="converged").'
-            )
-            say(f"The probe ran out of iterations before converging.{remedy if is_papers else ''}")
+            remark = " This is usual for the paper's probe, and not for the default one."
+            say(f"The probe ran out of iterations before converging.{remark if is_papers else ''}")
         if task == self._n_tasks - 1 and results.accuracy["head"]:
             self._remark_on(results)
         if self._says_task_ends:

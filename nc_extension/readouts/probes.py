@@ -14,6 +14,7 @@ from nc_extension.measure.moments import CHUNK, class_moments
 from nc_extension.measure.samples import Samples
 from nc_extension.measure.values import Undefined
 from nc_extension.readouts.base import Context
+from nc_extension.readouts.lda import WIDE
 from nc_extension.seeds import random_streams_kept
 
 C = 100.0
@@ -80,8 +81,10 @@ def converged_probe(features: Tensor, labels: Tensor) -> Probe:
     >>> round(float(probe.weight[1] - probe.weight[0]), 5)
     3.91399
     """
-    ids, classes = labels.unique(return_inverse=True)
     n, d = features.shape
+    if d > max(n, WIDE):
+        return _probe_within_span(features, labels)
+    ids, classes = labels.unique(return_inverse=True)
     whole = class_moments(features, torch.zeros_like(classes), 1)
     origin, scale = whole.means[0], float(whole.variances[0]) ** 0.5 or 1.0
     is_small = n * d <= SMALL_PROBLEM
@@ -97,3 +100,10 @@ def converged_probe(features: Tensor, labels: Tensor) -> Probe:
     parameters = solution.parameters.cpu()
     weight = parameters[:, :d] / scale
     return Probe(weight, parameters[:, d] - weight @ origin, ids, solution.converged)
+
+
+def _probe_within_span(features: Tensor, labels: Tensor) -> Probe:
+    """Fit the same probe without a d × d matrix. Its rows lie in the span of the samples."""
+    basis, coordinates = torch.linalg.qr(features.cpu().double().T)
+    probe = converged_probe(coordinates.T, labels)
+    return replace(probe, weight=probe.weight @ basis.T)
