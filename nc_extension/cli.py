@@ -85,7 +85,8 @@ def _analyze(options: argparse.Namespace) -> None:
     if options.run_dir is not None:
         _analyze_tasks(options, given)
         return
-    if needs := [*options.features[1:2], *(f"--{k}" for k in given if k in ABOUT_TRAINING)]:
+    of_a_run = [name for name in given if name in ABOUT_TRAINING and not name.startswith("buffer_")]
+    if needs := [*options.features[1:2], *(f"--{name}" for name in of_a_run)]:
         raise InputError(
             f"{needs[0]} is for making a run folder from one file per task; give --run_dir"
         )
@@ -158,7 +159,9 @@ def _report(options: argparse.Namespace) -> None:
     from nc_extension.nets.device import choose_threads
     from nc_extension.report.build import begin_report
 
-    report = begin_report(options.out, options.baseline, options.summaries)
+    report = begin_report(
+        options.out, options.baseline, options.summaries, one_dataset=options.one_dataset
+    )
     print(report.text, flush=True)
     report.add_figures(n_workers=choose_threads(Settings().part(KernelSettings)))
 

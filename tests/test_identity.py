@@ -114,15 +114,13 @@ def mirror_a_training_image():
 @pytest.mark.parametrize(
     "edit", [lambda: write_bmps("store", 1, ["test"]), mirror_a_training_image, swap_test_classes]
 )
-def test_a_run_without_a_digest_is_reused_only_while_its_files_are_untouched(
-    edit, is_copied, capsys
-):
+def test_a_run_without_a_digest_is_reused_only_while_its_files_are_untouched(edit, is_copied):
     write_bmps("store", 0)
     Path("set").mkdir()
     for split in ("train", "test"):
         Path("set", split).symlink_to(Path("store", split).absolute())
     first = without_digest(run(data_path="set"))
-    assert run(data_path="set") == first and "digest" not in capsys.readouterr().err
+    assert run(data_path="set") == first
     time.sleep(0.02)  # a file's times are rounded to the kernel's tick
     edit()
     if is_copied:

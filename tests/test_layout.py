@@ -82,7 +82,7 @@ def test_the_identity_and_the_reports_groups_follow_from_the_roles():
     hardware |= {"wandb_project": "z"}
     assert hardware.keys() == {k for k, f in FLAGS.items() if f.metadata["role"] is Role.HARDWARE}
     assert identity(quick(**hardware)) == identity(quick())
-    benchmark = "dataset data images n_classes n_tasks class_order holdout first_task_classes"
+    benchmark = "dataset data images set n_classes n_tasks class_order holdout first_task_classes"
     assert " ".join(facts.BENCHMARK) == f"{benchmark} probe probe_classes"
     measuring = "measure nc_every nc_samples track_population save_features corrected_head"
     assert " ".join(facts.MEASURING) == f"{measuring} readouts layers"

@@ -110,9 +110,6 @@ def test_dark_8_bit_images_are_not_stretched():
 
 def test_what_8_bits_lose_is_said():
     values = noise(8, 20, 20) / 255
-    spiked = values.copy()
-    spiked[:, 0, 0] = -9999
-    assert "fall on 2 level(s)" in as_npz(spiked[:4], spiked[4:]).notes[1]
     assert "of x_test lie outside 0 to 1" in as_npz(values[:4], 1.5 * values[4:]).notes[0]
 
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from tokenize import TokenError
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 from numpy.lib.format import open_memmap
@@ -59,7 +60,7 @@ def cached(
 def _load(folder: Path) -> Images | None:
     """Map the cached images into memory, or return None if they are absent or damaged."""
     try:
-        arrays = {name: _mapped(folder / f"{name}.npy") for name in _ARRAYS}
+        arrays: dict[str, Any] = {name: _mapped(folder / f"{name}.npy") for name in _ARRAYS}
         images = Images(**arrays, **read_json(folder / "about.json"))
     except _ABSENT_OR_DAMAGED:
         return None
