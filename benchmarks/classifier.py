@@ -12,6 +12,7 @@ from benchmarks import Clock, Row, peak_memory
 from nc_extension.classifiers.corrected import CorrectedClassifier
 
 N_CLASSES, N_FEATURES, PER_CLASS, STORED = 1000, 768, 100, 5
+READOUT = "--corrected_head"
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,11 @@ class Measured:
 
 def compare(clock: Clock) -> Iterator[Row]:
     """Measure each case in its own process, so that their peak memories are separate."""
-    for n_tasks, is_readout in ((10, False), (10, True), (2, False), (1, False)):
+    cases = ((10, "recipe 1"), (10, "recipe 2"), (10, READOUT), (2, "recipe 1"), (1, "recipe 1"))
+    for n_tasks, form in cases:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            found = pool.apply(_measure, (n_tasks, is_readout, clock))
-        name = "--corrected_head" if is_readout else "CorrectedClassifier"
+            found = pool.apply(_measure, (n_tasks, form, clock))
+        name = form if form == READOUT else f"CorrectedClassifier, {form}"
         title = f"{name}, {N_CLASSES:,} × {N_FEATURES} in {n_tasks} task(s)"
         ends = ", ".join(f"{seconds:.1f}" for seconds in found.seconds)
         result = f"{found.seconds[-1]:.1f} s, {found.memory:.2f} GB"
@@ -39,12 +41,12 @@ def compare(clock: Clock) -> Iterator[Row]:
             yield f"{name}: a task's end at 1,000 classes / at 500", f"{whole / half:.1f}×", raw
 
 
-def _measure(n_tasks: int, is_readout: bool, clock: Clock) -> Measured:
+def _measure(n_tasks: int, form: str, clock: Clock) -> Measured:
     threadpool_limits(clock.threads)
     torch.manual_seed(0)
     means = 0.2 * torch.randn(N_CLASSES, N_FEATURES)
-    classifier = CorrectedClassifier(N_FEATURES)
-    if is_readout:
+    classifier = CorrectedClassifier(N_FEATURES, recipe=2 if form == "recipe 2" else 1)
+    if form == READOUT:
         classifier = CorrectedClassifier(N_FEATURES, rank=0, equal_shares=True).double()
 
     def features(labels: Tensor) -> Tensor:

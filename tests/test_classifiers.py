@@ -134,7 +134,7 @@ def test_a_state_of_another_width_is_refused():
 
 def test_an_update_leaves_the_loop_as_it_was():
     x, y = classes(0, 1)
-    plain, wrapped = CorrectedClassifier(D), CorrectedClassifier(D)
+    plain, wrapped = CorrectedClassifier(D, recipe=1), CorrectedClassifier(D, recipe=1)
     before, stream = x.clone(), torch.get_rng_state()
     plain.update(x.requires_grad_(), y)
     with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
@@ -191,6 +191,7 @@ def test_other_mistakes_are_named():
         (lambda: CorrectedClassifier(D, rank=None), "rank must be"),
         (lambda: after((0, 1))(X.numpy()), "features is a ndarray"),
         (lambda: after((0, 5)).blend_with(X, None, knows_old_classes=True), "each of 6 labels"),
+        (lambda: after((0, 1)).blend_with(X, Y[:1], knows_old_classes=True), r"give \(4,\) or"),
         (lambda: RecoveryLoss(D)(X, None), "previous is a NoneType"),
         (lambda: RecoveryLoss(D)(X, X[:1]), r"give both as \(n, 8\)"),
         (lambda: RecoveryLoss(3)(X, X), r"give both as \(n, 3\)"),
@@ -256,8 +257,16 @@ def test_a_trained_head_takes_over_as_the_drift_map_fails(capsys, missed, knows_
     assert ("takes the trained head's rows" in capsys.readouterr().err) == (share == 1)
 
 
+def test_the_largest_drift_error_is_remembered():
+    classifier, errors = after((0, 1)), []
+    for labels, noise in (((2, 3), 0.3), ((4, 5), 1), ((6, 7), 0)):
+        x, y = classes(*labels)
+        classifier.update(x + noise * torch.randn_like(x), y, x)
+        errors.append(float(classifier.drift_error))
+    assert 0 < errors[0] < errors[1] == errors[2]
+
+
 def test_our_backbones_are_wide_enough_for_the_drift_map_to_be_trusted():
-    """Their drift maps are never checked, so their results stay those of earlier releases."""
     for name in BODIES:
         assert BODIES[name]((3, 32, 32)).eval()(torch.zeros(1, 3, 32, 32)).shape[1] >= WIDE
     classifier, labels = CorrectedClassifier(WIDE), torch.arange(400) % 2

@@ -14,6 +14,7 @@ from sklearn.neighbors import NearestCentroid
 import nc_extension as nc
 from nc_extension import InputError
 from nc_extension.classifiers import ridge_regression
+from nc_extension.classifiers.drift import Drift
 from nc_extension.classifiers.table import CLASSIFIERS
 from nc_extension.config.models import CLASSIFIER_NAMES
 
@@ -121,20 +122,77 @@ def test_the_projection_is_standard_normal_fixed_and_may_be_given():
         nc.RandomProjectionClassifier(9, projection=first.T)
 
 
-@each_kind
-def test_drift_is_followed(kind):
-    """The features rotate and grow after the first task. Correcting that keeps the predictions."""
+ROTATION = torch.linalg.qr(torch.randn(8, 8, generator=torch.Generator().manual_seed(0))).Q.double()
+DRIFTS = {
+    "scaled rotation": lambda x: 3 * x @ ROTATION,
+    "shift": lambda x: x + torch.linspace(-6, 6, 8),
+    "stretch": lambda x: x * torch.logspace(-0.3, 0.3, 8),
+    "shear": lambda x: x + 0.7 * x.roll(1, 1) * torch.arange(8).remainder(2),
+    "permutation and shift": lambda x: x.roll(1, 1) + torch.linspace(-3, 3, 8),
+}
+
+
+def learn_with_drift(classifier, tasks, drift):
+    """Let the features drift once more before each task but the first, and tell the classifier."""
+    for task, arrays in enumerate(tasks):
+        (features, labels), previous = map(torch.tensor, arrays), None
+        for _ in range(task):
+            previous, features = features, drift(features)
+        classifier.update(features, labels, previous)
+    return classifier
+
+
+@pytest.mark.parametrize("drift", DRIFTS.values(), ids=DRIFTS)
+@pytest.mark.parametrize("name", KINDS)
+def test_drift_is_followed_over_three_tasks(name, drift):
+    """The predictions are those of a classifier that saw every task under one network."""
     tasks, x = problem(spread=2, n=100)
-    rotation = 3 * torch.linalg.qr(torch.randn(8, 8, generator=torch.Generator().manual_seed(0))).Q
-    (features, labels), x = map(torch.tensor, tasks[1]), torch.tensor(x[:120])
-    expected = learn(kind(), tasks[:2])(x).argmax(1)
+    x, last = torch.tensor(x), [(drift(drift(torch.tensor(own))).numpy(), y) for own, y in tasks]
+    if name == "ranpac":  # it maps the features back to the first network's
+        expected = learn(KINDS[name](), tasks)(x).argmax(1)
+    else:
+        expected = learn(KINDS[name](), last)(drift(drift(x))).argmax(1)
+    found = learn_with_drift(KINDS[name](), tasks, drift)(drift(drift(x))).argmax(1)
+    least = 0.85 if name == "gaussian" else 0.98  # on unit vectors, the drift is not affine
+    assert (found == expected).double().mean() > least
 
-    def agreement(previous):
-        classifier = learn(kind(), tasks[:1])
-        classifier.update(features @ rotation.double(), labels, previous)
-        return float((classifier(x @ rotation.double()).argmax(1) == expected).double().mean())
 
-    assert agreement(features) > 0.95 and agreement(None) < 0.8
+@pytest.mark.parametrize("drift", DRIFTS.values(), ids=DRIFTS)
+@pytest.mark.parametrize(("name", "held"), [("ncm", "means"), ("ridge", "gram"), ("ridge", "sums")])
+def test_the_sums_follow_an_affine_drift(name, held, drift):
+    tasks, _ = problem(n=100)
+    last = [(drift(drift(torch.tensor(own))).numpy(), y) for own, y in tasks]
+    found = getattr(learn_with_drift(KINDS[name](), tasks, drift), held)
+    expected = getattr(learn(KINDS[name](), last), held)
+    assert (found - expected).norm() < 0.01 * expected.norm()
+
+
+def test_the_gaussians_turn_with_the_features():
+    tasks, _ = problem(n=100)
+    last = [(own @ (ROTATION @ ROTATION).numpy(), y) for own, y in tasks]
+    found = learn_with_drift(nc.GaussianClassifier(), tasks, DRIFTS["scaled rotation"])
+    expected = learn(nc.GaussianClassifier(), last)
+    for held in ("means", "covariances", "whitening"):
+        error = getattr(found, held) - getattr(expected, held)
+        assert error.norm() < 0.05 * getattr(expected, held).norm(), held
+
+
+@pytest.mark.parametrize("name", [*KINDS, "corrected"])
+def test_a_small_buffer_weighs_little_in_the_drift_map(name, monkeypatch):
+    """The task's samples move by 1, and as many stored ones by 5."""
+    monkeypatch.setattr("nc_extension.classifiers.sampling.TOTAL_DRAWS", 0)
+    fit, maps = Drift.fit, []
+    monkeypatch.setattr(Drift, "fit", lambda *given: maps.append(given[2]) or fit(*given))
+    points = torch.randn(30, 2, generator=torch.Generator().manual_seed(0)).double()
+    classifier, labels = KINDS.get(name, nc.CorrectedClassifier)(), torch.arange(60) // 30
+    classifier.update(points, labels[:30])
+    previous = points.repeat(2, 1)
+    features = previous + torch.tensor([5, 1])[labels, None]
+    classifier.update(features, labels, previous)
+    assert [is_stored.tolist() for is_stored in maps] == [(labels == 0).tolist()]
+    weight = 1.5 * 30 / (30 + 300)
+    shift = fit(previous, features, labels == 0).offset
+    assert shift.tolist() == approx([(1 + 5 * weight) / (1 + weight)] * 2)
 
 
 @pytest.mark.parametrize("kind", [nc.NearestMeanClassifier, nc.RidgeClassifier])

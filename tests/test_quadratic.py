@@ -1,12 +1,16 @@
 """`CorrectedClassifier(recipe=2)`, against the linear one, SciPy's density and least squares."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from helpers import ROOT, same_tensors
 from pytest import approx
 from scipy.stats import multivariate_normal
 
 from nc_extension import CorrectedClassifier, InputError
+from nc_extension.classifiers.corrected import _more_accurate_recipe
+from nc_extension.measure.samples import Samples
 
 D, N = 7, 60
 
@@ -102,9 +106,9 @@ def test_with_one_sample_per_class_no_other_task_is_predicted():
 
 
 def test_one_that_was_pickled_without_a_recipe_is_linear():
-    classifier, x = learned(tasks()), next(tasks())[0]
+    classifier, x = learned(tasks(), recipe=1), next(tasks())[0]
     expected = classifier(x)
-    del classifier.recipe
+    del classifier.recipe, classifier._given_recipe
     assert torch.equal(classifier(x), expected)
 
 
@@ -115,8 +119,8 @@ def test_a_saved_one_continues_as_it_would_have_and_only_as_its_own_recipe():
     resumed.load_state_dict(saved)
     resumed.update(*last)
     assert torch.equal(resumed(last[0]), whole(last[0]))
-    with pytest.raises(InputError, match=r"load it into CorrectedClassifier\(recipe=2\)"):
-        CorrectedClassifier().load_state_dict(saved)
+    with pytest.raises(InputError, match=r"into CorrectedClassifier\(recipe=2\)"):
+        CorrectedClassifier(recipe=1).load_state_dict(saved)
     with pytest.raises(InputError, match="recipe must be 1 or 2, not '2'"):
         CorrectedClassifier(recipe="2")
 
@@ -127,3 +131,56 @@ def test_a_blend_mixes_the_whole_scores():
     weight, bias, before = torch.eye(6, D).double(), torch.arange(6).double(), classifier(x)
     classifier.blend_with(weight, bias, knows_old_classes=True)
     torch.testing.assert_close(classifier(x), (before + x @ weight.T + bias) / 2)
+
+
+def test_many_cells_are_scored_in_parts(monkeypatch):
+    classifier, x = learned(tasks(), recipe=2), next(tasks())[0]
+    whole = classifier(x)
+    monkeypatch.setattr("nc_extension.classifiers.quadratic.CELLS_AT_ONCE", 4)
+    torch.testing.assert_close(classifier(x), whole)
+
+
+def noise_tasks(d, per_class):
+    """Return two tasks of two classes. The second has 30 samples a class, and drifts."""
+    x = torch.randn(2 * per_class + 60, d, generator=torch.Generator().manual_seed(0))
+    first = x[60:], torch.arange(2).repeat(per_class)
+    return [first, (x[:60].tanh(), torch.arange(2, 4).repeat(30), x[:60])]
+
+
+@pytest.mark.parametrize(
+    ("d", "per_class", "rank", "recipe"),
+    [(7, 50, 16, 1), (8, 50, 16, 2), (31, 5, 16, 2), (32, 9, 16, 1), (32, 10, 4, 2), (8, 50, 0, 1)],
+)
+def test_the_first_update_chooses_the_recipe_for_good(d, per_class, rank, recipe):
+    stream = noise_tasks(d, per_class)
+    chosen, given = learned(stream, rank=rank), learned(stream, rank=rank, recipe=recipe)
+    assert chosen.recipe == recipe and same_tensors(chosen.state_dict(), given.state_dict())
+
+
+@pytest.mark.parametrize(("recipe", "d"), [(1, 8), (2, 4)])
+def test_a_loaded_state_keeps_its_recipe_where_the_default_would_be_the_other(recipe, d):
+    stream = noise_tasks(d, 20)
+    whole, saved = learned(stream, recipe=recipe), learned(stream[:1], recipe=recipe).state_dict()
+    for loaded in (CorrectedClassifier(), learned(stream)):
+        loaded.load_state_dict(saved)
+        loaded.update(*stream[1])
+        assert loaded.recipe == recipe and same_tensors(loaded.state_dict(), whole.state_dict())
+
+
+def test_the_choice_stays_open_until_a_task_is_learned():
+    classifier, (first, _) = learned(noise_tasks(8, 20)), noise_tasks(8, 20)
+    classifier.load_state_dict(CorrectedClassifier(8).state_dict())
+    with pytest.raises(InputError, match="has 4 features"):
+        classifier.load_state_dict(learned(noise_tasks(4, 20), recipe=2).state_dict())
+    assert classifier.recipe is None
+    classifier.update(*first)
+    assert classifier.recipe == 2
+
+
+def test_the_default_is_near_the_better_recipe_in_the_benchmarks_table():
+    table, losses = pd.read_csv(ROOT / "benchmarks/corrected_recipes.csv"), []
+    for row in table.itertuples():
+        ids = torch.zeros(row.per_class, dtype=torch.long)
+        recipe = _more_accurate_recipe(Samples(torch.zeros(len(ids), row.width), ids, ids), 16)
+        losses.append(max(row.recipe_1, row.recipe_2) - getattr(row, f"recipe_{recipe}"))
+    assert max(losses) < 2.5 and np.mean(losses) < 0.3

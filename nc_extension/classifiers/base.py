@@ -1,8 +1,11 @@
 """What all classifiers share: the checks on input, and tensors that grow with the classes."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from numbers import Integral
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +13,7 @@ from torch import Tensor, nn
 from nc_extension.classifiers.task_samples import (
     checked_features,
     checked_ids,
+    largest_magnitude,
     require_tensor,
     task_samples,
 )
@@ -18,12 +22,14 @@ from nc_extension.measure.samples import Samples
 
 UNSEEN = -1e4
 """The logit of a label that has not been learned, or that may not compete."""
+OVERFLOW = "the class statistics overflow; bring the features and the previous ones nearer to 1"
 
 
 class Classifier(nn.Module, ABC):
     """A classifier that learns from the features of one task at a time.
 
-    It stores no samples and has no parameters to train.
+    It stores no samples and has no parameters to train. Casting it, or a model that holds it, never
+    lowers the precision of its statistics. An update that fails changes nothing.
     """
 
     WIDTH_FROM: ClassVar[str] = "means"
@@ -71,6 +77,22 @@ class Classifier(nn.Module, ABC):
     def extra_repr(self) -> str:
         return f"n_features={self.n_features}, classes={len(self.labels.unique())}"
 
+    @contextmanager
+    def _all_or_nothing(self, generator: torch.Generator) -> Iterator[None]:
+        """Undo an update that fails. It must replace the tensors, and never write into them."""
+        attributes, tensors, stream = dict(vars(self)), dict(self._buffers), generator.get_state()
+        try:
+            yield
+            for value in self.buffers():
+                if value.is_floating_point() and not math.isfinite(largest_magnitude(value)):
+                    raise InputError(OVERFLOW)
+        except BaseException as error:
+            vars(self).update(attributes, _buffers=tensors)
+            generator.set_state(stream)
+            if isinstance(error, torch.linalg.LinAlgError):  # it is given infinite values
+                raise InputError(OVERFLOW) from error
+            raise
+
     def _checked_update(
         self, features: Tensor, labels: Tensor, previous: Tensor | None, tasks: Tensor | None
     ) -> tuple[Samples, Tensor | None]:
@@ -104,6 +126,19 @@ class Classifier(nn.Module, ABC):
             tasks = tasks.to(features.device)
         return features.to(torch.promote_types(features.dtype, torch.float32)), tasks
 
+    def _check_saved_width(self, saved: Tensor) -> None:
+        if self.n_features not in (None, saved.shape[1]):
+            raise InputError(
+                f"the saved classifier has {saved.shape[1]} features and this one "
+                f"{self.n_features}; load it into {type(self).__name__}({saved.shape[1] or ''})"
+            )
+
+    def _register(self, dtype: torch.dtype | None = None, **shapes: tuple[int, ...]) -> None:
+        """Register statistics that start as zeros, by default in float32 or wider."""
+        dtype = dtype or torch.promote_types(torch.get_default_dtype(), torch.float32)
+        for name, shape in shapes.items():
+            self.register_buffer(name, torch.zeros(shape, dtype=dtype, device=self.labels.device))
+
     def _store(self, **tensors: Tensor) -> None:
         """Replace registered tensors by ones of any shape, keeping their device and precision."""
         for name, value in tensors.items():
@@ -113,20 +148,29 @@ class Classifier(nn.Module, ABC):
     def _count_labels(self) -> None:
         self.n_labels = max(self.labels.tolist(), default=-1) + 1
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow `.to`, `.half` and the like to another device or to float64, but no lower."""
+
+        def without_rounding(tensor: Tensor) -> Tensor:
+            changed = fn(tensor)
+            is_widened = tensor.is_floating_point() and changed.dtype == torch.float64
+            is_exact = is_widened or changed.dtype == tensor.dtype
+            return changed if is_exact else tensor.to(changed.device)
+
+        return super()._apply(without_rounding, recurse)
+
     @torch.inference_mode(False)
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any
     ) -> None:
-        """Take the saved shapes and precision first, so that any number of classes loads."""
-        saved = state_dict.get(prefix + self.WIDTH_FROM)
-        if saved is not None and self.n_features not in (None, saved.shape[1]):
-            raise InputError(
-                f"the saved classifier has {saved.shape[1]} features and this one "
-                f"{self.n_features}; load it into {type(self).__name__}({saved.shape[1] or ''})"
-            )
+        """Take the saved shapes and precision (float32 at least), so that any state loads."""
+        if prefix + self.WIDTH_FROM in state_dict:
+            self._check_saved_width(state_dict[prefix + self.WIDTH_FROM])
         for name, own in self.named_buffers():
-            if prefix + name in state_dict:
-                setattr(self, name, torch.empty_like(state_dict[prefix + name], device=own.device))
+            if (value := state_dict.get(prefix + name)) is not None:
+                is_float = own.is_floating_point()
+                dtype = torch.promote_types(value.dtype, torch.float32) if is_float else own.dtype
+                setattr(self, name, torch.empty_like(value, dtype=dtype, device=own.device))
         super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
         self._count_labels()
 

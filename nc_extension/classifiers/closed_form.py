@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from nc_extension.classifiers.base import UNSEEN, Classifier, fitting_device
 from nc_extension.measure.device import full_precision
-from nc_extension.measure.samples import Cells
+from nc_extension.measure.samples import Cells, Samples
 
 
 class ClosedFormClassifier(Classifier):
@@ -22,8 +22,7 @@ class ClosedFormClassifier(Classifier):
 
     def __init__(self, n_features: int | None) -> None:
         super().__init__(n_features)
-        for name in ("classes", "counts"):
-            self.register_buffer(name, torch.zeros(0, dtype=torch.long))
+        self._register(torch.long, classes=(0,), counts=(0,))
 
     @torch.inference_mode(False)  # what is stored here must be usable in a backward pass
     @torch.no_grad()
@@ -44,7 +43,8 @@ class ClosedFormClassifier(Classifier):
         earlier task's label counts as a stored sample, so a class can't come back as new data.
         Stored samples help to measure the feature drift, and are not counted again.
 
-        Bad input raises `InputError`. An update never draws from torch's global random stream.
+        Bad input raises `InputError` and changes nothing. An update never draws from torch's
+        global random stream.
 
         Args:
             features: The (n, d) features of the task's training samples, computed in eval mode and
@@ -63,27 +63,11 @@ class ClosedFormClassifier(Classifier):
         observed, previous = self._checked_update(features, labels, previous, tasks)
         task = int(observed.tasks.max())
         is_stored = observed.tasks < task
-        if task > 0 and previous is not None and not torch.equal(previous, observed.features):
-            self._follow_drift(previous, observed.features, is_stored)
-
-        new = observed[~is_stored]
-        cells = Cells.of(new.labels, new.tasks)
-        known = self.classes.cpu()
-        classes = torch.cat([known, cells.labels[~torch.isin(cells.labels, known)]])
-        rows = (cells.labels[:, None] == classes).byte().argmax(1)[cells.of_row]
-        earlier_counts = grown(self.counts.cpu(), len(classes))
-        self._learn(
-            new.features.to(fitting_device(device or features.device)),
-            rows,
-            earlier_counts,
-            generator or torch.Generator().manual_seed(task),
-        )
-        self._store(
-            classes=classes,
-            counts=earlier_counts + rows.bincount(minlength=len(classes)),
-            labels=torch.cat([self.labels.cpu(), cells.labels]),
-            tasks=torch.cat([self.tasks.cpu(), cells.tasks]),
-        )
+        generator = generator or torch.Generator().manual_seed(task)
+        with self._all_or_nothing(generator):
+            if task > 0 and previous is not None and not torch.equal(previous, observed.features):
+                self._follow_drift(previous, observed.features, is_stored)
+            self._add(observed[~is_stored], generator, fitting_device(device or features.device))
 
     def forward(self, features: Tensor, tasks: Tensor | None = None) -> Tensor:
         """Return each sample's score for each label. The largest score is the prediction.
@@ -109,6 +93,21 @@ class ClosedFormClassifier(Classifier):
         in_task = torch.zeros(int(self.tasks[-1]) + 1, self.n_labels, dtype=torch.bool)
         in_task[self.tasks.cpu(), self.labels.cpu()] = True
         return logits.masked_fill(~in_task.to(scores.device)[tasks], UNSEEN)
+
+    def _add(self, new: Samples, generator: torch.Generator, device: torch.device) -> None:
+        """Give each new label a row, and learn the task's own samples."""
+        cells = Cells.of(new.labels, new.tasks)
+        known = self.classes.cpu()
+        classes = torch.cat([known, cells.labels[~torch.isin(cells.labels, known)]])
+        rows = (cells.labels[:, None] == classes).byte().argmax(1)[cells.of_row]
+        earlier_counts = grown(self.counts.cpu(), len(classes))
+        self._learn(new.features.to(device), rows, earlier_counts, generator)
+        self._store(
+            classes=classes,
+            counts=earlier_counts + rows.bincount(minlength=len(classes)),
+            labels=torch.cat([self.labels.cpu(), cells.labels]),
+            tasks=torch.cat([self.tasks.cpu(), cells.tasks]),
+        )
 
     @abstractmethod
     def _learn(

@@ -20,6 +20,12 @@ from nc_extension.measure.samples import Samples
 
 RANK = 16
 
+NARROW = 8
+"""With fewer features, recipe 2 loses up to 8 points when they drift. This and the next constants
+follow from the held-out accuracies in benchmarks/corrected_recipes.csv."""
+FEW_SAMPLES, MANY_FEATURES = 10, 32
+"""With fewer samples a class and at least this many features, recipe 2 loses up to 4 points."""
+
 WIDE = 128
 """With this many features or more, the drift map fits the stored samples too, so it is trusted."""
 DOUBTFUL, DOUBTFUL_HALF_TRUST = 0.05, 5
@@ -46,9 +52,9 @@ class CorrectedClassifier(Classifier):
     previous features to the new ones, and then fits a head to synthetic features of every class.
     The classifier stores no samples and has no parameters to train.
 
-    `load_state_dict` works on a new classifier of the same recipe, whatever the number of
-    classes. It takes over the saved rank and, unlike other modules, the saved precision.
-    `torch.load` reads the state with its default arguments.
+    `load_state_dict` works on a new classifier, whatever the number of classes. It takes over the
+    saved recipe, rank and precision. `torch.load` reads the state with its default arguments.
+    Casting the classifier, or a model that holds it, never lowers the precision of its statistics.
 
     Args:
         n_features: The number of features, d. If it is left out, the first update or the loaded
@@ -58,9 +64,14 @@ class CorrectedClassifier(Classifier):
         equal_shares: Whether real samples make up half of the synthetic features. By default
             their share grows with their number. Either way, they are used only if every class
             has some.
-        recipe: 1 gives a linear head. 2 gives a quadratic one, which is more accurate over many
-            tasks. It adds half of each class's log-density to its logit, and a bonus that grows
-            with the drift that the class has been corrected for.
+        recipe: 1 gives a linear head. 2 gives a quadratic one, which adds half of each class's
+            log-density to its logit, and a bonus that grows with the drift that the class has been
+            corrected for. If it is left out, the first update chooses the one that tends to be
+            more accurate. That is 2, unless there are under 8 features, or under 10 samples a
+            class for 32 features or more, or `rank` is 0.
+
+    Attributes:
+        recipe: The recipe in use, or `None` until an update or a loaded state has decided it.
 
     Example:
         >>> classifier = CorrectedClassifier(2)
@@ -80,8 +91,9 @@ class CorrectedClassifier(Classifier):
     equal_shares: Tensor
     drift_error: Tensor
     """The largest share of the variance that a drift map has missed. It stays 0 if d ≥ 128."""
-    recipe: int = 1
-    """The default serves a classifier that an earlier release pickled, which has no recipe."""
+    recipe: int | None = 1
+    _given_recipe: int | None = None
+    """These two defaults serve a pickled classifier that lacks them."""
     squares: Tensor
     """The (K, rank, d + 1) quadratic part of the scores. Only recipe 2 has it."""
     missed: Tensor
@@ -93,19 +105,17 @@ class CorrectedClassifier(Classifier):
         rank: int = RANK,
         *,
         equal_shares: bool = False,
-        recipe: int = 1,
+        recipe: int | None = None,
     ) -> None:
         super().__init__(n_features)
         check_count(rank, "rank", least=0)
-        if recipe not in (1, 2):
+        if recipe not in (None, 1, 2):
             raise InputError(f"recipe must be 1 or 2, not {recipe!r}")
-        self.recipe, d = recipe, n_features or 0
-        shapes: dict[str, tuple[int, ...]]
-        shapes = {"weight": (0, d), "bias": (0,), "means": (0, d), "covariance": (d, d)}
-        if recipe == 2:
-            shapes |= {"squares": (0, 0, d + 1), "missed": (0,)}
-        for name, shape in (shapes | {"axes": (0, 0, d), "drift_error": ()}).items():
-            self.register_buffer(name, torch.zeros(shape))
+        d = n_features or 0
+        self._register(weight=(0, d), bias=(0,), means=(0, d), covariance=(d, d))
+        self._register(axes=(0, 0, d), drift_error=())
+        self._given_recipe = recipe
+        self._set_recipe(recipe)
         self.register_buffer("rank", torch.tensor(rank))
         self.register_buffer("equal_shares", torch.tensor(equal_shares))
 
@@ -155,21 +165,18 @@ class CorrectedClassifier(Classifier):
                 kind of device, the fit runs on the CPU.
         """
         observed, previous = self._checked_update(features, labels, previous, tasks)
-        task = int(observed.tasks.max())
-        statistics = ClassStatistics.of(observed[observed.tasks == task], int(self.rank))
-        statistics = statistics.padded(n_axes(int(self.rank), bool(self.equal_shares)))
-        if task > 0:
-            past = self.statistics if previous is None else self._follow_drift(observed, previous)
-            statistics = past.joined(statistics)
-
-        mixture = Mixture(statistics, observed, equal_shares=bool(self.equal_shares))
-        if self.drift_error > DOUBTFUL:
-            mixture = Mixture(statistics, observed, DOUBTFUL_HALF_TRUST)
-        generator = generator or torch.Generator().manual_seed(task)
-        weight, bias = fit_rows(mixture, generator, fitting_device(device or features.device))
-        self._store(weight=weight, bias=bias, **vars(statistics))
-        if self.recipe == 2:
-            self._add_density_and_bonus(mixture)
+        generator = generator or torch.Generator().manual_seed(int(observed.tasks.max()))
+        with self._all_or_nothing(generator):
+            if self.recipe is None:
+                self._set_recipe(_more_accurate_recipe(observed, int(self.rank)))
+            statistics = self._updated_statistics(observed, previous)
+            mixture = Mixture(statistics, observed, equal_shares=bool(self.equal_shares))
+            if self.drift_error > DOUBTFUL:
+                mixture = Mixture(statistics, observed, DOUBTFUL_HALF_TRUST)
+            weight, bias = fit_rows(mixture, generator, fitting_device(device or features.device))
+            self._store(weight=weight, bias=bias, **vars(statistics))
+            if self.recipe == 2:
+                self._add_density_and_bonus(mixture)
 
         if self.drift_error > UNRELIABLE and not all(map(len, statistics.rows_by_cell(observed))):
             warn(
@@ -221,6 +228,8 @@ class CorrectedClassifier(Classifier):
                 f"weight has shape {tuple(weight.shape)}; give a row of {self.n_features} features "
                 f"for each of {self.n_labels} labels"
             )
+        if bias is not None and bias.shape != weight.shape[:1]:
+            raise InputError(f"bias has shape {tuple(bias.shape)}; give ({len(weight)},) or None")
         start, end = HANDOVER if knows_old_classes else LATE_HANDOVER
         share = min((float(self.drift_error) - start) / (end - start), 1)
         if share <= 0:
@@ -255,6 +264,24 @@ class CorrectedClassifier(Classifier):
             return None
         return self.labels, torch.column_stack([self.weight, self.bias])
 
+    def _set_recipe(self, recipe: int | None) -> None:
+        """Register the tensors that only recipe 2 has. They tell the recipe of a saved state."""
+        self.recipe = recipe
+        if recipe == 2:
+            self._register(self.means.dtype, squares=(0, 0, self.means.shape[1] + 1), missed=(0,))
+        elif hasattr(self, "squares"):
+            del self.squares, self.missed
+
+    def _updated_statistics(self, observed: Samples, previous: Tensor | None) -> ClassStatistics:
+        """Return the past classes' corrected statistics, followed by the new classes'."""
+        task = int(observed.tasks.max())
+        new = ClassStatistics.of(observed[observed.tasks == task], int(self.rank))
+        new = new.padded(n_axes(int(self.rank), bool(self.equal_shares)))
+        if task == 0:
+            return new
+        past = self.statistics if previous is None else self._follow_drift(observed, previous)
+        return past.joined(new)
+
     def _add_density_and_bonus(self, mixture: Mixture) -> None:
         """Turn the fitted rows into recipe 2's.
 
@@ -275,12 +302,17 @@ class CorrectedClassifier(Classifier):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any
     ) -> None:
-        saved = 2 if f"{prefix}squares" in state_dict else 1
-        if f"{prefix}means" in state_dict and saved != self.recipe:
-            raise InputError(
-                f"the saved classifier has recipe {saved} and this one {self.recipe}; load it into "
-                f"CorrectedClassifier(recipe={saved})"
-            )
+        if (means := state_dict.get(f"{prefix}means")) is not None:
+            self._check_saved_width(means)
+            saved = 1 if len(means) else None  # a state that has learned nothing leaves it open
+            if f"{prefix}squares" in state_dict:
+                saved = 2
+            if saved and self._given_recipe not in (None, saved):
+                raise InputError(
+                    f"the saved classifier has recipe {saved} and this one {self.recipe}; load it "
+                    f"into CorrectedClassifier(recipe={saved}), or give no recipe"
+                )
+            self._set_recipe(saved or self._given_recipe)
         super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
 
     def _follow_drift(self, observed: Samples, previous: Tensor) -> ClassStatistics:
@@ -301,6 +333,13 @@ class CorrectedClassifier(Classifier):
             if len(rows):
                 means[cell] += (features[rows] - drift.apply(previous[rows].double())).mean(0)
         return replace(past, means=means)
+
+
+def _more_accurate_recipe(first_task: Samples, rank: int) -> int:
+    n_samples, d = first_task.features.shape
+    has_few_samples = n_samples < FEW_SAMPLES * len(first_task.labels.unique())
+    lacks_shapes = rank == 0 or (has_few_samples and d >= MANY_FEATURES)
+    return 1 if d < NARROW or lacks_shapes else 2
 
 
 def n_axes(rank: int, equal_shares: bool = False) -> int:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from nc_extension.classifiers.quadratic import sum_of_squares
 from nc_extension.errors import InputError
+from nc_extension.measure.device import full_precision
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,10 @@ class CorrectedHead:
             >>> head.probabilities(torch.ones(1, 2)).tolist()
             [[0.5, 0.5]]
         """
-        scores = features.to(self.weight) @ self.weight.T + self.bias
-        if self.squares is not None:
-            scores += sum_of_squares(features.to(self.squares), self.squares)
+        with full_precision():
+            scores = features.to(self.weight) @ self.weight.T + self.bias
+            if self.squares is not None:
+                scores += sum_of_squares(features.to(self.squares), self.squares)
         if self.multi_head:
             if tasks is None:
                 raise InputError("this head was trained in TIL; give each sample's task as tasks=")

@@ -45,9 +45,8 @@ class GaussianClassifier(ClosedFormClassifier):
     def __init__(self, n_features: int | None = None) -> None:
         super().__init__(n_features)
         d = n_features or 0
-        self.register_buffer("means", torch.zeros(0, d))
-        self.register_buffer("covariances", torch.zeros(0, d, d))
-        self.register_buffer("whitening", torch.zeros(0, d, d), persistent=False)
+        self._register(means=(0, d), covariances=(0, d, d))
+        self.register_buffer("whitening", self.covariances.clone(), persistent=False)
 
     def _learn(
         self, features: Tensor, rows: Tensor, earlier_counts: Tensor, generator: torch.Generator
@@ -70,6 +69,7 @@ class GaussianClassifier(ClosedFormClassifier):
     def _follow_drift(self, old: Tensor, new: Tensor, is_stored: Tensor) -> None:
         drift = Drift.fit(unit_length(old), unit_length(new), is_stored)
         self.means, self.covariances = self.means.clone(), self.covariances.clone()
+        self.whitening = torch.empty_like(self.whitening)
         for row in range(len(self.means)):
             mean, covariance = self._gaussian(row)
             self._set(row, drift.apply(mean), drift.apply_to_covariance(covariance))

@@ -35,7 +35,7 @@ class NearestMeanClassifier(ClosedFormClassifier):
 
     def __init__(self, n_features: int | None = None) -> None:
         super().__init__(n_features)
-        self.register_buffer("means", torch.zeros(0, n_features or 0))
+        self._register(means=(0, n_features or 0))
 
     def linear_rows(self) -> tuple[Tensor, Tensor]:
         return self.classes, F.pad(unit_length(self.means), (0, 1))

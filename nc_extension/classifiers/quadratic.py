@@ -15,6 +15,8 @@ RIDGE = 0.8
 for drift are least exact where the features vary little."""
 FLOOR = 0.05
 """At least this share of the class means' variance is added, which keeps the scores in range."""
+CELLS_AT_ONCE = 100
+"""Scoring holds `rank` numbers for each sample and cell, so it takes this many cells at a time."""
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,12 @@ class QuadraticRows:
 
 def sum_of_squares(features: Tensor, squares: Tensor) -> Tensor:
     """Return the quadratic part of (n, d) features' scores, as (n, K)."""
-    rows = squares.flatten(0, 1)
-    terms = F.linear(features, rows[:, :-1], rows[:, -1])
-    return terms.unflatten(1, squares.shape[:2]).square().sum(2)
+    sums = []
+    for cells in squares.split(CELLS_AT_ONCE):
+        rows = cells.flatten(0, 1)
+        terms = F.linear(features, rows[:, :-1], rows[:, -1])
+        sums.append(terms.unflatten(1, cells.shape[:2]).square().sum(2))
+    return torch.cat(sums, dim=1)
 
 
 def _shared_covariance(statistics: ClassStatistics) -> Tensor:

@@ -19,13 +19,17 @@ def gram_matrix(rows: Tensor) -> Tensor:
     return gram
 
 
-def usable_penalties(gram: Tensor) -> list[float]:
-    """Return the values of λ that exceed the rounding error of G. Smaller ones would give noise.
+def rounding_error(gram: Tensor) -> float:
+    """Return the rounding error of G's eigenvalues. A smaller λ would give noise.
 
     Independent errors of size e in a width × width matrix move its eigenvalues by 2 e √width.
     """
     entry_error = 2 * torch.finfo(gram.dtype).eps * float(gram.diagonal().double().mean())
-    rounding = 2 * entry_error * len(gram) ** 0.5
+    return 2 * entry_error * len(gram) ** 0.5
+
+
+def usable_penalties(gram: Tensor) -> list[float]:
+    rounding = rounding_error(gram)
     return [penalty for penalty in PENALTIES if penalty >= rounding] or [rounding]
 
 

@@ -1,6 +1,7 @@
 """The classifiers by the names that --classifier and --readouts take."""
 
 from collections.abc import Callable
+from functools import partial
 
 from nc_extension.classifiers.base import Classifier
 from nc_extension.classifiers.corrected import CorrectedClassifier
@@ -13,5 +14,5 @@ CLASSIFIERS: dict[str, Callable[[], Classifier]] = {
     "ridge": RidgeClassifier,
     "ranpac": RandomProjectionClassifier,
     "gaussian": GaussianClassifier,
-    "corrected": CorrectedClassifier,
+    "corrected": partial(CorrectedClassifier, recipe=1),
 }

@@ -1,5 +1,7 @@
 """Checking the tensors that a classifier is given at the end of a task."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,8 @@ from nc_extension.errors import InputError, some
 from nc_extension.measure.samples import Cells, Samples
 
 MAX_LABEL = 10**6
+MAX_FEATURE = 1e15
+"""Sums of the squares of larger features may overflow float32."""
 
 
 def checked_features(features: Tensor, name: str, width: int | None) -> Tensor:
@@ -15,9 +19,23 @@ def checked_features(features: Tensor, name: str, width: int | None) -> Tensor:
     if features.ndim != 2 or not features.numel() or width not in (None, features.shape[1]):
         raise InputError(f"{name} has shape {tuple(features.shape)}; give (n, {width or 'd'})")
     features = features.detach().cpu()
-    if not features.isfinite().all():
+    features = features if features.dtype == torch.float64 else features.float()
+    largest = largest_magnitude(features)
+    if not math.isfinite(largest):
         raise InputError(f"{name} holds NaN or infinite values; check that training converged")
-    return features if features.dtype == torch.float64 else features.float()
+    if largest > MAX_FEATURE:
+        raise InputError(
+            f"{name} holds values as large as {largest:.0e}, whose sums of squares may overflow; "
+            f"scale them to below {MAX_FEATURE:.0e}"
+        )
+    return features
+
+
+def largest_magnitude(values: Tensor) -> float:
+    """Return the largest absolute value, or NaN if there is one, without copying the values."""
+    if not values.numel():
+        return 0.0
+    return float(torch.maximum(-values.min(), values.max()))
 
 
 def checked_ids(ids: Tensor, name: str, n_rows: int) -> Tensor:
