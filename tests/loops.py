@@ -1,12 +1,16 @@
 """A small problem with three tasks, and the ways in which tests of untidy loops measure it."""
 
+import copy
+from functools import cache
 from itertools import count
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
 from nc_extension import attach
+from nc_extension.measure.values import Undefined
 
 RNG = torch.Generator().manual_seed(0)
 LABELS = torch.arange(6).repeat_interleave(20)
@@ -32,6 +36,21 @@ def net(*middle, head=None):
     return fitted(nn.Sequential(nn.Linear(5, 8), *middle, nn.Tanh(), head or nn.Linear(8, 6)))
 
 
+_plain = cache(net)
+
+
+def plain():
+    """A copy of `net()`, which is trained only once."""
+    return copy.deepcopy(_plain())
+
+
+@pytest.fixture
+def no_probe(monkeypatch, no_pictures):
+    """Fitting probes takes half of a short run's time."""
+    monkeypatch.setattr("nc_extension.readouts.probes.converged_probe", lambda *_: Undefined("off"))
+    monkeypatch.setattr("nc_extension.monitor.task_end.pictures_of", lambda _: {})
+
+
 def datasets(data):
     x, y, tasks = data
     return [TensorDataset(x[tasks == task], y[tasks == task]) for task in range(3)]
@@ -39,7 +58,7 @@ def datasets(data):
 
 def measured(model=None, train=TRAIN, test=TEST, buffer=STORED, **options):
     """Return the last task's metrics, for a model that does not change."""
-    model = net() if model is None else model
+    model = plain() if model is None else model
     options = {"run_dir": next(FOLDERS), "head": None, "probe": "converged"} | options
     with attach(model, train=train, test=test, **options) as monitor:
         monitor.end_task()

@@ -1,18 +1,19 @@
 """Readouts that learn task by task follow a model whose structure or attributes change."""
 
 import copy
+from functools import cache
 
 import pytest
 import torch
 from helpers import summary
-from loops import LABELS, TASKS, TEST, TRAIN, net
+from loops import LABELS, TASKS, TEST, TRAIN, no_probe, plain
 from pytest import approx
 from torch import nn
 
 from nc_extension import attach
 from nc_extension.methods.er_nc import ErNc
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
+pytestmark = pytest.mark.usefixtures(no_probe.__name__)
 NAMES = ("corrected_accuracy", "ncm_accuracy", "ridge_accuracy")
 OPTIONS = {"corrected_head": True, "readouts": "ncm,ridge", "buffer_size": 0}
 UPDATES = 2 * torch.randn(3, 5, 5, generator=torch.Generator().manual_seed(1))
@@ -66,21 +67,21 @@ def accuracies(change, folder, tasks=range(3), data=TRAIN, **options):
     return [found[name, None] for name in NAMES]
 
 
-@pytest.fixture(scope="module")
-def expected(tmp_path_factory):
-    found = accuracies(all_from_the_start, tmp_path_factory.mktemp("run"))
+@cache
+def expected():
+    found = accuracies(all_from_the_start, "expected")
     assert found[0] > 75
     return approx(found, abs=1)
 
 
 @pytest.mark.parametrize("change", [one_more_adapter, a_counter, merged_in_a_new_model])
-def test_the_same_function_gives_the_same_accuracy(change, expected):
-    assert accuracies(change, "run") == expected
+def test_the_same_function_gives_the_same_accuracy(change):
+    assert accuracies(change, "run") == expected()
 
 
-def test_resuming_remembers_the_earlier_features(expected):
+def test_resuming_remembers_the_earlier_features():
     accuracies(one_more_adapter, "run", range(2))
-    assert accuracies(one_more_adapter, "run", range(2, 3)) == expected
+    assert accuracies(one_more_adapter, "run", range(2, 3)) == expected()
 
 
 def test_resuming_with_reordered_samples_gives_no_number():
@@ -113,7 +114,7 @@ def test_augmented_samples_are_paired_with_themselves():
             return x + torch.randn(5), y
 
     data = [Noisy(TRAIN[0][task == TASKS], LABELS[task == TASKS]) for task in range(3)]
-    with attach(net(), "2", data, TEST, "run", **OPTIONS) as monitor:
+    with attach(plain(), "2", data, TEST, "run", **OPTIONS) as monitor:
         monitor.end_task()
         before = copy.deepcopy(monitor.corrected.means)
         torch.rand(7)
@@ -128,6 +129,6 @@ def test_a_method_whose_weights_do_not_rebuild_its_network(monkeypatch, tmp_path
 
     original = ErNc.begin_task
     monkeypatch.setattr(ErNc, "begin_task", begin_task)
-    flags = "--model er_nc --preset digits --n_tasks 2 --n_epochs 1 --corrected_head on"
+    flags = "--model er_nc --preset digits --n_tasks 2 --n_classes 4 --n_epochs 1 --readouts ncm"
     assert cli("train", *flags.split(), "--run_dir", "run").status == 0
-    assert "can't be rebuilt" in summary(tmp_path / "run")["undefined"]["corrected_accuracy"]
+    assert "can't be rebuilt" in summary(tmp_path / "run")["undefined"]["ncm_accuracy"]

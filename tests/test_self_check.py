@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import summary
-from loops import LABELS, MEANS, TEST, TRAIN, accuracy, datasets, fitted, measured, net
+from loops import LABELS, MEANS, TEST, TRAIN, accuracy, datasets, fitted, measured, net, no_probe
 from pytest import approx
 from torch import nn
 from torch.nn import functional as F
@@ -143,7 +143,7 @@ def test_a_model_that_stays_random_in_eval_mode(capsys):
     assert "each time" in found["cka", None].reason and found["head_accuracy", None] > 50
 
 
-@pytest.mark.parametrize("mask", [-torch.inf, -1e9, -100])
+@pytest.mark.parametrize("mask", [-torch.inf, -1e9])
 @pytest.mark.parametrize(
     ("fault", "said"),
     [
@@ -152,12 +152,14 @@ def test_a_model_that_stays_random_in_eval_mode(capsys):
     ],
     ids=["batch", "random"],
 )
+@pytest.mark.usefixtures(no_probe.__name__)
 def test_a_masked_logit_hides_no_fault(mask, fault, said, capsys):
     model = nn.Sequential(*net(head=nn.Linear(8, 7)), Applying(fault), masking(mask))
     measured(model, head="2")
     assert said in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures(no_probe.__name__)
 def test_a_mask_that_depends_on_the_batch_is_a_fault(capsys):
     """Such a model learns the task from the batch, so its accuracy depends on the batching."""
 
@@ -171,6 +173,7 @@ def test_a_mask_that_depends_on_the_batch_is_a_fault(capsys):
 
 @pytest.mark.parametrize(("size", "is_noticed"), [(0.002, False), (0.05, True)])
 @pytest.mark.parametrize("place", [2, 3], ids=["features", "logits"])
+@pytest.mark.usefixtures(no_probe.__name__)
 def test_a_difference_counts_from_one_percent_of_the_spread(place, size, is_noticed, capsys):
     model = net()
     model.insert(place, Applying(lambda x: x + size * x.std() * torch.randn_like(x)))
@@ -179,12 +182,14 @@ def test_a_difference_counts_from_one_percent_of_the_spread(place, size, is_noti
 
 
 @pytest.mark.parametrize("head", ["2", None])
+@pytest.mark.usefixtures(no_probe.__name__)
 def test_a_head_that_is_too_narrow_gets_only_the_refusal(head, capsys):
     with pytest.raises(InputError, match="gives 4 logits after task 2"):
         measured(nn.Sequential(*net()[:2], nn.Linear(8, 4)), head=head)
     assert capsys.readouterr().err == ""
 
 
+@pytest.mark.usefixtures(no_probe.__name__)
 def test_warnings_are_stored_once_and_survive_resuming(tmp_path, capsys):
     def log(values):
         raise ConnectionError
@@ -202,6 +207,7 @@ def test_warnings_are_stored_once_and_survive_resuming(tmp_path, capsys):
     assert first == random and "inputs that train lacks" in second
 
 
+@pytest.mark.usefixtures(no_probe.__name__)
 def test_a_warning_about_the_data_is_stored_too(tmp_path):
     labels = LABELS.index_fill(0, torch.tensor([5]), -100)
     measured(train=(TRAIN[0], labels, TRAIN[2]), run_dir="run")

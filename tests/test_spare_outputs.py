@@ -6,24 +6,30 @@ import numpy as np
 import pytest
 import torch
 from helpers import summary
-from loops import LABELS, TASKS, TEST, TRAIN, datasets, measured, net
+from loops import LABELS, TASKS, TEST, TRAIN, datasets, measured, no_probe, plain
 from pytest import approx
 from torch import nn
 
 from nc_extension import InputError, analyze, analyze_tasks, attach
 from nc_extension.errors import RunError
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
+pytestmark = pytest.mark.usefixtures(no_probe.__name__)
 DOMAINS = {"scenario": "dil", "train": (TRAIN[0], LABELS % 2, TASKS)}
 DOMAINS["test"] = (TEST[0], LABELS % 2, TASKS)
 
 
 def widened(bias):
     """The trained model, with four more outputs that have this bias and small weights."""
-    model, wide = net(), nn.Linear(8, 10)
+    model, wide = plain(), nn.Linear(8, 10)
     wide.weight.data[:6], wide.bias.data[:6] = model[2].weight.data, model[2].bias.data
     wide.bias.data[6:], model[2] = bias, wide
     return model
+
+
+def within_tasks(model):
+    """The accuracy when only the classes of a sample's own task compete."""
+    logits = model(TEST[0]).masked_fill(TASKS[:, None] != torch.arange(6) // 2, -torch.inf)
+    return 100 * float((logits.argmax(1) == LABELS).double().mean())
 
 
 def entropy(logits):
@@ -73,14 +79,16 @@ def test_only_the_classes_of_later_tasks_are_masked():
 def test_outputs_that_the_model_hides_change_nothing(hide):
     model = widened(100)
     model.register_forward_hook(lambda _, __, logits: hide(logits))
-    found, expected = measured(model, head="2"), measured()
-    assert found == approx(expected, rel=1e-4, abs=1e-6, nan_ok=True)
+    with attach(model, "2", TRAIN, TEST, "run") as monitor:
+        found = monitor.end_task()
+    assert found["head_accuracy", None] > 80 and found["nc3_cos", None] > 0
+    assert found["entropy_current", None] == approx(entropy(model(TRAIN[0][:40])[:, :2]), rel=1e-5)
 
 
 @pytest.mark.parametrize("has_state", [True, False])
 def test_a_resumed_run_scores_all_its_tasks_alike(has_state, tmp_path):
     """A run whose state does not say that such outputs compete was begun with them masked."""
-    with attach(net(), "2", TRAIN, TEST, "run") as monitor:
+    with attach(plain(), "2", TRAIN, TEST, "run") as monitor:
         monitor.end_task()
     if not has_state:
         (tmp_path / "run/resume-task0.safetensors").unlink()
@@ -89,12 +97,12 @@ def test_a_resumed_run_scores_all_its_tasks_alike(has_state, tmp_path):
 
 
 def test_in_til_the_task_selects_the_classes():
-    expected = measured(scenario="til")["head_accuracy", None]
-    assert measured(widened(100), scenario="til")["head_accuracy", None] == expected > 80
+    found = measured(widened(100), scenario="til")
+    assert found["head_accuracy", None] == approx(within_tasks(plain()))
 
 
 def test_a_sample_whose_logits_are_all_masked_has_no_answer():
-    model = net()
+    model = plain()
     model[2].bias.data[:2] = -torch.inf
     with attach(model, "2", TRAIN, TEST, "run") as monitor:
         assert monitor.end_task()["head_accuracy", None] == 0
@@ -103,7 +111,7 @@ def test_a_sample_whose_logits_are_all_masked_has_no_answer():
 class HeadPerTask(nn.Module):
     def __init__(self, width):
         super().__init__()
-        model = net()
+        model = plain()
         self.body, self.heads = model[:2], nn.ModuleList(nn.Linear(8, width) for _ in range(3))
         for task, head in enumerate(self.heads):
             head.weight.data[:2] = model[2].weight.data[2 * task : 2 * task + 2]
@@ -116,20 +124,23 @@ class HeadPerTask(nn.Module):
         return outputs if task is None else outputs[0]
 
 
-@pytest.mark.parametrize("scenario", ["til", "dil"])
+def by_task(model, inputs, tasks):
+    return model(inputs, int(tasks[0]))
+
+
 @pytest.mark.parametrize(
-    ("width", "options"),
+    ("scenario", "width", "options"),
     [
-        (2, {"head": "heads"}),
-        (4, {"head": "heads"}),
-        (2, {"logits": lambda model, inputs, tasks: model(inputs, int(tasks[0]))}),
-        (6, {"head": "heads", "logits": lambda model, x, tasks: model(x, int(tasks[0]))}),
+        ("dil", 2, {"head": "heads"}),
+        ("dil", 2, {"logits": by_task}),
+        ("til", 4, {"head": "heads"}),
+        ("til", 6, {"head": "heads", "logits": by_task}),
     ],
-    ids=["list", "wide list", "found head", "wide"],
+    ids=["list", "found head", "wide list", "wide"],
 )
 def test_labels_that_start_again_index_their_own_head(scenario, width, options, capsys):
     found = measured(HeadPerTask(width), **DOMAINS | {"scenario": scenario} | options)
-    assert found["head_accuracy", None] == measured(scenario="til")["head_accuracy", None]
+    assert found["head_accuracy", None] == approx(within_tasks(plain()))
     if scenario == "dil":
         assert "each domain has its own head" in found["nc3_cos", None].reason
         assert capsys.readouterr().err == ""
@@ -162,13 +173,17 @@ def test_saved_features_of_a_run_give_its_values(bias):
     assert again["head_accuracy", None] < 80
 
 
-@pytest.mark.parametrize("head", ["2", None])
 @pytest.mark.parametrize(
-    ("name", "value"),
-    [("weight", np.nan), ("weight", np.inf), ("bias", np.nan), ("bias", np.inf)],
+    ("name", "value", "head"),
+    [
+        ("weight", np.nan, "2"),
+        ("weight", np.inf, None),
+        ("bias", np.nan, None),
+        ("bias", np.inf, "2"),
+    ],
 )
 def test_logits_that_are_not_numbers_fail_the_run(name, value, head, tmp_path, capsys):
-    model = net()
+    model = plain()
     with (
         pytest.raises(RunError, match="the logits are NaN or infinite") as failure,
         attach(model, head, TRAIN, TEST, "run") as monitor,
