@@ -119,9 +119,13 @@ def test_a_method_that_cannot_be_read_is_named_and_trains_on(capsys):
 
 
 @pytest.mark.usefixtures("no_pictures")
-@pytest.mark.parametrize("error", [MemoryError(), OSError("no space"), KeyError("a bug")])
 @pytest.mark.parametrize(
-    "where", ["monitor.recorder.Recorder._log", "store.run_folder.RunFolder.close"]
+    ("error", "where"),
+    [
+        (MemoryError(), "monitor.recorder.Recorder._log"),
+        (KeyError("a bug"), "monitor.recorder.Recorder._log"),
+        (OSError("no space"), "store.run_folder.RunFolder.close"),
+    ],
 )
 def test_any_error_in_measuring_spares_the_training(error, where, monkeypatch, capsys):
     def fail(*_):

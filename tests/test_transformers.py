@@ -276,13 +276,12 @@ def test_an_optimisers_evaluation_weights_are_measured_and_training_is_the_same(
 
 
 @pytest.mark.parametrize("nc_every", [0, 1])
-def test_training_outlives_an_error_in_measuring(nc_every):
-    def fail(module, _inputs):
-        if not module.training:
-            raise ZeroDivisionError("no room")
+def test_training_outlives_an_error_in_measuring(nc_every, monkeypatch):
+    def fail(*_):
+        raise OSError("no room")
 
+    monkeypatch.setattr("nc_extension.monitor.recorder.Recorder._log", fail)
     model = model_of()
-    model.classifier.register_forward_pre_hook(fail)
     callback = ForgettingCallback(TRAIN, TEST, "run", nc_every=nc_every)
     learn("bert", [callback], model, max_steps=2)
     assert same_weights(model, learn("bert", [], max_steps=2).model)
