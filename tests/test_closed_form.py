@@ -167,6 +167,13 @@ def test_the_sums_follow_an_affine_drift(name, held, drift):
     assert (found - expected).norm() < 0.01 * expected.norm()
 
 
+def test_half_of_what_the_drift_map_misses_widens_a_covariance():
+    old, noise = torch.randn(2, 5000, 2, generator=torch.Generator().manual_seed(0)).double()
+    drift = Drift.fit(old, old + 2 * noise, torch.zeros(5000, dtype=torch.bool))
+    widened = drift.apply_to_covariance(torch.eye(2).double())
+    assert widened.numpy() == approx((1 + 4 / 2) * np.eye(2), abs=0.2)
+
+
 def test_the_gaussians_turn_with_the_features():
     tasks, _ = problem(n=100)
     last = [(own @ (ROTATION @ ROTATION).numpy(), y) for own, y in tasks]

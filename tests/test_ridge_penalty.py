@@ -89,11 +89,11 @@ def test_small_tasks_that_add_up_to_as_many_samples_as_features():
 
 
 def test_a_small_task_whose_own_classes_cannot_be_told_apart():
+    """Its samples share no direction, so it is fitted best by predicting 0 for everything."""
     classifier, (features, labels) = nc.RidgeClassifier(), draw(range(10), 100)
-    classifier.update(features - 2, labels)
-    noise = torch.randn(12, D, generator=torch.Generator().manual_seed(0))
-    classifier.update(noise, torch.tensor([10, 11]).repeat(6))
-    assert classifier.penalty < classifier.gram.trace()
+    classifier.update(features, labels)
+    classifier.update(torch.eye(D)[:12] - 1 / D, torch.tensor([10, 11]).repeat(6))
+    assert classifier.penalty < 1000
 
 
 def test_the_readouts_and_the_classifier_of_a_run(tmp_path, monkeypatch):
