@@ -12,6 +12,7 @@ from made_up import STEPS, write_run
 from pytest import approx
 from scipy import stats
 
+import nc_extension as nc
 from nc_extension.report.claims import table_4
 from nc_extension.report.claims.judge import judge
 from nc_extension.report.claims.paper import CLAIMS
@@ -266,7 +267,7 @@ def test_the_terminal_phase_is_asked_of_every_task_of_every_run(tmp_path, losses
 
 
 def test_table_4_stands_beside_runs_with_its_settings(tmp_path):
-    paper = {"preset": "cifar100-bottleneck", "n_classes": None, "n_tasks": 4}
+    paper = {"preset": "cifar100-bottleneck", "n_classes": None, "n_tasks": 4, "probe": "paper"}
     write_run(tmp_path / "til", scenario="til", **paper)
     write_run(tmp_path / "wider", scenario="til", bottleneck_dim=20, **paper)
     assert table_of(tmp_path).loc["bottleneck-gap"].paper.tolist() == [
@@ -327,3 +328,25 @@ def test_only_the_papers_methods_test_its_claims(tmp_path, run, count):
     write_run(tmp_path / "run", story(True)[0], **run)
     tested = [claim.name for claim, found in judge(Study.load(tmp_path)).items() if found]
     assert tested == ["gap-other-methods"] * count
+
+
+@pytest.mark.parametrize("scenario", ["cil", "dil"])
+def test_a_past_task_that_moved_as_a_whole_is_judged_with_both_centrings(tmp_path, scenario):
+    """The current task's means are ±e₁. The past task's are 5e₁ ± e₂, and differ outside S."""
+    means = np.array([[5.0, 1], [5, -1], [1, 0], [-1, 0]])
+    labels = np.arange(4) % (2 if scenario == "dil" else 4)
+    given = {"train_tasks": [0, 0, 1, 1], "observed": np.array([False, False, True, True])}
+    found = nc.analyze(train_features=means, train_labels=labels, scenario=scenario, **given)
+    values = {
+        name: [np.nan, value, value]
+        for (name, task), value in found.items()
+        if task is None and name.startswith("projection_norm")
+    }
+    write_run(tmp_path / "run", values, buffer_percent=0, scenario=scenario)
+    effects = [
+        finding.effect.mean
+        for claim, findings in judge(Study.load(tmp_path)).items()
+        for finding in findings
+        if "leave the active subspace" in claim.statement
+    ]
+    assert effects == approx([500, 0], abs=1e-6)

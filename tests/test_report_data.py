@@ -215,6 +215,19 @@ def test_saved_features_are_averaged_only_if_all_that_is_known_agrees(tmp_path, 
     assert seeds_in(tmp_path / "runs") == seeds
 
 
+@pytest.mark.parametrize(("seeded", "seeds"), [(True, [2]), (False, [1, 1])])
+def test_saved_features_that_are_split_otherwise_are_seeds_if_they_say_so(tmp_path, seeded, seeds):
+    inputs, classes = points()
+    inputs -= 2 * torch.eye(4)[classes]  # so that the accuracy depends on the split
+    for seed in (1, 2):
+        splits = zip(("train", "test"), in_tasks(inputs, classes, seed), strict=True)
+        arrays = {}
+        for name, (features, labels, _) in splits:
+            arrays |= {f"{name}_features": features, f"{name}_labels": labels}
+        nc.analyze_tasks([arrays], f"runs/{seed}", **({"seed": seed} if seeded else {}))
+    assert seeds_in(tmp_path / "runs") == seeds
+
+
 @pytest.mark.parametrize(
     ("config", "values", "seeds"),
     [

@@ -13,7 +13,7 @@ PUBLISHED = {
 }
 """The paper's shallow and deep forgetting in each scenario. It doesn't say what its ± is."""
 
-_PRESET = asdict(resolve(preset="cifar100-bottleneck"))
+_PRESET = asdict(resolve(preset="cifar100-bottleneck", probe="paper"))
 _STATED = ("model", "dataset", "n_tasks", "bottleneck_dim")
 _RESNETS = ("resnet18", "small-resnet")
 

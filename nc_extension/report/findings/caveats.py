@@ -84,7 +84,7 @@ def other_datasets(study: Study) -> list[str]:
     if doubtful := [run.name for run in study.datasets.doubtful]:
         notes.append(
             f"It can't be told whether {some(doubtful)} are on one dataset: they record no inputs, "
-            "and their probes are further apart than those of seeds usually are."
+            "and either have no seed or end further apart than seeds usually do."
         )
     if notes:
         notes[-1] += " If only their inputs differ, --one_dataset averages and compares them."

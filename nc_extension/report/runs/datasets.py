@@ -21,7 +21,7 @@ class Datasets:
     numbers: dict[RunRecord, int] = field(default_factory=dict)
     """The number of each run's dataset, only where one dataset name covers several."""
     doubtful: list[RunRecord] = field(default_factory=list)
-    """The runs that are kept apart only because their results are too far apart for seeds."""
+    """The runs that are kept apart only because nothing shows that they are seeds."""
 
     @classmethod
     def of(cls, runs: list[RunRecord], *, one_dataset: bool = False) -> Self:
@@ -91,12 +91,22 @@ def _same_data(a: RunRecord, b: RunRecord) -> bool:
 
 
 def _doubtful(runs: list[RunRecord]) -> list[RunRecord]:
-    """Find the seeds of one method that have unknown inputs, and probes that are far apart."""
+    """Find the runs of one method that have unknown inputs, and don't look like its seeds."""
     found = []
-    for seeds in split(runs, lambda run: frozenset(facts_of(run).items())).values():
-        probes = np.array([run.final.get("probe_accuracy", math.nan) for run in seeds])
-        n_test = min(run.data.n_test if run.data else run.config["n_train"] for run in seeds)
-        limit = max(SEED_POINTS, 200 / math.sqrt(n_test))  # a small test set adds its own noise
-        if (probes[:, None] - probes > limit).any():
-            found += [run for run in seeds if not _with_inputs(run)]
+    for alike in split(runs, lambda run: frozenset(facts_of(run).items())).values():
+        if _are_far_apart(alike) or _are_unseeded_files(alike):
+            found += [run for run in alike if not _with_inputs(run)]
     return found
+
+
+def _are_far_apart(runs: list[RunRecord]) -> bool:
+    probes = np.array([run.final.get("probe_accuracy", math.nan) for run in runs])
+    n_test = min(run.data.n_test if run.data else run.config["n_train"] for run in runs)
+    limit = max(SEED_POINTS, 200 / math.sqrt(n_test))  # a small test set adds its own noise
+    return bool((probes[:, None] - probes > limit).any())
+
+
+def _are_unseeded_files(runs: list[RunRecord]) -> bool:
+    """Say whether they are different saved features that nobody has called seeds."""
+    is_unseeded = all(r.config.get("host") == "saved" and r.settings["seed"] is None for r in runs)
+    return is_unseeded and not all(run.has_results_of(runs[0]) for run in runs)

@@ -221,9 +221,9 @@ def _place(run: RunRecord, trials: list[Trial]) -> str | None:
         twins = [
             other for other in trial.runs if other.config["identity"] == run.config["identity"]
         ]
-        if twins and _same_results(run, twins[0]):
+        if twins and run.has_results_of(twins[0]):
             return f"it repeats {twins[0].name}, with the same results"
-        if not twins and (_same_results(run, trial.first) or _is_rerun(run, trial.first)):
+        if not twins and (run.has_results_of(trial.first) or _is_rerun(run, trial.first)):
             trial.runs.append(run)
             return None
         if seed is not None:
@@ -233,11 +233,6 @@ def _place(run: RunRecord, trials: list[Trial]) -> str | None:
             )
     trials.append(Trial([run]))
     return None
-
-
-def _same_results(a: RunRecord, b: RunRecord) -> bool:
-    mine, theirs = a.summary["accuracy"], b.summary["accuracy"]
-    return all(mine[readout] == theirs[readout] for readout in mine.keys() & theirs.keys())
 
 
 def _is_rerun(a: RunRecord, b: RunRecord) -> bool:

@@ -135,6 +135,11 @@ class RunRecord:
         rows = rows[(rows.trained_task == rows.trained_task.max()) & rows.task.isna()]
         return dict(zip(rows.metric, rows.value, strict=True))
 
+    def has_results_of(self, other: "RunRecord") -> bool:
+        """Say whether each readout that both runs scored has the very same accuracies."""
+        mine, theirs = self.summary["accuracy"], other.summary["accuracy"]
+        return all(mine[readout] == theirs[readout] for readout in mine.keys() & theirs.keys())
+
     @cached_property
     def broken_pictures(self) -> list[str]:
         return [path.name for path in broken_pictures(self.path)]
