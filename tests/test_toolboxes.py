@@ -160,7 +160,8 @@ def test_a_run_that_cannot_begin_is_marked_as_failed_and_can_be_tried_again(cli)
 @pytest.mark.parametrize(("toolbox", "method"), [("PyCIL", "lwf"), ("FACIL", "lwf")])
 def test_a_toolbox_trains_on_if_measuring_cannot_begin(toolbox, method, monkeypatch):
     monkeypatch.setenv("MEASURING_FAILS", "1")
-    printed, said = launch_in(toolbox, method, "runs")
+    briefly = ["--nepochs=1"] if toolbox == "FACIL" else []
+    printed, said = launch_in(toolbox, method, "runs", *briefly)
     (folder,) = Path("runs").iterdir()
     assert len(printed) > 3 and said.count("can't measure this run") == 1
     assert "out of memory" in summary(folder)["error"]

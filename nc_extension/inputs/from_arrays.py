@@ -74,8 +74,8 @@ def to_snapshot(
         given = names.predictions(arrays, test)[seen] if "test_predictions" in arrays else None
         snapshot = replace(snapshot, test=test[seen], test_predictions=given)
     if snapshot.head_weight is UNSURE_ORDER:  # the logits' columns follow the same order
-        given = snapshot.test_predictions
-        predictions = UNSURE_ORDER if given is None else given
+        own = snapshot.test_predictions
+        predictions = UNSURE_ORDER if own is None else own
         snapshot = replace(snapshot, train_logits=None, test_predictions=predictions)
     if _predicts_otherwise(snapshot):
         snapshot = replace(snapshot, train_logits=NO_LOGITS)
