@@ -64,11 +64,11 @@ def embed_images(path: Path) -> Tensor:
     import timm
 
     model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
-    mean, std = (torch.tensor(model.pretrained_cfg[key]) for key in ("mean", "std"))
+    mean, std = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
     embeddings = []
     for folder in random.Random(0).sample(sorted(path.iterdir()), N_CLASSES):
         images = [Image.open(file).resize((64, 64)) for file in sorted(folder.iterdir())]
-        pixels = (torch.tensor(np.stack(images)) / 255 - mean) / std
+        pixels = (torch.tensor(np.array(images)) / 255 - mean) / std
         embeddings.append(torch.cat([model(part) for part in pixels.permute(0, 3, 1, 2).split(50)]))
     return torch.stack(embeddings)
 
