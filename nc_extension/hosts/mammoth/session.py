@@ -24,15 +24,7 @@ from torch import nn
 
 from nc_extension.config import OUR_BACKBONES, OUR_MODELS, Settings
 from nc_extension.data.preprocess import Preprocess
-from nc_extension.errors import (
-    EXPECTED,
-    TRAINING_MEMORY,
-    InputError,
-    RunError,
-    exit_with,
-    explained,
-    one_line,
-)
+from nc_extension.errors import EXPECTED, InputError, RunError, exit_with, explained, one_line
 from nc_extension.files import remembering
 from nc_extension.hosts.folder import LocatedFolder
 from nc_extension.hosts.mammoth import command, native
@@ -49,7 +41,7 @@ from nc_extension.hosts.mammoth.tasks import dataset_class
 from nc_extension.hosts.mammoth.wandb_values import share_wandb_run
 from nc_extension.hosts.mammoth.watcher import Watcher
 from nc_extension.hosts.place import locate
-from nc_extension.hosts.setup import Setup
+from nc_extension.hosts.setup import Setup, memory_remedy
 from nc_extension.monitor.console import closing_text, say
 from nc_extension.monitor.recorder import Recorder
 from nc_extension.nets.device import choose_device
@@ -213,7 +205,7 @@ class Session:
         return given.to(setup.device)
 
     def _on_error(self, kind: type, error: BaseException, trace: TracebackType | None) -> None:
-        error = self._explained(explained(error, TRAINING_MEMORY), trace)
+        error = self._explained(explained(error, memory_remedy(self.request.settings)), trace)
         run, self.run = self.run, None
         if run is not None:
             run.__exit__(kind, error, trace)
