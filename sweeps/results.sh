@@ -13,7 +13,7 @@ TEN_SEEDS=$FIVE_SEEDS,6000,7000,8000,9000,10000
 
 grid() {
   # The number of threads sets the order of float sums.
-  runs_despite_failures --threads 1 "$@"
+  runs_despite_failures --threads 1 --probe paper "$@"
 }
 
 # Usage: replay SEEDS BOTTLENECK [flags]
@@ -31,7 +31,7 @@ stock() {
   grid --host mammoth --n_iters 990 --nc_every 0 "$@"
 }
 
-all="collapse digits pretraining table4"
+all="collapse digits centring pretraining table4"
 [[ ! -e $(dirname "$0")/../mammoth/datasets/nc_register.py ]] || all+=" rates other_methods"
 
 for study in ${STUDIES:-$all}; do
@@ -41,6 +41,11 @@ for study in ${STUDIES:-$all}; do
     digits)
       preset=digits-collapse
       replay "$TEN_SEEDS" 3
+      ;;
+    centring)
+      for preset in cifar100-collapse digits-collapse; do
+        grid --nc_every 0 --grid "$SEEDS" scenario=cil,dil buffer_percent=0
+      done
       ;;
     rates)
       stock --holdout 10 --grid seed=1 model=der lr=0.03,0.1,0.3,1,3

@@ -83,7 +83,7 @@ def test_no_table_is_made_while_a_summary_is_damaged(tmp_path):
 @pytest.mark.parametrize(
     ("names", "models"),
     [
-        ("collapse digits pretraining table4", ("er_nc",)),
+        ("collapse digits centring pretraining table4", ("er_nc",)),
         pytest.param("rates other_methods", ("der", "fdr", "icarl"), marks=pytest.mark.mammoth),
     ],
 )

@@ -17,6 +17,7 @@ def tables(studies: Studies) -> dict[str, str]:
     judged = verdicts.judge_studies(studies)
     return {
         "collapse": measurements.forgetting(studies.collapse),
+        "centring": measurements.centring(studies.centring),
         "other_methods": measurements.forgetting(studies.other_methods),
         "rates": measurements.rate_search(studies.rates),
         "pretraining": measurements.forgetting(studies.pretraining),

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Self
 
 from nc_extension.errors import InputError
-from nc_extension.report.runs.groups import group_by_seed, split
+from nc_extension.report.runs.facts import split
+from nc_extension.report.runs.groups import group_by_seed
 from nc_extension.report.runs.record import RunRecord
 from nc_extension.report.runs.study import Study
 from nc_extension.report.runs.summarised import read_summaries
@@ -28,12 +29,14 @@ class Studies:
     table4: Study
     rates: Study
     other_methods: Study
+    centring: Study
+    """The runs without replay that were repeated to measure the authors' centring."""
 
     @classmethod
     def load(cls, summaries: Path) -> Self:
         runs, left_out = read_summaries(summaries)
         by_study, studies = split(runs, _study_of), {}
-        for name in (*_BY_PRESET.values(), "rates", "other_methods"):
+        for name in (*_BY_PRESET.values(), "rates", "other_methods", "centring"):
             groups, repeats = group_by_seed(by_study.get(name, []))
             studies[name] = Study(groups, [])
             left_out += repeats
@@ -47,4 +50,6 @@ def _study_of(run: RunRecord) -> str:
         return "rates"
     if run.settings["model"] != "er_nc":
         return "other_methods"
+    if run.settings["nc_every"] == 0:
+        return "centring"
     return _BY_PRESET[run.settings["preset"]]

@@ -7,7 +7,9 @@ from benchmarks.results.studies import Studies
 from nc_extension.report.claims.judge import Finding, judge
 from nc_extension.report.claims.paper import CLAIMS
 from nc_extension.report.claims.tables import claim_cells, verdict_entry
-from nc_extension.report.runs.study import Study
+from nc_extension.report.runs.study import SCENARIOS, Study
+
+DATA = {"cifar100": "CIFAR-100", "digits": "Digits"}
 
 Judged = dict[str, list[tuple[Study, Finding]]]
 """For each kind of data, its findings with the study that each comes from."""
@@ -20,8 +22,14 @@ def judge_studies(studies: Studies) -> Judged:
         for study, finding in _findings(studies.pretraining)
         if finding.claim.sweep.startswith("pretraining")
     ]
-    on_images = _findings(studies.collapse) + _findings(studies.other_methods) + pretraining
-    return {"CIFAR-100": on_images, "Digits": _findings(studies.digits)}
+    judged = {
+        "CIFAR-100": _findings(studies.collapse) + _findings(studies.other_methods) + pretraining,
+        "Digits": _findings(studies.digits),
+    }
+    for study, finding in _findings(studies.centring):
+        if finding.claim.name == "forgotten-orthogonal-authors":
+            judged[DATA[finding.group["dataset"]]].append((study, finding))
+    return judged
 
 
 def tally(judged: Judged) -> str:
@@ -50,6 +58,7 @@ def verdicts(judged: Judged) -> str:
         cells = []
         for found in judged.values():
             own = [(study, finding) for study, finding in found if finding.claim is claim]
+            own.sort(key=lambda pair: SCENARIOS.index(pair[1].group.scenario))
             entries = [verdict_entry(study, finding) for study, finding in own]
             cells.append("<br>".join(entries) or "untested")
         rows.append([*claim_cells(claim), *cells])
