@@ -242,7 +242,6 @@ def _is_rerun(a: RunRecord, b: RunRecord) -> bool:
     """
     if a.settings["seed"] is None:
         return False
-    finals = [
-        [run.final.get(f"{r}_accuracy", math.nan) for r in ("head", "probe")] for run in (a, b)
-    ]
-    return a.trained_here or not (np.abs(np.subtract(*finals)) > ROUNDING_POINTS).any()
+    metrics = "head_accuracy", "probe_accuracy"
+    gaps = (abs(a.final.get(name, math.nan) - b.final.get(name, math.nan)) for name in metrics)
+    return a.trained_here or not any(gap > ROUNDING_POINTS for gap in gaps)

@@ -161,7 +161,7 @@ def _recipe(group: Group) -> Facts:
 
 def _methods(groups: list[Group], titles: dict[Group, str]) -> dict[Group, Variant]:
     """Name the methods within each benchmark, since presets differ in more than the method."""
-    named = []
+    named: list[tuple[Any, str, list[Group]]] = []
     for rivals in split(groups, titles.get).values():
         networks = {group["backbone"] for group in rivals if group.first.trained_here}
         for members in split(rivals, lambda group: group["model"]).values():
