@@ -99,31 +99,46 @@ def test_a_sweep_starts_no_run_on_code_that_changed_after_its_plan(tmp_path):
 
 
 @pytest.mark.mammoth
-@pytest.mark.parametrize("run_dir", [None, "runs/mine"])
-def test_an_edited_model_trains_beside_its_earlier_results(start, checkout, run_dir):
-    start(run_dir=run_dir)
+def test_an_edited_model_trains_beside_its_earlier_results(start, checkout):
+    start()
     (old,) = Path("runs").iterdir()
     before = contents(old)
     stop_learning(checkout)
-    assert f"{old.name} was trained with other code" in start(run_dir=run_dir)
+    assert f"{old.name} was trained with other code" in start()
     (new,) = set(Path("runs").iterdir()) - {old}
     assert contents(old) == before
     assert summary(new)["accuracy"]["head"] != summary(old)["accuracy"]["head"]
-    again = start(run_dir=run_dir)
+    again = start()
     assert "already complete" in again and f"Run folder: {new}\n" in again
 
 
 @pytest.mark.mammoth
-def test_a_run_that_recorded_no_code_is_not_taken_for_todays(start):
+def test_a_named_folder_gets_the_edited_models_run_and_keeps_the_earlier_one(start, checkout):
+    start(run_dir=(folder := Path("mine")))
+    before = {path.relative_to(folder): content for path, content in contents(folder).items()}
+    del before[Path(".lock")]
+    (folder / "notes.txt").write_text("mine")
+    stop_learning(checkout)
+    assert "earlier run is in" in start(run_dir=folder)
+    old = folder / "attempt-1"
+    assert {path.relative_to(old): content for path, content in contents(old).items()} == before
+    assert summary(folder)["accuracy"]["head"] != summary(old)["accuracy"]["head"]
+    assert (folder / "notes.txt").exists()
+    assert "already complete" in start(run_dir=folder)
+    assert len(Study.load(folder).groups) == 2
+
+
+@pytest.mark.mammoth
+def test_a_run_that_recorded_no_code_is_not_taken_for_todays(start, launch, checkout):
     start(model="der", run_dir="runs/der", probe="paper")
     stored = config(old := Path("runs/der"))
     for part in ("settings", "identity"):
         stored[part].pop("model_code", None)
     (old / "config.json").write_text(json.dumps(stored))
     before = contents(old)
-    assert "der was trained with other code" in start(model="der", run_dir=old)
+    result = launch(checkout / "main.py", *flags(model="der", run_dir=old, **SHORT))
+    assert (result.status, "did not record its model's code" in result.out) == (2, True)
     assert contents(old) == before
-    assert len(list(Path("runs").glob("*/summary.json"))) == 2
 
 
 @pytest.mark.mammoth

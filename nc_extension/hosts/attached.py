@@ -11,7 +11,13 @@ from torch import Tensor, nn
 
 from nc_extension.classifiers.corrected import CorrectedClassifier
 from nc_extension.errors import InputError, one_line, own_warnings, warn
-from nc_extension.hosts.arguments import NOT_GUESSED, check_functions, checked_accuracy, settings_of
+from nc_extension.hosts.arguments import (
+    NOT_GUESSED,
+    check_functions,
+    checked_accuracy,
+    says_no_replay,
+    settings_of,
+)
 from nc_extension.hosts.folder import LocatedFolder
 from nc_extension.hosts.own_model import has_several_heads, name_of, subject_of, unwrapped
 from nc_extension.inputs.buffers import BufferReader, GivenBuffer, Stored
@@ -286,7 +292,7 @@ class AttachedMonitor:
         if buffer is not ...:
             return self._buffers.read(buffer, self.task)
         settings = self._recorder.folder.identity.recorded
-        replays_nothing = 0 in (settings["buffer_size"], settings["buffer_percent"])
+        replays_nothing = says_no_replay(settings["buffer_size"], settings["buffer_percent"])
         return self._buffers.read((), self.task) if replays_nothing else NO_BUFFER_GIVEN
 
     def _stored_in_step(self, buffer: GivenBuffer) -> Stored:

@@ -53,10 +53,13 @@ class RunFolder:
     @property
     def complete(self) -> bool:
         """Whether the run has finished. A damaged run raises `Damaged`, which names the file."""
-        return is_complete(self.path)
+        return not self._holds_other_code() and is_complete(self.path)
 
     def claim(self, about: dict[str, Any]) -> None:
-        """Lock the folder against other writers, and record the settings."""
+        """Lock the folder against other writers, and record the settings.
+
+        If it holds a run of the same model before that was edited, that run is moved aside.
+        """
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             acquire(self._lock)
@@ -68,12 +71,20 @@ class RunFolder:
             raise InputError(
                 f"can't write {self.path} ({error}); give another --run_dir"
             ) from error
-        self._check_owner()
-        if not (self.path / "config.json").exists():
-            self._write_config(about)
+        try:
+            self._check_owner()
+            if not (self.path / "config.json").exists():
+                self._write_config(about)
+            elif self._holds_other_code() and (
+                place := self.move_aside(about, self.checkpoint.name)
+            ):
+                warn(f"The model was edited, so it trains again. Its earlier run is in {place}.")
+        except BaseException:
+            self._lock.release()
+            raise
 
-    def move_aside(self, about: dict[str, Any]) -> Path | None:
-        """Move an unfinished attempt's results, if any, into a sub-folder, and return that.
+    def move_aside(self, about: dict[str, Any], *further_files: str) -> Path | None:
+        """Move an earlier attempt's results, if any, into a sub-folder, and return that.
 
         Files that the user has put into the run folder stay where they are.
         """
@@ -83,7 +94,8 @@ class RunFolder:
             place = next(place for place in places if not place.exists())
             place.mkdir()
             shutil.copy(self.path / "config.json", place)
-            for path in self._files(*_OF_AN_ATTEMPT, "tensorboard", "metrics.csv", "summary.json"):
+            logs = ("tensorboard", "metrics.csv", "summary.json")
+            for path in self._files(*further_files, *_OF_AN_ATTEMPT, *logs):
                 path.rename(place / path.name)
         self._write_config(about)
         return place
@@ -194,11 +206,24 @@ class RunFolder:
                 raise InputError(f"{self.path} is in use and is not a run folder; {remedy}")
             return
         ours, theirs = self.identity.values, read_config(self.path)["identity"]
-        keys = sorted(ours.keys() | theirs.keys())
-        if differing := [key for key in keys if ours.get(key) != theirs.get(key)]:
+        keys = ours.keys() | theirs.keys()
+        differing = {key for key in keys if ours.get(key) != theirs.get(key)}
+        if "model_code" in ours and "model_code" in theirs:
+            differing.discard("model_code")  # `claim` moves such a run aside
+        elif "model_code" in ours and differing <= {"model_code", "probe"}:
             raise InputError(
-                f"{self.path} holds a run with other settings ({', '.join(differing)}); {remedy}"
+                f"{self.path} holds a run that did not record its model's code, so it can't stand "
+                f"for this one; {remedy}"
             )
+        if differing:
+            names = ", ".join(sorted(differing))
+            raise InputError(f"{self.path} holds a run with other settings ({names}); {remedy}")
+
+    def _holds_other_code(self) -> bool:
+        code = self.identity.values.get("model_code")
+        if code is None or not (self.path / "config.json").exists():
+            return False
+        return read_config(self.path)["identity"].get("model_code") != code
 
 
 def _as_logged(step: int, trained_task: int, metrics: Metrics) -> dict[str, float]:

@@ -8,16 +8,14 @@ import hashlib
 import re
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from nc_extension.config import OUR_BACKBONES, Settings
-from nc_extension.config.identity import identity, run_name, run_path
+from nc_extension.config.identity import identity, run_name
 from nc_extension.config.presets import DATASETS
 from nc_extension.errors import InputError
 from nc_extension.files import remembered
-from nc_extension.hosts.place import beside
 from nc_extension.store.stored import read_config
 from nc_extension.store.summaries import SUFFIX, read_run_summary
 
@@ -33,16 +31,6 @@ def model_code(mammoth: Path, settings: Settings) -> str | None:
     dataset = None if settings.dataset in DATASETS else settings.dataset
     is_built_here = settings.backbone in OUR_BACKBONES or settings.backbone.startswith("timm:")
     return _digest(mammoth, settings.model, dataset, bool(dataset) or not is_built_here)
-
-
-def beside_other_code(settings: Settings) -> Settings:
-    """Move `run_dir` to a folder beside it, if it holds a run of this model with other code."""
-    if not settings.run_dir or not settings.model_code:
-        return settings
-    stored = _stored_identity(folder := run_path(settings))
-    if stored.get("model") != settings.model or stored.get("model_code") == settings.model_code:
-        return settings
-    return replace(settings, run_dir=str(beside(folder.resolve(), settings.model_code)))
 
 
 def runs_of_other_code(settings: Settings, parent: Path) -> list[Path]:

@@ -30,11 +30,7 @@ from nc_extension.hosts.folder import LocatedFolder
 from nc_extension.hosts.mammoth import command, native
 from nc_extension.hosts.mammoth.building import build_model, suited
 from nc_extension.hosts.mammoth.checkpoints import CheckpointSeries, measure_series, note_settings
-from nc_extension.hosts.mammoth.model_code import (
-    beside_other_code,
-    kept_note,
-    runs_of_other_code,
-)
+from nc_extension.hosts.mammoth.model_code import kept_note, runs_of_other_code
 from nc_extension.hosts.mammoth.network import Backbone, Headless
 from nc_extension.hosts.mammoth.our_model import CheckpointedModel, OurModel
 from nc_extension.hosts.mammoth.tasks import dataset_class
@@ -97,11 +93,7 @@ class Session:
             saved = (f"--{name}={value}" for name, value in self._saved_flags.items())
             flags = (*sorted([*settings.mammoth_flags, *saved]), f"(from {self._series.name})")
             settings = replace(settings, mammoth_flags=flags, model_code=self._series.model_code)
-        asked, settings = settings.run_dir, beside_other_code(settings)
-        if asked is None:
-            earlier = runs_of_other_code(settings, self.home / "runs")
-        else:
-            earlier = [Path(asked)] if settings.run_dir != asked else []
+        earlier = [] if settings.run_dir else runs_of_other_code(settings, self.home / "runs")
         settings = replace(settings, run_dir=str(locate(settings, self.home / "runs")))
         folder = LocatedFolder(settings)
         if folder.complete:
