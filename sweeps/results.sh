@@ -13,7 +13,7 @@ TEN_SEEDS=$FIVE_SEEDS,6000,7000,8000,9000,10000
 
 grid() {
   # The number of threads sets the order of float sums.
-  runs_despite_failures --threads 1 --probe paper "$@"
+  runs_despite_failures --threads 1 "$@" --grid "$PROBE"
 }
 
 # Usage: replay SEEDS BOTTLENECK [flags]
@@ -26,7 +26,6 @@ replay() {
   done
 }
 
-# Mammoth's epochs end on a batch of 4 images, which upsets BatchNorm. 990 steps end before one.
 stock() {
   grid --host mammoth --n_iters 990 --nc_every 0 "$@"
 }

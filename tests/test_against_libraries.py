@@ -36,7 +36,7 @@ def test_readouts_equal_scikit_learns(seed):
         "lda_buffer_means": nearest,
         "lda_pseudo_labels": NearestCentroid().fit(x, nearest.predict(x)),
     }
-    found = analyze(**arrays)
+    found = analyze(**arrays, probe="paper")
     for name, model in models.items():
         assert found[name, None] == approx(100 * model.score(x_test, y_test)), name
     head = (x_test @ arrays["head_weight"].T).argmax(1)

@@ -124,7 +124,7 @@ def test_dil_weighs_cells_equally():
         "train_labels": [0, 1, 0, 0, 0, 1],
         "train_tasks": [0, 0, 1, 1, 1, 1],
     }
-    found = analyze(**arrays, scenario="dil")
+    found = analyze(**arrays, observed=np.ones(6), scenario="dil")
     assert found["mean_norm_observed", None] == 4
     assert found["nc1_within", None] == (4 + 0) / 2
     assert (found["mean_norm_observed", 0], found["nc1_within", 1]) == (5, 0)
@@ -133,7 +133,11 @@ def test_dil_weighs_cells_equally():
 def test_til_centres_each_task_on_its_own():
     features = [[11.0, 0, 0], [9, 0, 0], [0, 2, 50], [0, -2, 50]]
     found = overall(
-        train_features=features, train_labels=[0, 1, 2, 3], train_tasks=[0, 0, 1, 1], scenario="til"
+        train_features=features,
+        train_labels=[0, 1, 2, 3],
+        train_tasks=[0, 0, 1, 1],
+        observed=np.ones(4),
+        scenario="til",
     )
     assert (found["nc2_cos_mean"], found["nc2_cross_cos_mean"]) == (-1, 0)
     assert (found["means_rank"], found["means_rank_global"]) == (2, 3)

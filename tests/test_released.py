@@ -27,7 +27,7 @@ RELEASED = Path(__file__).parent / "released"
 COMPLETE = Path("runs/er_nc-digits-cil-buf18-seed1000-6ff0673f")
 KILLED = Path("runs/er_nc-digits-til-buf18-seed1000-e2f41119")
 LINES = (RELEASED / "commands.txt").read_text().splitlines()
-COMMANDS = {COMPLETE: LINES[0].split(), KILLED: LINES[1].split()}
+COMMANDS = {COMPLETE: [*LINES[0].split(), "--probe=paper"], KILLED: LINES[1].split()}
 
 
 @pytest.fixture

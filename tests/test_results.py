@@ -87,8 +87,9 @@ def test_no_table_is_made_while_a_summary_is_damaged(tmp_path):
         pytest.param("rates other_methods", ("der", "fdr", "icarl"), marks=pytest.mark.mammoth),
     ],
 )
-def test_the_stored_runs_are_those_that_the_script_plans(cli, tmp_path, names, models):
+def test_the_stored_runs_are_those_that_the_script_plans(cli, monkeypatch, tmp_path, names, models):
     """The script starts the command for each sweep. Here those lines are planned in process."""
+    monkeypatch.setattr("nc_extension.sweep.plan.model_code", lambda *_: None)  # none is stored
     (tmp_path / "nc-extension").write_text('#!/bin/sh\necho "$@"\n')
     (tmp_path / "nc-extension").chmod(0o755)
     chosen = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "STUDIES": names}
