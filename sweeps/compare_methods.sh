@@ -9,10 +9,11 @@ source "$(dirname "$0")/common.bash"
 method() {
   local buffers=$1
   shift
-  runs --nc_every 0 "$@" --grid "$SEEDS" scenario=cil "buffer_percent=$buffers"
+  runs --nc_every 0 "$@" --grid "$PROBE" "$SEEDS" scenario=cil "buffer_percent=$buffers"
 }
 
 method 0,1,5,20,100 --model er_keep
+method 0,1,5,20,100 --model er_keep --recipe 1
 method 0,1,5,20,100 --model er_nc --corrected_head on
 # These add as many replayed images as they load, and derpp twice as many.
 method 1,5 --host mammoth --model er --batch_size 32

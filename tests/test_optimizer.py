@@ -77,8 +77,15 @@ def test_a_run_with_muon_leaves_the_head_to_adamw():
         ({"lr": 0.01}, ("muon", 0.01)),
         ({"optimizer": "sgd"}, ("sgd", 0.1)),
         ({"preset": "cifar100-vit"}, ("adamw", 1e-4)),
-        ({"preset": "cifar100-vit", "optimizer": "muon"}, ("muon", 0.03)),
-        ({"preset": "cub200"}, ("sgd", 0.03)),
+        ({"preset": "cifar100-vit", "optimizer": "muon"}, ("muon", 0.003)),
+        ({"preset": "cub200"}, ("muon", 0.003)),
+        ({"preset": "cub200-scratch"}, ("muon", 0.03)),
+        ({"preset": "cub200", "optimizer": "sgd"}, ("sgd", 0.03)),
+        ({"backbone": "timm:resnet18"}, ("muon", 0.003)),
+        ({"backbone": "timm:resnet18", "weights": "scratch"}, ("muon", 0.03)),
+        ({"backbone": "timm:resnet18", "recipe": 1, "optimizer": "muon"}, ("muon", 0.003)),
+        ({"backbone": "small-cnn", "weights": "trained.safetensors"}, ("muon", 0.003)),
+        ({"backbone": "resnet50_pt"}, ("muon", 0.003)),
     ],
 )
 def test_recipe_2_sets_defaults_that_a_flag_or_a_preset_beats(given, expected):
@@ -91,7 +98,7 @@ def test_recipe_2_doubles_the_recovery_weight_unless_one_is_given():
         settings = resolve(model="er_keep", **given)
         return method_options("er_keep", settings.method_settings).recovery_weight
 
-    assert (weight(), weight(recipe=2), weight(recipe=2, recovery_weight=3)) == (3, 6, 3)
+    assert (weight(recipe=1), weight(), weight(recipe=2, recovery_weight=3)) == (3, 6, 3)
 
 
 @pytest.mark.parametrize(

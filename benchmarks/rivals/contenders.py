@@ -9,7 +9,7 @@ from torch import Tensor
 
 from benchmarks.rivals import adagauss, lwf
 from nc_extension.config import resolve
-from nc_extension.config.models import RECIPE_2
+from nc_extension.config.recipes import RECIPE_2
 from nc_extension.hosts.setup import Setup
 
 SHARED = (
@@ -59,8 +59,8 @@ class Contender:
 FROZEN = {"freeze_after": 1, "classifier": "gaussian"}
 
 CONTENDERS = {
-    "recipe-2": Contender("`er_keep --recipe 2`", ours, {"model": "er_keep", "recipe": 2}),
-    "recipe-1": Contender("`er_keep`", ours, {"model": "er_keep"}),
+    "recipe-2": Contender("`er_keep`", ours, {"model": "er_keep", "recipe": 2}),
+    "recipe-1": Contender("`er_keep --recipe 1`", ours, {"model": "er_keep", "recipe": 1}),
     "frozen": Contender("Frozen after one task", ours, FROZEN),
     "lwf": Contender("LwF", lwf.run, {"lamda": 10}),
     "adagauss": Contender(

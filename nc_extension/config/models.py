@@ -17,17 +17,6 @@ OWN_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 """Shared settings whose usual defaults don't suit one of our methods."""
 
-MUON_RATE, PRETRAINED_MUON_RATE = 0.03, 0.003
-RECIPE_2: dict[str, Any] = {"optimizer": "muon", "lr": MUON_RATE}
-"""The defaults that `er_keep --recipe 2` gives to shared settings."""
-RECIPE_2_OWN = {"recovery_weight": 6.0}
-"""The defaults that it gives to the method's own settings."""
-
-
-def muon_rate(weights: str) -> float:
-    """Return Muon's default learning rate, for a backbone that starts from these weights."""
-    return MUON_RATE if weights == "scratch" else PRETRAINED_MUON_RATE
-
 
 def method_class(model: str) -> Any:
     """Import one of our methods. That loads torch, so it waits until the method is needed."""

@@ -27,6 +27,7 @@ def option(
     identity: bool = True,
     scores: bool = False,
     unnamed: Any = MISSING,
+    chosen: bool = False,
 ) -> Any:
     """Declare a field of a settings dataclass, which becomes a flag of the same name.
 
@@ -37,11 +38,12 @@ def option(
 
     An identity leaves out one value of each setting, so that adding a setting renames no run.
     That value is the first default that the setting had. If you change a default, give the first
-    one as `unnamed`.
+    one as `unnamed`. `chosen=True` says that `resolve` chooses the value, so no default is shown.
     """
     in_identity = identity and role is not Role.HARDWARE
     about = {"help": text, "role": role, "identity": in_identity, "scores": scores}
     about |= {"least": least, "most": most, "unnamed": default if unnamed is MISSING else unnamed}
+    about["shown_default"] = None if chosen else default
     return field(default=default, metadata=about)
 
 

@@ -7,15 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from nc_extension.config.data_kind import FOR_IMAGES, holds_features
-from nc_extension.config.models import (
-    OUR_MODELS,
-    OWN_DEFAULTS,
-    RECIPE_2,
-    RECIPE_2_OWN,
-    method_class,
-    published,
-)
+from nc_extension.config.models import OUR_MODELS, OWN_DEFAULTS, method_class, published
 from nc_extension.config.options import with_floats
+from nc_extension.config.recipes import with_recipe
 from nc_extension.config.settings import Settings
 from nc_extension.errors import InputError
 
@@ -156,9 +150,6 @@ def resolve(**given: Any) -> Settings:
         given["classifier"] = OWN_DEFAULTS.get(given["model"], {}).get("classifier")
 
     values = _defaults(given["model"], PRESETS[given["preset"]], given.get("data_path"))
-    if given["method_settings"].get("recipe") == 2:
-        values |= _recipe_defaults(PRESETS[given["preset"]], given.get("optimizer"))
-        given["method_settings"] = RECIPE_2_OWN | given["method_settings"]
     for pair in _ALTERNATIVES:
         if any(given.get(name) is not None for name in pair):
             values |= dict.fromkeys(pair)
@@ -167,6 +158,7 @@ def resolve(**given: Any) -> Settings:
         values["class_order"] = _class_list(values["class_order"])
     if values.get("backbone", "").startswith("timm:"):
         values.setdefault("weights", "pretrained")
+    values = with_recipe(values, rate_is_given="lr" in given)
     return Settings(**with_floats(Settings, values))
 
 
@@ -180,13 +172,6 @@ def _defaults(model: str, preset: dict[str, Any], data_path: str | None) -> dict
         values = {name: value for name, value in values.items() if name not in FOR_IMAGES}
         values |= {"backbone": "none", "augment": False}
     return values
-
-
-def _recipe_defaults(preset: dict[str, Any], optimizer: str | None) -> dict[str, Any]:
-    """Return recipe 2's optimiser and rate, or neither, since a rate suits one optimiser only."""
-    if optimizer is None:
-        return {} if RECIPE_2.keys() & preset.keys() else RECIPE_2
-    return RECIPE_2 if optimizer == RECIPE_2["optimizer"] else {}
 
 
 def _is_its_own(model: str, classifier: str | None) -> bool:

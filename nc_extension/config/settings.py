@@ -178,8 +178,8 @@ class Settings:
     lr: float = option(0.1, "The learning rate, which stays constant.", METHOD, least=0, most=1e30)
     optimizer: Literal["sgd", "adam", "adamw", "muon"] = option(
         "sgd",
-        "The optimiser, which starts afresh in each task. `muon` is for er_nc and er_keep, and "
-        "suits an --lr of about 0.03.",
+        "The optimiser, which starts afresh in each task. `muon` is for er_nc and er_keep, whose "
+        "recipe 2 uses it by default. Its default --lr is 0.03, or 0.003 for pretrained weights.",
         METHOD,
     )
     optim_wd: float = option(1e-4, "The weight decay.", METHOD, least=0, most=1e30)

@@ -10,7 +10,7 @@ from typing import Any
 from nc_extension.config import PRESETS, Settings
 from nc_extension.config.flags import as_typed
 from nc_extension.config.identity import identity, run_name, run_path
-from nc_extension.config.models import MUON_RATE, RECIPE_2_OWN, muon_rate
+from nc_extension.config.recipes import MUON_RATE, RECIPE_2_OWN, muon_rate
 from nc_extension.errors import InputError, warn
 from nc_extension.store.stored import read_config
 
@@ -46,29 +46,28 @@ def _values_that_continue(folder: Path, settings: Settings) -> dict[str, Any]:
     if "model_code" in config["settings"]:  # 0.3.0 was the first release to write this key
         return {}
     then, now = config["identity"], identity(settings)
-    differing = {key for key in then.keys() | now.keys() if then.get(key) != now.get(key)}
-    rate = then.get("lr", Settings.lr)
-    presets_rate = PRESETS.get(str(settings.preset), {}).get("lr", Settings.lr)
-    has_muons_rate = settings.optimizer == "muon" and settings.lr == muon_rate(settings.weights)
-
+    preset = PRESETS.get(str(settings.preset), {})
     values: dict[str, Any] = {}
     if now.get("probe") == "converged" and "probe" not in then:
         values["probe"] = "paper"
     if now.get("recipe") == 2 and "recipe" not in then:
         values["recipe"] = 1
-        differing -= _set_by_recipe_2(then, now)
-    if has_muons_rate and "lr" in differing and rate in (presets_rate, MUON_RATE):
-        if then.get("optimizer") == "muon":
+    elif now.get("recipe") == 2 and "lr" in preset and settings.optimizer == "muon":
+        if "optimizer" not in then:  # recipe 2 left SGD to a preset that has its own rate
+            values["optimizer"] = "sgd"
+
+    differing = {key for key in then.keys() | now.keys() if then.get(key) != now.get(key)}
+    if "recipe" in values:  # what recipe 2 fills in goes with it
+        filled_in = RECIPE_2_OWN | {"optimizer": "muon"}
+        differing -= {k for k, v in filled_in.items() if k not in then and now.get(k) == v}
+    muons = muon_rate(settings.weights, settings.backbone)
+    if "lr" in differing and (settings.optimizer, settings.lr) == ("muon", muons):
+        rate, presets = then.get("lr", Settings.lr), preset.get("lr", Settings.lr)
+        if then.get("optimizer") == "muon" and rate in (presets, MUON_RATE):
             values["lr"] = rate
-        elif rate == presets_rate:  # it comes back with recipe 1's optimiser
+        elif rate == presets:  # it comes back with SGD
             differing.remove("lr")
     return values if differing == values.keys() else {}
-
-
-def _set_by_recipe_2(then: dict[str, Any], now: dict[str, Any]) -> set[str]:
-    """Name the settings that were not given, and that recipe 2 now fills in."""
-    filled_in = RECIPE_2_OWN | {"optimizer": "muon"}
-    return {key for key, value in filled_in.items() if key not in then and now.get(key) == value}
 
 
 def _spelled(values: dict[str, Any]) -> str:

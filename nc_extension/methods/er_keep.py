@@ -53,10 +53,11 @@ class KeepOptions:
     )
     recipe: Literal[1, 2] = option(
         1,
-        "The version of er_keep: recipe 1 has a linear head, and recipe 2 is more accurate for a "
-        "network that is trained from scratch. Recipe 2 has a quadratic head and a stronger "
-        "recovery loss, and uses Muon unless you give another --optimizer, or the preset has its "
-        "own optimiser or learning rate.",
+        "The version of er_keep. Recipe 1 has a linear head. Recipe 2 has a quadratic head and a "
+        "stronger recovery loss, and uses Muon unless you or the preset name another optimiser. "
+        "The default is 2, or 1 with a bottleneck, with another optimiser, or with an --lr that "
+        "is given without `--optimizer muon`.",
+        chosen=True,
     )
 
 

@@ -9,7 +9,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from nc_extension.config.models import RECIPE_2, RECIPE_2_OWN, muon_rate
+from nc_extension.config.recipes import RECIPE_2, RECIPE_2_OWN, muon_rate
 from nc_extension.report.runs.datasets import Datasets
 from nc_extension.report.runs.facts import (
     BENCHMARK,
@@ -198,7 +198,8 @@ def _variants(groups: list[Group], names_network: bool) -> Iterator[tuple[Any, s
 
 def _is_named(key: str, recipe: Facts, recipes: list[Facts]) -> bool:
     """Say whether a variant's name needs this setting, in which the model's variants differ."""
-    defaults = RECIPE_2 | RECIPE_2_OWN | {"lr": muon_rate(recipe.get("weights", "scratch"))}
+    rate = muon_rate(recipe.get("weights"), recipe.get("backbone"))
+    defaults = RECIPE_2 | RECIPE_2_OWN | {"lr": rate}
     if key in defaults:  # "recipe 2" stands for these values
         if recipe.get("recipe") == 2:
             return recipe.get(key) != defaults[key]
