@@ -37,6 +37,7 @@ validation:
 
 not_in_nav: |
   /examples/*
+  /benchmarks/*
   /CITATION.cff.md
 
 nav:
@@ -78,3 +79,4 @@ nav:
       - Frozen backbones: frozen.md
       - Performance: performance.md
   - Development: development.md
+  - Changelog: CHANGELOG.md

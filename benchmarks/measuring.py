@@ -1,4 +1,4 @@
-"""A default run, and the task ends of a long one, against an earlier release."""
+"""A run with the paper's probe, and the task ends of a long one, against an earlier release."""
 
 import statistics
 from collections.abc import Iterator
@@ -48,7 +48,7 @@ def task_ends(race: Race) -> Iterator[Row]:
 
 
 def _compare(race: Race, name: str, words: list[str], whole: str) -> Iterator[Row]:
-    then, today = race.run(RUN.format(words=words))
+    then, today = race.run(RUN.format(words=[*words, "--probe=paper"]))
     yield row(f"{name}: {BASELINE} / today", then[whole], today[whole])
     # With only one core there is no helper, and the run makes the fits itself.
     waits = today.get("_fitted") or today["paper_probe"]

@@ -51,7 +51,7 @@ def write_grid(root: Path) -> Path:
     for scenario, percent, seed in product(SCENARIOS, BUFFERS, SEEDS):
         chosen = {"scenario": scenario, "buffer_percent": percent, "seed": seed}
         source = root / "sources" / f"{scenario}-{percent}-{seed}"
-        train(resolve(preset="digits", device="cpu", run_dir=str(source), **chosen))
+        train(resolve(preset="digits", probe="paper", device="cpu", run_dir=str(source), **chosen))
         unread = shutil.ignore_patterns("tensorboard", "checkpoint.safetensors")
         for lr, decay in product(RATES, DECAYS):
             copy = root / "grid" / f"{source.name}-{lr}-{decay}"

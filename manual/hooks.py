@@ -9,17 +9,19 @@ from latex2mathml.converter import convert
 from mkdocs.structure.files import File, Files
 
 ARITHMATEX = re.compile(r'<div class="arithmatex">\s*\\\[(.*?)\\\]\s*</div>', re.DOTALL)
-LINK_TO_CODE = re.compile(r"\]\(((?:\.\./)*)(examples/\w+\.py|CITATION\.cff)\)")
+LINK_TO_CODE = re.compile(r"\]\(((?:\.\./)*)(examples/\w+\.py|benchmarks/\w+\.csv|CITATION\.cff)\)")
+LANGUAGES = {".py": "python", ".cff": "yaml", ".csv": "text"}
 
 
 def on_files(files: Files, config: Any) -> Files:
-    """Add the README as the home page, and a page for each file of code that the manual links."""
+    """Add the README, the changelog, and a page for each other file that the manual links."""
     root = Path(config.config_file_path).parent
-    readme = (root / "README.md").read_text(encoding="utf-8")
-    files.append(File.generated(config, "index.md", content=readme.replace("](docs/", "](")))
-    for path in [*sorted(root.glob("examples/*.py")), root / "CITATION.cff"]:
-        name = path.relative_to(root).as_posix()
-        language = "python" if path.suffix == ".py" else "yaml"
+    for source, name in (("README.md", "index.md"), ("CHANGELOG.md", "CHANGELOG.md")):
+        text = (root / source).read_text(encoding="utf-8")
+        files.append(File.generated(config, name, content=text.replace("](docs/", "](")))
+    linked = (*root.glob("examples/*.py"), *root.glob("benchmarks/*.csv"), root / "CITATION.cff")
+    for path in sorted(linked):
+        name, language = path.relative_to(root).as_posix(), LANGUAGES[path.suffix]
         page = f"# `{name}`\n\n```{language}\n{path.read_text(encoding='utf-8')}```\n"
         files.append(File.generated(config, f"{name}.md", content=page))
     return files
@@ -31,7 +33,7 @@ def on_page_markdown(markdown: str, **_: Any) -> str:
     def to_page(link: re.Match[str]) -> str:
         return f"]({link[1].removeprefix('../')}{link[2]}.md)"
 
-    return LINK_TO_CODE.sub(to_page, markdown)
+    return LINK_TO_CODE.sub(to_page, markdown).replace("](../CHANGELOG.md", "](CHANGELOG.md")
 
 
 def on_page_content(content: str, **_: Any) -> str:

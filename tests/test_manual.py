@@ -29,9 +29,10 @@ def test_the_api_page_has_every_public_name():
     assert set(nc_extension.__all__) <= listed
 
 
-def test_the_citation_has_the_packages_version():
+def test_the_citation_and_the_changelog_have_the_packages_version():
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert f"\nversion: {version}\n" in (ROOT / "CITATION.cff").read_text()
+    assert re.findall("^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.M)[0] == version
 
 
 def texts():

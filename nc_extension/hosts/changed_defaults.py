@@ -50,11 +50,11 @@ def _values_that_continue(folder: Path, settings: Settings) -> dict[str, Any]:
     values: dict[str, Any] = {}
     if now.get("probe") == "converged" and "probe" not in then:
         values["probe"] = "paper"
+    gains_muon = settings.optimizer == "muon" and "optimizer" not in then
     if now.get("recipe") == 2 and "recipe" not in then:
         values["recipe"] = 1
-    elif now.get("recipe") == 2 and "lr" in preset and settings.optimizer == "muon":
-        if "optimizer" not in then:  # recipe 2 left SGD to a preset that has its own rate
-            values["optimizer"] = "sgd"
+    elif now.get("recipe") == 2 and gains_muon and "lr" in preset:
+        values["optimizer"] = "sgd"  # recipe 2 left SGD to a preset that has its own rate
 
     differing = {key for key in then.keys() | now.keys() if then.get(key) != now.get(key)}
     if "recipe" in values:  # what recipe 2 fills in goes with it
