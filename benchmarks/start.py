@@ -19,7 +19,12 @@ def compare(race: Race, data_root: Path) -> Iterator[Row]:
     yield row("start: importing attach / importing torch", attach, torch)
 
     words = ["train", "--preset=fashion-mnist", f"--data_root={data_root}", "--n_iters=1"]
-    words += ["--n_tasks=1", "--measure=off", "--probe=paper", f"--run_dir={race.scratch / 'finished'}"]
+    words += [
+        "--n_tasks=1",
+        "--measure=off",
+        "--probe=paper",
+        f"--run_dir={race.scratch / 'finished'}",
+    ]
     script = f"command(*{words!r})"
     race.times(script, race.baseline)  # both open what the earlier one has written
     race.times(script)

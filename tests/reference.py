@@ -14,7 +14,6 @@ from numpy.linalg import norm
 from scipy import stats
 from scipy.special import softmax
 from sklearn.covariance import ledoit_wolf
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.neighbors import KNeighborsClassifier
 
@@ -87,7 +86,7 @@ class Case:
 
     def __init__(self, arrays):
         self.scenario = str(arrays.get("scenario", "cil"))
-        self.probe = str(arrays.get("probe", "paper"))
+        self.probe = str(arrays.get("probe", "converged"))
         self.probe_classes = str(arrays.get("probe_classes", "seen"))
         self.features = arrays["train_features"]
         self.x = self.features.astype(float)
@@ -392,7 +391,7 @@ def fit_probe(case, tasks, probe=None):
     elif case.probe == "converged":
         centre, scale = x.mean(0), np.sqrt(np.mean(norm(x - x.mean(0), axis=1) ** 2))
         model.set_params(solver="newton-cg", tol=1e-10, max_iter=1000)
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+    with warnings.catch_warnings(action="ignore"):  # also of a line search at the minimum
         model.fit((x - centre) / scale, y)
     return lambda x: model.predict((x - centre) / scale), model.n_iter_[0] < model.max_iter
 

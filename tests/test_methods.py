@@ -102,7 +102,7 @@ def test_a_method_in_one_file_trains_resumes_and_is_reported(extended, tmp_path,
 
 def test_a_methods_own_setting_counts_only_off_its_default():
     plain = quick(model="er_keep")
-    assert quick(model="er_keep", recovery_weight=3, shape_rank=16) == plain
+    assert quick(model="er_keep", recovery_weight=6, shape_rank=16) == plain
     changed = quick(model="er_keep", recovery_weight=1)
     assert identity(changed) == identity(plain) | {"recovery_weight": 1.0}
     assert {Settings(**vars(changed))} == {changed} != {plain}
@@ -112,7 +112,7 @@ def test_a_methods_own_setting_counts_only_off_its_default():
 
 def test_a_methods_own_setting_is_swept_and_names_its_variants(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("nc_extension.report.build.plan_figures", lambda *_: [])
-    words = flags(model="er-keep", **SHORT | {"n_iters": 2, "n_tasks": 2})
+    words = flags(model="er-keep", recipe=1, **SHORT | {"n_iters": 2, "n_tasks": 2})
     grid = parse_grid(["recovery-weight=1,3,3.0", "shape_rank=2,4"])
     jobs, _ = plan([*words, "--Shape-Rank", "1e1"], grid, tmp_path / "runs", None)
     changed = [job.settings.method_settings for job in jobs]

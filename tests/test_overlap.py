@@ -17,7 +17,7 @@ from nc_extension.monitor import overlap
 from nc_extension.readouts import helpers, probes
 from nc_extension.store.checkpoint import Checkpoint
 
-SHORT = {"n_classes": 6, "n_tasks": 3, "n_iters": 12, "nc_every": 5}
+SHORT = {"n_classes": 6, "n_tasks": 3, "n_iters": 12, "nc_every": 5, "probe": "paper"}
 
 
 @pytest.fixture(scope="module")

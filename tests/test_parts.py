@@ -165,9 +165,9 @@ def test_a_summary_that_disagrees_on_a_part_is_damaged(tmp_path):
 
 
 def test_a_refit_that_runs_out_of_iterations_is_recorded_and_said(cli, monkeypatch, capsys):
-    fit, verdicts = probes.paper_probe, iter([True, True, True, True, False])
+    fit, verdicts = probes.converged_probe, iter([True, True, True, True, False])
     monkeypatch.setattr(
-        probes, "paper_probe", lambda *a: replace(fit(*a), converged=next(verdicts))
+        probes, "converged_probe", lambda *a: replace(fit(*a), converged=next(verdicts))
     )
     found = nc.analyze_tasks(planted(), "run").summary
     assert (found["probe_converged"], found["refits_converged"]) == ([True] * 3, [True, False])

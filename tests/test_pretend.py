@@ -202,6 +202,7 @@ def test_analyze_and_the_functions_take_the_devices_tensors():
 
 def waits_in_the_last_task(folder, **changes):
     """Count the waits in a step, in the statistics during training, and at the task's end."""
+    changes["probe"] = "paper"  # the converged one waits in each of its iterations
     settings = quick(device="cuda", run_dir=str(folder), track_population=True, **changes)
     with Pretend() as device:
         setup = Setup.load(settings)

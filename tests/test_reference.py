@@ -78,7 +78,7 @@ CASES = {
     "the first task": {"current_task": 0},
     "future tasks": {"classes": (3, 3, 3, 3, 3), "current_task": 2},
     "a probe on all classes": {"current_task": 1, "probe_classes": "all"},
-    "the converged probe": {"probe": "converged"},
+    "the paper's probe": {"probe": "paper"},
     "the authors' probe": {"probe": "authors"},
 }
 

@@ -86,7 +86,7 @@ def test_an_old_command_makes_a_new_run_that_the_report_keeps_apart(runs, cli):
     assert contents(runs).items() > before.items()
     rows = pd.read_csv(runs / "report" / "summary.csv")
     assert len(rows) == 4  # the three finished runs and the new one, each alone
-    finals = nc.load_runs("runs").set_index("run")
+    finals = nc.load_runs("runs").set_index("run").rename(lambda path: Path(path).name)
     for folder in (KEEP, FROZEN, OWN, new):
         found = finals.loc[folder.name]
         assert found.probe == ("converged" if folder is new else "paper")

@@ -202,10 +202,10 @@ def test_each_run_is_paired_with_the_baseline_that_differs_from_it_least(tmp_pat
     ],
 )
 def test_recipe_2_is_named_without_the_defaults_that_it_sets(tmp_path, given, name):
-    write_run(tmp_path / "first", model="er_keep")
+    write_run(tmp_path / "first", model="er_keep", recipe=1)
     write_run(tmp_path / "second", model="er_keep", recipe=2, **given)
     study = Study.load(tmp_path)
-    assert [method.name for method in study.by_method(study.groups)] == ["er_keep", name]
+    assert {method.name for method in study.by_method(study.groups)} == {"er_keep, recipe 1", name}
 
 
 @pytest.mark.parametrize(

@@ -78,12 +78,12 @@ def test_the_tables_pair_by_seed_and_keep_the_search_out():
         return about | {"seed": seed, "accuracy": accuracy, "probe": 50} | parts | costs
 
     rows = [row("recipe-2", "model=er_keep recipe=2", seed, 10 * seed) for seed in (1, 2, 3)]
-    rows += [row("recipe-1", "model=er_keep", seed, 9 * seed) for seed in (3, 1, 2)]
-    rows += [row("recipe-1", "model=er_keep", 1, 77, 10), row("recipe-1", "lr=1", 1, 88)]
+    rows += [row("recipe-1", "model=er_keep recipe=1", seed, 9 * seed) for seed in (3, 1, 2)]
+    rows += [row("recipe-1", "model=er_keep recipe=1", 1, 77, 10), row("recipe-1", "lr=1", 1, 88)]
     comparison, search = tables(pd.DataFrame(rows))
     expected = "| 3 | 18.0 ± 22.4 | 2.0 ± 2.5 | 50.0 | −1.0 | 2.0 | 3.0 | 1.50 | 1,234 |"
     assert comparison.endswith(expected)
-    assert search.endswith("`model=er_keep` | 77.0 | Yes |")
+    assert search.endswith("`model=er_keep recipe=1` | 77.0 | Yes |")
 
 
 def test_the_page_shows_the_stored_results():

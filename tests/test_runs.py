@@ -29,7 +29,7 @@ WITH_BATCH_NORM = {"backbone": "small-cnn", "augment": True, "n_iters": 12, "nc_
 
 
 def test_train_shows_the_table_and_the_tensorboard_command(cli, tmp_path):
-    result = cli("train", *flags(n_iters=200))
+    result = cli("train", *flags(n_iters=200, probe="paper"))
     (folder,) = (tmp_path / "runs").iterdir()
     found = summary(folder)
     assert f"tensorboard --logdir runs/{folder.name}/tensorboard" in result.out
@@ -42,7 +42,7 @@ def test_train_shows_the_table_and_the_tensorboard_command(cli, tmp_path):
     assert found["shallow_forgetting"] == approx(
         np.mean([head[j][j] - head[4][j] for j in range(4)])
     )
-    assert "already complete" in cli("train", *flags(n_iters=200)).err
+    assert "already complete" in cli("train", *flags(n_iters=200, probe="paper")).err
 
 
 def test_the_same_seed_repeats_exactly(tmp_path):

@@ -41,10 +41,9 @@ def test_a_flag_beats_the_preset_and_displaces_its_alternative():
 
 def test_run_names_never_change():
     """Stored runs are found by these names, which a changed default would alter."""
-    assert run_name(resolve(preset="digits", corrected_head=True, save_features="final")) == (
-        "er_nc-digits-cil-5pct-seed1000-da3da7f1"
-    )
-    assert identity(Settings()) == {}
+    settings = resolve(preset="digits", corrected_head=True, save_features="final", probe="paper")
+    assert run_name(settings) == "er_nc-digits-cil-5pct-seed1000-da3da7f1"
+    assert identity(Settings()) == {"probe": "converged"}
 
 
 def test_identity_is_what_affects_results(tmp_path):

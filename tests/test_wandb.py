@@ -88,10 +88,15 @@ def test_a_resumed_run_continues_the_same_wandb_run(tmp_path, monkeypatch):
 
 
 def test_attach_sends_earlier_tasks_and_leaves_the_users_run_alone(tmp_path):
-    with nc.attach(net(), "2", TRAIN, TEST, "run") as monitor:
+    with nc.attach(net(), "2", TRAIN, TEST, "run", buffer_size=0) as monitor:
         monitor.end_task()
     with wandb.init(project="theirs", dir=tmp_path / "theirs") as theirs:
-        options = {"start_task": 1, "wandb_project": "ours", "on_metrics": wandb.log}
+        options = {
+            "buffer_size": 0,
+            "start_task": 1,
+            "wandb_project": "ours",
+            "on_metrics": wandb.log,
+        }
         with nc.attach(net(), "2", TRAIN, TEST, "run", **options) as monitor:
             monitor.end_task(), monitor.end_task()
         assert wandb.run is theirs

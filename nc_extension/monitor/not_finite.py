@@ -36,8 +36,8 @@ def _fault_in(split: Split, task: int, monitor: Monitor) -> str:
             rows = range(start, start + len(inputs))
             faulty = (row for row in rows if not _is_finite(split.images(samples[row : row + 1])))
             return (
-                f"the input of sample {next(faulty, start)} holds NaN or infinite values; mend or "
-                "remove such samples"
+                f"the input of sample {next(faulty, start)} holds NaN or infinite values; correct "
+                "or remove such samples"
             )
         if not _is_finite(subject.preprocess(inputs.to(subject.device))):
             return "transform turns an input into NaN or infinite values; check what it divides by"

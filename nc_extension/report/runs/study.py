@@ -175,8 +175,8 @@ def _variants(groups: list[Group], names_network: bool) -> Iterator[tuple[Any, s
     """Yield each variant of one model, as its place in the order, its name and its groups.
 
     A name has the settings that vary, except for a value that most of the variants share. A
-    classifier is always named, and so is a recipe. The model's code is named only where nothing
-    else tells two variants apart.
+    classifier is always named, and each recipe if there are several. The model's code is named
+    only where nothing else tells two variants apart.
     """
     model = str(groups[0]["model"] or "model")
     variants = list(split(groups, lambda group: frozenset(_recipe(group).items())).values())
@@ -189,7 +189,7 @@ def _variants(groups: list[Group], names_network: bool) -> Iterator[tuple[Any, s
         if recipes.count(recipe) > 1:
             shown.append("model_code")
         first = variant[0].first
-        values = first.method_settings | dict(variant[0].facts)
+        values = {"recipe": 1} | first.method_settings | dict(variant[0].facts)
         words = [phrase(key, values.get(key), first) for key in shown]
         is_later = first.paper_role != "replay"
         place = is_later, model, len(shown), [sort_key(recipe.get(key)) for key in keys]
@@ -198,6 +198,8 @@ def _variants(groups: list[Group], names_network: bool) -> Iterator[tuple[Any, s
 
 def _is_named(key: str, recipe: Facts, recipes: list[Facts]) -> bool:
     """Say whether a variant's name needs this setting, in which the model's variants differ."""
+    if key == "recipe":
+        return key in differing(recipes)
     rate = muon_rate(recipe.get("weights"), recipe.get("backbone"))
     defaults = RECIPE_2 | RECIPE_2_OWN | {"lr": rate}
     if key in defaults:  # "recipe 2" stands for these values
