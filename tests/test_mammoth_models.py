@@ -439,7 +439,7 @@ def test_a_failure_in_a_models_own_code_names_its_place(start, own):
     assert "lists fails at models/lists.py:25 (AssertionError: not today)" in output
 
 
-@pytest.mark.parametrize(("model", "options"), [("joint", {}), ("gdumb", {"fitting_epochs": 20})])
+@pytest.mark.parametrize(("model", "options"), [("joint", {}), ("gdumb", {"fitting_epochs": 99})])
 def test_a_model_that_trains_at_the_very_end(start, tmp_path, model, options):
     start("run", model=model, n_iters=100, nc_every=0, **options)
     found = summary(tmp_path / "run")

@@ -220,7 +220,7 @@ def test_bad_sweeps_start_nothing(cli, tmp_path, words, cause):
         ("head_init", 4),
         ("pretraining", 2),
         pytest.param("other_methods", 72, marks=pytest.mark.mammoth),
-        pytest.param("compare_methods", 20, marks=pytest.mark.mammoth),
+        pytest.param("compare_methods", 25, marks=pytest.mark.mammoth),
     ],
 )
 def test_scripts_take_a_preset_and_pass_flags_on(script, count):

@@ -11,8 +11,6 @@ RECIPE_2: dict[str, Any] = {"optimizer": "muon", "lr": MUON_RATE}
 """The defaults that recipe 2 gives to shared settings, for training from scratch."""
 RECIPE_2_OWN = {"recovery_weight": 6.0}
 """The defaults that it gives to the method's own settings."""
-NARROW = 8
-"""A bottleneck with fewer features than this is narrow."""
 MAMMOTHS_PRETRAINED = ("vit", "resnet18_7x7_pt", "resnet50_pt")
 """Those of Mammoth's backbones that load their own pretrained weights."""
 
@@ -40,11 +38,10 @@ def with_recipe(values: dict[str, Any], *, rate_is_given: bool) -> dict[str, Any
 
 
 def _more_accurate_recipe(values: dict[str, Any], rate_is_given: bool) -> int:
-    """Recipe 2 owes its lead to Muon, and loses it behind a narrow bottleneck or an MLP's.
+    """Recipe 2 owes its lead to Muon, and loses it in an MLP with a bottleneck.
 
     A rate that is given without an optimiser is meant for SGD, and could be far too high for Muon.
     """
     optimizer = values.get("optimizer", "sgd" if rate_is_given else "muon")
-    width = values.get("bottleneck_dim")
-    is_hindered = width and (width < NARROW or values.get("backbone") in ("mlp", "none"))
+    is_hindered = values.get("bottleneck_dim") and values.get("backbone") in ("mlp", "none")
     return 2 if optimizer == "muon" and not is_hindered else 1

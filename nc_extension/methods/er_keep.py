@@ -55,8 +55,8 @@ class KeepOptions:
         1,
         "The version of er_keep. Recipe 1 has a linear head. Recipe 2 has a quadratic head and a "
         "stronger recovery loss, and uses Muon unless you or the preset name another optimiser. "
-        "The default is 2, or 1 with a bottleneck, with another optimiser, or with an --lr that "
-        "is given without `--optimizer muon`.",
+        "The default is 2, or 1 for an MLP with a bottleneck, for another optimiser, or for an "
+        "--lr that is given without `--optimizer muon`.",
         chosen=True,
     )
 

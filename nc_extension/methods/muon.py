@@ -27,6 +27,10 @@ class Muon(torch.optim.Optimizer):
 
     AdamW trains the vectors, and every weight of a group whose `hidden` is False, such as a head.
     The weight decay is decoupled from the gradient, as AdamW's is.
+
+    The authors multiply a tall matrix's step by √(rows / columns). That factor is left out, since
+    it changed the held-out accuracy by −1.0 ± 1.6 points in eight pairs of runs on the digits
+    (benchmarks/keep_recipes.csv).
     """
 
     def __init__(
