@@ -1,7 +1,6 @@
 """python -m benchmarks [SECTION ...]: prints a Markdown table. Nothing is downloaded."""
 
 import argparse
-import os
 import tempfile
 from pathlib import Path
 
@@ -11,23 +10,17 @@ from threadpoolctl import threadpool_limits
 from benchmarks import (
     Clock,
     classifier,
-    measuring,
     monitor,
     probe,
     ranpac,
-    report,
     run,
     scaling,
     self_check,
-    start,
     steps,
     synthetic,
 )
-from benchmarks.release import Race
-from nc_extension.monitor import overlap
 from nc_extension.nets.device import available_cores, choose_device
 
-AGAINST_A_RELEASE = ("start", "default_run", "task_ends", "report")
 SECTIONS = (
     "mlp",
     "resnet18",
@@ -38,7 +31,6 @@ SECTIONS = (
     "ranpac",
     "run",
     "self_check",
-    *AGAINST_A_RELEASE,
 )
 
 
@@ -70,14 +62,7 @@ def main() -> None:
         device = torch.device("cpu")
     if options.cpu_time and device.type != "cpu":
         parser.error("--cpu_time works only on the CPU; add --device cpu")
-    sections_asked = options.sections or [
-        name for name in SECTIONS if not (options.cpu_time and name in AGAINST_A_RELEASE)
-    ]
-    if options.cpu_time and (raced := set(sections_asked) & set(AGAINST_A_RELEASE)):
-        parser.error(f"{min(raced)} runs in several processes, so it can't take --cpu_time")
     clock = Clock(device, options.cpu_time)
-    if options.cpu_time:  # a helper's time would go uncounted
-        os.environ[overlap.SWITCH] = "0"
     preset = options.preset or ("fashion-mnist" if device.type == "cpu" else "cifar100")
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "no GPU"
     print(f"torch {torch.__version__}, {available_cores()} cores, {name}\n")
@@ -85,7 +70,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, threadpool_limits(clock.threads):
         root = Path(scratch)
         synthetic.write_datasets(root)
-        data_root, race = options.data_root or root, Race(rounds, root)
+        data_root = options.data_root or root
         sections = {
             "mlp": lambda: steps.compare("mlp", root, clock, 3 * rounds),
             "resnet18": lambda: steps.compare("resnet18", root, clock, 3 * rounds),
@@ -96,12 +81,8 @@ def main() -> None:
             "ranpac": lambda: ranpac.compare(clock),
             "self_check": lambda: self_check.compare(root, clock, rounds),
             "run": lambda: run.compare(preset, data_root, clock, shortened=not options.whole),
-            "start": lambda: start.compare(race, data_root),
-            "default_run": lambda: measuring.default_run(race, data_root),
-            "task_ends": lambda: measuring.task_ends(race),
-            "report": lambda: report.compare(race),
         }
-        for section in sections_asked:
+        for section in options.sections or SECTIONS:
             for row in sections[section]():
                 print(f"| {' | '.join(row)} |", flush=True)
 

@@ -41,11 +41,10 @@ def take_turns(steps: int, clock: Clock) -> None:
 def bare(name: str, device: torch.device) -> None:
     """Repeat forward, backward and update on one batch, with the built-in step's kernels."""
     from nc_extension.config import Settings
-    from nc_extension.config.parts import KernelSettings
     from nc_extension.nets.bodies import BODIES
     from nc_extension.nets.device import fast_kernels
 
-    fast = fast_kernels(Settings().part(KernelSettings), device)
+    fast = fast_kernels(Settings(), device)
     shape, width, outputs = ((1, 28, 28), 128, 10) if name == "mlp" else ((3, 32, 32), 512, 100)
     net = torch.nn.Sequential(BODIES[name](shape), torch.nn.Linear(width, outputs)).to(device)
     inputs = torch.randn(64, *shape, device=device)

@@ -7,8 +7,6 @@ They load on first use, so that importing the package costs Mammoth's other runs
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from nc_extension import compat
-
 if TYPE_CHECKING:
     from nc_extension.analysis import analyze
     from nc_extension.classifiers.corrected import CorrectedClassifier
@@ -42,8 +40,6 @@ _HOMES = {
     "load_runs": "report.runs.load",
 }
 __all__ = list(_HOMES)
-
-compat.install()
 
 
 def __getattr__(name: str) -> Any:

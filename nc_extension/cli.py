@@ -155,7 +155,6 @@ def _sweep(options: argparse.Namespace, flags: list[str]) -> None:
 
 
 def _report(options: argparse.Namespace) -> None:
-    from nc_extension.config.parts import KernelSettings
     from nc_extension.nets.device import choose_threads
     from nc_extension.report.build import begin_report
 
@@ -163,7 +162,7 @@ def _report(options: argparse.Namespace) -> None:
         options.out, options.baseline, options.summaries, one_dataset=options.one_dataset
     )
     print(report.text, flush=True)
-    report.add_figures(n_workers=choose_threads(Settings().part(KernelSettings)))
+    report.add_figures(n_workers=choose_threads(Settings()))
 
 
 def _demo(options: argparse.Namespace) -> None:

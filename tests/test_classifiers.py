@@ -308,5 +308,5 @@ def test_both_parts_load_without_the_rest_of_the_package():
     code += "; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     folders = {name.split(".")[1] for name in loaded if name.startswith("nc_extension.")}
-    assert folders == {"classifiers", "measure", "errors", "compat"}
+    assert folders == {"classifiers", "measure", "errors"}
     assert not {"sklearn", "matplotlib", "pandas", "tensorboard"} & set(loaded)

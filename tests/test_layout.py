@@ -1,18 +1,15 @@
 """What the import rules can't see: names, and what is passed from folder to folder."""
 
 import ast
-import sys
 from collections import Counter
 from copy import copy
 from dataclasses import asdict, fields
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, config, quick, run
+from helpers import ROOT, config, quick
 
-import nc_extension
 from nc_extension import InputError
-from nc_extension.compat.moves import MOVED_MODULES
 from nc_extension.config import OUR_MODELS, Settings
 from nc_extension.config.flags import FLAGS
 from nc_extension.config.identity import RunIdentity, identity
@@ -37,29 +34,8 @@ def test_only_a_methods_file_names_its_class(model):
     files = {
         path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py") if name in path.read_text()
     }
-    naming = {path.stem for path in files if path.parts[0] != "compat"}
+    naming = {path.stem for path in files}
     assert model in naming and naming <= set(OUR_MODELS)
-
-
-def test_the_packages_own_names_take_no_old_path():
-    assert not set(nc_extension._HOMES.values()) & MOVED_MODULES.keys()
-
-
-def test_the_whole_settings_stay_with_the_host(tmp_path):
-    receivers = set()
-
-    def note(frame, event, _argument):
-        file = frame.f_code.co_filename
-        is_ours = event == "call" and file.startswith(str(PACKAGE))
-        if is_ours and any(isinstance(value, Settings) for value in frame.f_locals.values()):
-            receivers.add(Path(file).relative_to(PACKAGE).parts[0])
-
-    sys.setprofile(note)
-    try:
-        run(tmp_path, model="er_keep", n_tasks=2, n_iters=2, nc_every=1, corrected_head=True)
-    finally:
-        sys.setprofile(None)
-    assert receivers == {"config", "hosts"}
 
 
 def test_the_store_needs_only_an_identity(tmp_path):

@@ -47,9 +47,8 @@ def test_every_page_that_a_message_or_docstring_names_exists():
     assert [name for name in named if not (DOCS / name).exists()] == []
 
 
-def test_only_the_released_names_keep_our_old_words():
-    folders = {path.parent for path, text in texts().items() if OUR_DIALECT.search(text)}
-    assert folders == {ROOT / "nc_extension" / "compat"}
+def test_no_text_has_our_old_words():
+    assert [path for path, text in texts().items() if OUR_DIALECT.search(text)] == []
 
 
 def fenced(language, code):

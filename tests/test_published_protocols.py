@@ -18,7 +18,6 @@ from torchvision import transforms
 import nc_extension as nc
 from nc_extension import InputError
 from nc_extension.config import resolve
-from nc_extension.config.parts import TaskSettings
 from nc_extension.data.stream import task_sizes
 from nc_extension.hosts.setup import Setup
 
@@ -48,7 +47,7 @@ def test_a_seed_that_numpy_does_not_take(typed):
 
 def sizes(first, n_tasks, scenario="cil"):
     settings = resolve(first_task_classes=first, n_tasks=n_tasks, scenario=scenario)
-    return task_sizes(100, settings.part(TaskSettings))
+    return task_sizes(100, settings)
 
 
 def test_the_other_tasks_share_the_rest():

@@ -3,7 +3,6 @@
 The files come from one machine, so values that are computed again may differ by rounding.
 """
 
-import html
 import re
 import shutil
 from importlib import import_module
@@ -15,13 +14,9 @@ import pandas as pd
 import pytest
 import torch
 from helpers import summary
-from nc_extension.report.catalog import OVERVIEW
-from nc_extension.report.study import Study
 from safetensors import safe_open
 
 import nc_extension as nc
-from nc_extension.report import answer, page
-from nc_extension.report.claims.judge import judge
 
 RELEASED = Path(__file__).parent / "released"
 COMPLETE = Path("runs/er_nc-digits-cil-buf18-seed1000-6ff0673f")
@@ -244,14 +239,3 @@ def test_its_error_and_undefined_types_stay():
     value = nc.analyze(train_features=np.eye(2), train_labels=[0, 1])["nc1_within", None]
     assert isinstance(value, nc.Undefined)
     assert (np.isnan(value), "two samples" in value.reason) == (True, True)
-
-
-def test_a_page_is_still_built_from_the_released_report_functions(runs):
-    study = Study.load(runs)
-    losses = answer.losses(study)
-    ((group, text),) = losses
-    setting, sentence = text.split(") ", 1)
-    assert setting == f"(CIL, buffer {group.buffer.label}"
-    assert "in the features" not in sentence
-    content = page.Content("old runs", study, [], losses, {}, {}, judge(study), [])
-    assert sentence in html.unescape(page.render(content, {OVERVIEW: []}))

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, quick, run, same_run, summary
+from helpers import ROOT, summary
 from safetensors.torch import load_file
 from test_released import assert_holds, contents, values
 
@@ -105,74 +105,3 @@ def test_its_examples_run_unchanged(no_pictures):
         exec(example, names)
     assert summary(Path("saved/mine"))["status"] == names["run"].summary["status"] == "complete"
     assert names["run"].settings.corrected_head
-
-
-def test_renamed_attributes_and_keywords_keep_their_released_spelling(example_run):
-    from nc_extension.store.folder import RunFolder
-
-    from nc_extension.monitor.subject import Subject
-    from nc_extension.readouts.scoring import Scored
-    from nc_extension.store.stored import Damaged
-
-    net, batches = torch.nn.Sequential(torch.nn.Linear(2, 2)), [(torch.eye(2), torch.zeros(2))]
-    subject = Subject(net, "0", torch.clone, rule=torch.neg)
-    assert torch.equal(subject.read(batches, by_rule=True).logits, -torch.eye(2))
-    subject.rule = None
-    assert subject.own_classifier is None
-    assert Scored({}, rules={"head": net}).rules == {"head": net}
-    assert str(Damaged(Path("file"), "is empty", mend="delete it")) == "file is empty; delete it"
-
-    folder = RunFolder(quick(run_dir="copy"))
-    folder.path.mkdir()
-    folder.save_rules(rules={"corrected": nc.load_corrected_head(example_run)})
-    assert_same_head(*(path / "corrected_head.safetensors" for path in (folder.path, example_run)))
-
-
-@pytest.mark.parametrize("model", ["er_nc", "er_keep"])
-def test_the_released_trainer_and_learners_give_the_current_run(tmp_path, model):
-    from nc_extension.train.setup import Setup
-    from nc_extension.train.trainer import LEARNERS, Trainer
-
-    options = {"model": model, "n_tasks": 2, "n_iters": 4, "measure": False}
-    setup = Setup.load(quick(run_dir=str(tmp_path / "old"), checkpoint_every=0, **options))
-    with Trainer(setup, setup.network()) as active:  # interrupted after a step
-        active.begin_task()
-        active.take_step()
-    with Trainer(setup, setup.network()) as active:
-        for _ in range(2):
-            active.begin_task()
-            while active.steps_left:
-                active.take_step()
-            active.end_task()
-    assert same_run(tmp_path / "old", run(tmp_path / "new", **options))
-
-    learner = LEARNERS[model](setup.network(), setup.preprocess, setup.stream, setup.settings)
-    for task in range(2):
-        learner.begin_task(task)
-        while learner.steps_done < learner.steps_per_task:
-            learner.step()
-    assert torch.equal(learner.losses, active.learner.losses)
-
-
-def test_the_released_class_statistics_still_fit_a_head():
-    from nc_extension.readouts.memory import Drift, Memory
-    from nc_extension.train.shapes import ShapedMemory
-
-    from nc_extension.measure.samples import Samples
-    from nc_extension.readouts.corrected import fit_head, fit_to_stand_ins
-
-    torch.manual_seed(0)
-    labels = torch.arange(80) % 4
-    old = 5 * torch.eye(4)[labels] + 0.3 * torch.randn(80, 4)
-    before, now = (Samples(x, labels, labels // 2) for x in (old, old + 9))
-    drift, rng = Drift.fit(old, old + 9, labels < 2), torch.Generator()
-    plain, shaped = (
-        kind.of(before[labels < 2]).carried(drift).joined(kind.of(now[labels >= 2]))
-        for kind in (Memory, ShapedMemory)
-    )
-    current = now[labels >= 2]
-    for head in (
-        fit_head(plain, current, rng, multi_head=False),
-        fit_to_stand_ins(shaped.rest, shaped.stand_ins(current, rng), multi_head=False),
-    ):
-        assert torch.equal(head.predict(now.features), labels)

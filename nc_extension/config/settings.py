@@ -1,7 +1,8 @@
 """Everything that describes a run."""
 
+import math
 from dataclasses import dataclass, fields
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from nc_extension.config.models import (
     CLASSIFIER_NAMES,
@@ -13,28 +14,21 @@ from nc_extension.config.models import (
     trains,
 )
 from nc_extension.config.options import Role, check_values, option, without_flag
-from nc_extension.config.parts import (
-    BufferSettings,
-    MeasuringSettings,
-    ScheduleSettings,
-    SettingsPart,
-    listed_names,
-)
 from nc_extension.errors import InputError
 
 Scenario = Literal["cil", "til", "dil"]
-Part = TypeVar("Part", bound=SettingsPart)
 OUR_BACKBONES = ("resnet18", "small-cnn", "mlp", "none", "small-resnet")
+MAX_SAMPLES_PER_TASK = 5 * 10**8
+"""Steps times the batch size. A task's batches are planned at once, at about 40 bytes a sample."""
 
 DATA, METHOD, MEASURING, HARDWARE = Role.DATA, Role.METHOD, Role.MEASURING, Role.HARDWARE
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     """All the settings of a run. Each one that has a help text is also a command-line flag.
 
     The defaults train the paper's CIFAR-100 run, and `resolve` applies a preset over them.
-    A new field goes last, since a program may give the others by position.
     """
 
     model: str = option(
@@ -424,13 +418,9 @@ class Settings:
                 "--corrected_head, --track_population and --save_features need --measure on"
             )
 
-    def part(self, kind: type[Part]) -> Part:
-        """Pick the settings that one part of the package needs."""
-        return kind.of(vars(self))
-
     @property
     def replays(self) -> bool:
-        return self.part(BufferSettings).replays
+        return bool(self.buffer_size or self.buffer_percent)
 
     @property
     def is_ours(self) -> bool:
@@ -439,14 +429,24 @@ class Settings:
 
     @property
     def further_readouts(self) -> tuple[str, ...]:
-        return self.part(MeasuringSettings).further_readouts
+        return (*listed_names(self.readouts), *(["corrected"] if self.corrected_head else []))
 
     @property
     def layer_names(self) -> tuple[str, ...]:
-        return self.part(MeasuringSettings).layer_names
+        return listed_names(self.layers)
 
     def steps_per_task(self, first_task_size: int) -> int:
-        return self.part(ScheduleSettings).steps_per_task(first_task_size)
+        steps = self.n_iters or (self.n_epochs or 1) * math.ceil(first_task_size / self.batch_size)
+        if steps * self.batch_size > MAX_SAMPLES_PER_TASK:
+            raise InputError(
+                f"{steps:,} steps of {self.batch_size:,} samples are over the limit of "
+                f"{MAX_SAMPLES_PER_TASK:,} per task; lower --n_iters, --n_epochs or --batch_size"
+            )
+        return steps
+
+
+def listed_names(text: str | None) -> tuple[str, ...]:
+    return tuple(name.strip() for name in (text or "").split(",") if name.strip())
 
 
 def settings_with(**about: Any) -> tuple[str, ...]:

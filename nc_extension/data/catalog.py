@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+from nc_extension.config import Settings
 from nc_extension.config.data_kind import holds_features
 from nc_extension.config.identity import file_digest
-from nc_extension.config.parts import DatasetSettings
 from nc_extension.data import official
 from nc_extension.data.arrays import read_arrays
 from nc_extension.data.cache import cached
@@ -102,7 +102,7 @@ BENCHMARKS = {
 }
 
 
-def load_dataset(settings: DatasetSettings) -> tuple[Images, Recipe]:
+def load_dataset(settings: Settings) -> tuple[Images, Recipe]:
     """Return the run's images and their preprocessing, downloading the images if needed."""
     if settings.dataset == "digits":
         return official.digits(), Recipe((0.0,), (1.0,), crop=(8, 8), padding=1)
@@ -118,7 +118,7 @@ def load_dataset(settings: DatasetSettings) -> tuple[Images, Recipe]:
     return images, recipe
 
 
-def find_dataset(settings: DatasetSettings) -> tuple[Images, Recipe] | None:
+def find_dataset(settings: Settings) -> tuple[Images, Recipe] | None:
     """Return the run's images and preprocessing from local files, or None if there are none."""
     if settings.data_path is not None:
         return _custom(Path(settings.data_path), data_root(settings), settings.image_size)
@@ -127,7 +127,7 @@ def find_dataset(settings: DatasetSettings) -> tuple[Images, Recipe] | None:
     return None
 
 
-def find_images(settings: DatasetSettings) -> Images | None:
+def find_images(settings: Settings) -> Images | None:
     """Return `find_dataset`'s images alone. If they are cached, this reads no pixel."""
     if settings.data_path is not None:
         return _own(Path(settings.data_path), data_root(settings), settings.image_size)
@@ -135,12 +135,12 @@ def find_images(settings: DatasetSettings) -> Images | None:
     return found[0] if found else None
 
 
-def find_digest(settings: DatasetSettings) -> str | None:
+def find_digest(settings: Settings) -> str | None:
     images = find_images(settings)
     return images.digest if images else None
 
 
-def source_folders(settings: DatasetSettings) -> list[Path]:
+def source_folders(settings: Settings) -> list[Path]:
     """Return the folders from which the run's images may be read."""
     if settings.data_path is not None:
         return [Path(settings.data_path)]
@@ -148,7 +148,7 @@ def source_folders(settings: DatasetSettings) -> list[Path]:
     return [root / settings.dataset, root / BENCHMARKS[settings.dataset].elsewhere]
 
 
-def data_root(settings: DatasetSettings) -> Path:
+def data_root(settings: Settings) -> Path:
     return Path(settings.data_root or os.environ.get("NC_DATA_ROOT") or "data").expanduser()
 
 

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 
 from nc_extension import seeds
-from nc_extension.config.parts import TaskSettings
+from nc_extension.config import Settings
 from nc_extension.data.images import Images, held_out
 from nc_extension.errors import InputError, some
 from nc_extension.inputs.labels import MAX_CLASSES, counting_order
 from nc_extension.inputs.stream import Split, Stream
 
 
-def split_into_tasks(images: Images, settings: TaskSettings) -> Stream:
+def split_into_tasks(images: Images, settings: Settings) -> Stream:
     """Put the classes in the given order, or else the seed's, and divide them into tasks."""
     available = len(images.class_names)
     n_classes = settings.n_classes or available
@@ -41,7 +41,7 @@ def split_into_tasks(images: Images, settings: TaskSettings) -> Stream:
     return arrange(images, np.split(order[:n_classes], np.cumsum(sizes[:-1], dtype=int)), settings)
 
 
-def task_sizes(n_classes: int, settings: TaskSettings) -> list[int]:
+def task_sizes(n_classes: int, settings: Settings) -> list[int]:
     """Count each task's classes. Where they don't divide evenly, earlier tasks get one more."""
     n_tasks, first, scenario = settings.n_tasks, settings.first_task_classes, settings.scenario
     least = 1 if scenario == "cil" else 2
@@ -95,7 +95,7 @@ def _given_order(text: str, names: list[str]) -> np.ndarray:
     return np.array([ids[item] for item in items])
 
 
-def arrange(images: Images, blocks: list[np.ndarray], settings: TaskSettings) -> Stream:
+def arrange(images: Images, blocks: list[np.ndarray], settings: Settings) -> Stream:
     """Build the stream whose task t has the classes `blocks[t]`."""
     order = np.concatenate(blocks)
     position = np.full(len(images.class_names), -1)

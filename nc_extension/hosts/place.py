@@ -9,7 +9,6 @@ from typing import Any
 from nc_extension.config import Settings
 from nc_extension.config.data_kind import CROPPED, holds_features
 from nc_extension.config.identity import identity, run_name, run_path
-from nc_extension.config.parts import DatasetSettings
 from nc_extension.errors import InputError, warn
 from nc_extension.hosts.changed_defaults import point_to_earlier_run
 from nc_extension.store.stored import Damaged, read_config, says_complete
@@ -63,7 +62,7 @@ def data_digest(settings: Settings) -> str | None:
     """Return a digest of the data, or None if they aren't read from files or aren't present."""
     from nc_extension.data.catalog import find_digest  # slow, and a new sweep's plan needs none
 
-    digest = find_digest(settings.part(DatasetSettings))
+    digest = find_digest(settings)
     return f"{digest}{CROPPED}" if is_cropped(settings) else digest
 
 
@@ -74,7 +73,7 @@ def is_cropped(settings: Settings) -> bool:
         return False
     from nc_extension.data.catalog import find_images
 
-    images = find_images(settings.part(DatasetSettings))
+    images = find_images(settings)
     assert images is not None
     height, width = images.train_images.shape[1:3]
     return height not in (width, 1)  # flat vectors and features have a height of 1

@@ -12,13 +12,6 @@ from torch import nn
 from nc_extension.config import Settings
 from nc_extension.config.data_kind import CROPPED
 from nc_extension.config.models import method_class, method_options, trains
-from nc_extension.config.parts import (
-    DatasetSettings,
-    KernelSettings,
-    NetworkSettings,
-    TaskSettings,
-    TrainingSettings,
-)
 from nc_extension.data.catalog import data_root, load_dataset
 from nc_extension.data.images import Images
 from nc_extension.data.preprocess import Preprocess, Recipe
@@ -54,20 +47,20 @@ class Setup:
         choose_device(settings.device)  # refuse a missing GPU before any download
         source = settings.data_path or settings.dataset
         with if_out_of_memory(f"to read {source}, {MORE_MEMORY}"):
-            images, recipe = load_dataset(settings.part(DatasetSettings))
+            images, recipe = load_dataset(settings)
             if is_cropped(settings) and not stretched_recipe(settings):
                 images, recipe = _for_cropping(images, recipe, settings)
-        return cls.of(settings, split_into_tasks(images, settings.part(TaskSettings)), recipe)
+        return cls.of(settings, split_into_tasks(images, settings), recipe)
 
     @classmethod
     def of(cls, settings: Settings, stream: Stream, recipe: Recipe) -> "Setup":
         """Choose the device and threads, and prepare tasks that are already loaded."""
-        device, kernels = choose_device(settings.device), settings.part(KernelSettings)
+        device, kernels = choose_device(settings.device), settings
         torch.set_num_threads(choose_threads(kernels))
         if device.type == "cuda":
             torch.cuda.set_device(device)
         channels_last = fast_kernels(kernels, device) and settings.backbone != "mlp"
-        recipe = fit_recipe(recipe, settings.part(NetworkSettings))
+        recipe = fit_recipe(recipe, settings)
         if begun_with := stretched_recipe(settings):  # a resumed run must see the same pixels
             recipe = Recipe.from_json(begun_with)
         preprocess = Preprocess(recipe, channels_last=channels_last)
@@ -79,14 +72,14 @@ class Setup:
 
     def network(self, body: nn.Module | None = None) -> Network:
         """Build the network on the run's device, around `body` if one is given."""
-        settings, recipe = self.settings.part(NetworkSettings), self.preprocess.recipe
+        settings, recipe = self.settings, self.preprocess.recipe
         net = build_network(settings, recipe, self.stream.n_outputs, body)
         save_memory(net.body, settings, recipe.input_shape, self.device)
         return net.to(self.device, memory_format=self.preprocess.layout)  # type: ignore[call-overload]
 
     def method(self, net: Network) -> Method:
         """Build the method that the settings name, to train this network."""
-        model, training = self.settings.model, self.settings.part(TrainingSettings)
+        model, training = self.settings.model, self.settings
         options = method_options(model, self.settings.method_settings)
         return method_class(model)(net, self.preprocess, self.stream, training, options)
 
@@ -137,7 +130,7 @@ class Setup:
             net.load_state_dict(begun_with.weights, strict=False)
             precision = begun_with.precision
 
-        root = data_root(settings.part(DatasetSettings))
+        root = data_root(settings)
         extraction = Extraction(net, self.preprocess, self.stream, settings.backbone, root)
         if precision == "auto":
             precision = extraction.best_precision()
@@ -165,7 +158,7 @@ def _for_cropping(images: Images, recipe: Recipe, settings: Settings) -> tuple[I
     """
     digest = f"{images.digest}{CROPPED}"
     if settings.backbone.startswith("timm:") and Path(str(settings.data_path)).is_dir():
-        wanted = fit_recipe(recipe, settings.part(NetworkSettings)).input_shape[1:]
+        wanted = fit_recipe(recipe, settings).input_shape[1:]
         side = min(max(wanted), max(recipe.crop))
-        images, recipe = load_dataset(replace(settings.part(DatasetSettings), image_size=side))
+        images, recipe = load_dataset(replace(settings, image_size=side))
     return replace(images, digest=digest), recipe

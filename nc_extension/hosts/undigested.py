@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from nc_extension.config import Settings
-from nc_extension.config.parts import DatasetSettings
 from nc_extension.data.catalog import BENCHMARKS, find_dataset, find_digest, source_folders
 from nc_extension.errors import InputError
 from nc_extension.nets.pretrained import timm_body
@@ -33,7 +32,7 @@ def loaded_its_weights(config: dict[str, Any], settings: Settings) -> bool:
 
 def records_differ(config: dict[str, Any], settings: Settings, *, resumes: bool) -> bool:
     """Return whether the run's classes, sizes or normalisation show that it had other data."""
-    found = find_dataset(settings.part(DatasetSettings))
+    found = find_dataset(settings)
     assert found is not None
     images, recipe = found
     ids = {name: index for index, name in enumerate(images.class_names)}
@@ -56,7 +55,7 @@ def digest_then(folder: Path, config: dict[str, Any], settings: Settings) -> str
     It is known for a single file, whose bytes are in the run's identity, for an unaltered
     benchmark, and for folders in which nothing has changed since the run began.
     """
-    now = settings.part(DatasetSettings)
+    now = settings
     if now.data_path is not None and Path(now.data_path).is_file():
         return find_digest(now)
     then = replace(now, **{name: config["settings"][name] for name in ("data_root", "data_path")})

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from nc_extension.classifiers.corrected_head import CorrectedHead
 from nc_extension.classifiers.predictor import Predictor
-from nc_extension.config.parts import TrainingSettings
+from nc_extension.config import Settings
 from nc_extension.data.preprocess import Preprocess
 from nc_extension.inputs.stream import Stream
 from nc_extension.measure.device import send
@@ -46,7 +46,7 @@ class Method(ABC):
         net: Network,
         preprocess: Preprocess,
         stream: Stream,
-        settings: TrainingSettings,
+        settings: Settings,
         options: Any,
     ) -> None:
         self.predictor = self.shape(net, settings, options)
@@ -63,7 +63,7 @@ class Method(ABC):
         """
 
     @classmethod
-    def shape(cls, net: Network, settings: TrainingSettings, options: Any) -> Predictor | None:
+    def shape(cls, net: Network, settings: Settings, options: Any) -> Predictor | None:
         """Call `prepare`, and give the head the classifier that the trainer is to update."""
         cls.prepare(net, settings, options)
         if settings.classifier is None and cls.TRAINS:
@@ -71,7 +71,7 @@ class Method(ABC):
         return Predictor.install(net.classifier, settings.classifier or cls.CLASSIFIER)
 
     @classmethod  # noqa: B027  # overriding it is optional
-    def prepare(cls, net: Network, settings: TrainingSettings, options: Any) -> None:
+    def prepare(cls, net: Network, settings: Settings, options: Any) -> None:
         """Change the network's structure, before it is trained or loaded from a checkpoint."""
 
     @abstractmethod

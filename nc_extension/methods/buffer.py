@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nc_extension import seeds
-from nc_extension.config.parts import BufferSettings
+from nc_extension.config import Settings
 from nc_extension.errors import InputError
 from nc_extension.inputs.stream import Split
 from nc_extension.measure.samples import Cells
@@ -17,7 +17,7 @@ from nc_extension.measure.samples import Cells
 class Buffer:
     """The training samples that are kept for replay, drawn from the seed before training."""
 
-    def __init__(self, train: Split, settings: BufferSettings) -> None:
+    def __init__(self, train: Split, settings: Settings) -> None:
         classes = Cells.of(train.labels, train.tasks).of_row.numpy()
         rng = seeds.stream(settings.seed, "buffer")
         kept = [
@@ -36,7 +36,7 @@ class Buffer:
         return self._samples[self._tasks < task]
 
 
-def quotas(class_sizes: list[int], settings: BufferSettings) -> list[int]:
+def quotas(class_sizes: list[int], settings: Settings) -> list[int]:
     """Return how many samples each class keeps. One that is smaller than its share keeps all."""
     if settings.buffer_percent is not None:
         share = Fraction(str(settings.buffer_percent)) / 100  # in floats, 7% of 100 rounds up to 8

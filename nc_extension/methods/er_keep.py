@@ -17,8 +17,8 @@ from nc_extension.classifiers.corrected import RANK, CorrectedClassifier
 from nc_extension.classifiers.corrected_head import CorrectedHead
 from nc_extension.classifiers.kept_head import KeptHead, QuadraticKeptHead
 from nc_extension.classifiers.recovery import WEIGHT, RecoveryLoss
+from nc_extension.config import Settings
 from nc_extension.config.options import option
-from nc_extension.config.parts import TrainingSettings
 from nc_extension.errors import InputError
 from nc_extension.measure.samples import Cells
 from nc_extension.methods import keep_warnings
@@ -86,7 +86,7 @@ class ErKeep(ErNc):
     CLASSIFIER = "corrected"
 
     @classmethod
-    def prepare(cls, net: Network, settings: TrainingSettings, options: KeepOptions) -> None:
+    def prepare(cls, net: Network, settings: Settings, options: KeepOptions) -> None:
         if settings.classifier and (settings.ablate == "shapes" or options.shape_rank != RANK):
             raise InputError(
                 "--ablate shapes and --shape_rank change the corrected head, which --classifier "

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nc_extension.config.parts import TrainingSettings
+from nc_extension.config import Settings
 from nc_extension.methods.muon import Muon
 from nc_extension.nets.device import fast_kernels
 from nc_extension.nets.network import Network
@@ -19,7 +19,7 @@ OPTIMIZERS: dict[str, Any] = {
 
 
 def build_optimizer(
-    parameters: list[nn.Parameter], net: Network, settings: TrainingSettings
+    parameters: list[nn.Parameter], net: Network, settings: Settings
 ) -> torch.optim.Optimizer:
     """Build the optimiser that the settings name.
 

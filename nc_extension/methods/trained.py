@@ -11,7 +11,6 @@ from torch import Tensor
 from nc_extension.classifiers.task_samples import checked_features
 from nc_extension.config import OUR_BACKBONES, Settings
 from nc_extension.config.models import method_class, method_options
-from nc_extension.config.parts import NetworkSettings, TaskSettings, TrainingSettings
 from nc_extension.data.catalog import BENCHMARKS
 from nc_extension.data.decode import fit_all
 from nc_extension.data.preprocess import Preprocess, Recipe, largest_window
@@ -46,7 +45,7 @@ class TrainedModel:
         subject: Subject,
         run_dir: Path,
         class_names: list[str],
-        settings: TaskSettings,
+        settings: Settings,
         stored_side: int | None = None,
     ) -> None:
         self._stored_side = stored_side
@@ -181,10 +180,10 @@ def load_model(run_dir: str | Path, device: str = "cpu") -> TrainedModel:
     if backbone := SavedBackbone.find(run_dir):
         weights = backbone.weights | weights
     recipe = Recipe.from_json(config["recipe"])
-    net = build_network(settings.part(NetworkSettings), recipe, len(weights["classifier.weight"]))
+    net = build_network(settings, recipe, len(weights["classifier.weight"]))
     if settings.is_ours:
         options = method_options(settings.model, settings.method_settings)
-        method_class(settings.model).shape(net, settings.part(TrainingSettings), options)
+        method_class(settings.model).shape(net, settings, options)
     if missing := net.body.state_dict(prefix="body.").keys() - weights.keys():
         raise InputError(
             f"{run_dir} lacks the weights {some(sorted(missing))}; restore its {backbone_file.FILE}"
@@ -194,4 +193,4 @@ def load_model(run_dir: str | Path, device: str = "cpu") -> TrainedModel:
     subject = Subject(net.to(device).eval(), "classifier", Preprocess(recipe).to(device))
     is_benchmark = settings.data_path is None and settings.dataset in BENCHMARKS
     side = BENCHMARKS[settings.dataset].side if is_benchmark else None
-    return TrainedModel(subject, run_dir, config["class_names"], settings.part(TaskSettings), side)
+    return TrainedModel(subject, run_dir, config["class_names"], settings, side)

@@ -10,7 +10,7 @@ from statistics import fmean
 
 from tqdm import tqdm
 
-from nc_extension.config.parts import ProgressSettings
+from nc_extension.config import Settings
 from nc_extension.config.presets import LAPTOP_PRESETS
 from nc_extension.inputs.stream import Stream
 from nc_extension.measure.matrices import mean_over_task_ends
@@ -43,9 +43,7 @@ class Progress:
     A user's own loop gets no bar and no time estimate, since its number of steps is unknown.
     """
 
-    def __init__(
-        self, settings: ProgressSettings, stream: Stream, origin: Origin, first_step: int
-    ) -> None:
+    def __init__(self, settings: Settings, stream: Stream, origin: Origin, first_step: int) -> None:
         self._settings, self._stream, self._n_tasks = settings, stream, stream.n_tasks
         self._total, self._first_step = (origin.steps_per_task or 0) * stream.n_tasks, first_step
         self._says_task_ends = origin.steps_per_task is not None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nc_extension import seeds
-from nc_extension.config.parts import MeasuringSettings
+from nc_extension.config import Settings
 from nc_extension.errors import InputError
 from nc_extension.inputs.buffers import Stored
 from nc_extension.inputs.stream import Split, Stream
@@ -27,7 +27,7 @@ from nc_extension.readouts.base import Weights
 class Monitor:
     """Reads the features, logits and head of a model on the data of one run."""
 
-    def __init__(self, subject: Subject, stream: Stream, settings: MeasuringSettings) -> None:
+    def __init__(self, subject: Subject, stream: Stream, settings: Settings) -> None:
         self.subject, self.stream, self.settings = subject, stream, settings
         self._batch_size = subject.batch_size(stream.train.images(torch.arange(1)))
         self._task_labels = Cells.of(stream.train.labels, stream.train.tasks).task_labels()

@@ -12,7 +12,7 @@ from types import TracebackType
 
 import torch
 
-from nc_extension.config.parts import MeasuringSettings
+from nc_extension.config import Settings
 from nc_extension.inputs.buffers import Stored
 from nc_extension.inputs.stream import Stream
 from nc_extension.measure.values import Metrics
@@ -52,7 +52,7 @@ class OverlappingRecorder(Recorder):
 
     def __init__(self, subject: Subject, stream: Stream, folder: RunFolder, origin: Origin) -> None:
         # Start the helpers first, so that their imports overlap with torch's lazy imports.
-        self._helpers = _helpers_for(MeasuringSettings.of(folder.identity.settings), stream)
+        self._helpers = _helpers_for(Settings(**folder.identity.settings), stream)
         self._unrecorded: _Unrecorded | None = None
         super().__init__(subject, stream, folder, origin, resumable=True)
 
@@ -127,7 +127,7 @@ class OverlappingRecorder(Recorder):
             super()._log(metrics)
 
 
-def _helpers_for(settings: MeasuringSettings, stream: Stream) -> Helpers | None:
+def _helpers_for(settings: Settings, stream: Stream) -> Helpers | None:
     has_fits = settings.measure and settings.probe in probes.OPTIONS
     is_large = len(stream.train) * stream.n_tasks >= WORTHWHILE
     if not (has_fits and is_large) or available_cores() == 1 or os.environ.get(SWITCH) == "0":

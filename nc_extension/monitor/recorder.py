@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from nc_extension.config.parts import MeasuringSettings, ProgressSettings
+from nc_extension.config import Settings
 from nc_extension.errors import RunError, one_line, warn
 from nc_extension.inputs.buffers import Stored
 from nc_extension.inputs.stream import Stream
@@ -56,7 +56,7 @@ class Recorder:
     ) -> None:
         self.subject, self.stream, self.folder = subject, stream, folder
         self._origin, self._resumable = origin, resumable
-        self.settings = MeasuringSettings.of(folder.identity.settings)
+        self.settings = Settings(**folder.identity.settings)
         self.monitor = Monitor(subject, stream, self.settings) if subject else None
         self._readouts = chosen(self.settings.further_readouts)
         self.results = Results({r.name: [] for r in self._readouts if r.forgetting})
@@ -80,8 +80,7 @@ class Recorder:
         try:
             self._open_folder()
             self.folder.save_summary("running", self.results)
-            shown = ProgressSettings.of(self.folder.identity.settings)
-            self._progress = Progress(shown, self.stream, self._origin, self.steps)
+            self._progress = Progress(self.settings, self.stream, self._origin, self.steps)
             if self.monitor and self._resumable:  # other models may not run before training
                 self._progress.before_first_step(self.monitor.seconds_an_image)
         except BaseException:

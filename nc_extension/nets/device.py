@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from nc_extension.config.parts import KernelSettings
+from nc_extension.config import Settings
 from nc_extension.errors import InputError, warn
 
 
@@ -86,7 +86,7 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def asked_threads(settings: KernelSettings) -> int | None:
+def asked_threads(settings: Settings) -> int | None:
     """Return --threads, or else the first number in $OMP_NUM_THREADS, or else None.
 
     That variable's first number is for the outermost level of parallelism.
@@ -94,7 +94,7 @@ def asked_threads(settings: KernelSettings) -> int | None:
     return settings.threads or _number_in("OMP_NUM_THREADS")
 
 
-def choose_threads(settings: KernelSettings) -> int:
+def choose_threads(settings: Settings) -> int:
     """Choose the number of threads.
 
     Mammoth and the built-in loop both use this, since the count sets the order of float sums.
@@ -114,6 +114,6 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
-def fast_kernels(settings: KernelSettings, device: torch.device) -> bool:
+def fast_kernels(settings: Settings, device: torch.device) -> bool:
     """Tell whether to use the fast kernels. On a GPU they are untested, and so off by default."""
     return settings.fast_kernels == "on" or (settings.fast_kernels, device.type) == ("auto", "cpu")

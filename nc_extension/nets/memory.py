@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from nc_extension.config.parts import NetworkSettings
+from nc_extension.config import Settings
 from nc_extension.errors import InputError
 from nc_extension.nets.bodies import batch_norms
 
@@ -26,7 +26,7 @@ def check_batch(batch_size: int, input_shape: tuple[int, int, int]) -> None:
 
 def save_memory(
     body: nn.Module,
-    settings: NetworkSettings,
+    settings: Settings,
     input_shape: tuple[int, int, int],
     device: torch.device,
 ) -> None:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from nc_extension import seeds
+from nc_extension.config import Settings
 from nc_extension.config.data_kind import FOR_IMAGES
-from nc_extension.config.parts import NetworkSettings
 from nc_extension.data.preprocess import Recipe
 from nc_extension.errors import InputError, one_line
 from nc_extension.nets.bodies import BODIES, batch_norms
@@ -46,7 +46,7 @@ class Network(nn.Module):
             part.eval().requires_grad_(False).zero_grad()
 
 
-def fit_recipe(recipe: Recipe, settings: NetworkSettings) -> Recipe:
+def fit_recipe(recipe: Recipe, settings: Settings) -> Recipe:
     """Adapt a dataset's preprocessing to the settings and the backbone.
 
     A timm backbone supplies its own normalisation and input size. Images of other proportions than
@@ -72,7 +72,7 @@ def fit_recipe(recipe: Recipe, settings: NetworkSettings) -> Recipe:
     return replace(recipe, interpolation=settings.interpolation).undistorted()
 
 
-def _check_takes_features(settings: NetworkSettings) -> None:
+def _check_takes_features(settings: Settings) -> None:
     if settings.backbone not in ("none", "mlp"):
         raise InputError(
             f"--backbone {settings.backbone} takes images, and --data_path holds features; "
@@ -86,7 +86,7 @@ def _check_takes_features(settings: NetworkSettings) -> None:
 
 
 def build_network(
-    settings: NetworkSettings, recipe: Recipe, n_outputs: int, body: nn.Module | None = None
+    settings: Settings, recipe: Recipe, n_outputs: int, body: nn.Module | None = None
 ) -> Network:
     """Build a seeded network on the CPU. A given `body` takes the place of `settings.backbone`."""
     check_batch(settings.batch_size, recipe.input_shape)
@@ -100,7 +100,7 @@ def build_network(
         return Network(body, bottleneck, nn.Linear(narrow or width, n_outputs))
 
 
-def _body(settings: NetworkSettings, input_shape: tuple[int, int, int]) -> nn.Module:
+def _body(settings: Settings, input_shape: tuple[int, int, int]) -> nn.Module:
     name, weights = settings.backbone, settings.weights
     if name.startswith("timm:"):
         return timm_body(name.removeprefix("timm:"), weights, input_shape[1:])
@@ -115,9 +115,7 @@ def _body(settings: NetworkSettings, input_shape: tuple[int, int, int]) -> nn.Mo
 
 
 @torch.no_grad()
-def _output_width(
-    body: nn.Module, input_shape: tuple[int, int, int], settings: NetworkSettings
-) -> int:
+def _output_width(body: nn.Module, input_shape: tuple[int, int, int], settings: Settings) -> int:
     """Find the body's output width from one trial image, and check that it can train on them."""
 
     def refuse_lone_value(_norm: nn.Module, inputs: tuple[Tensor]) -> None:

@@ -6,7 +6,6 @@ from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from nc_extension.config.parts import KernelSettings
 from nc_extension.monitor.console import say
 from nc_extension.nets.device import asked_threads, available_cores, choose_device, usable_gpus
 from nc_extension.sweep import worker
@@ -31,9 +30,7 @@ def default_workers(jobs: Sequence[Job] = ()) -> int:
     devices = {choose_device(name) for name in _devices(jobs)}
     if all(device.type != "cpu" for device in devices):
         return len(devices)
-    threads = max(
-        (asked_threads(job.settings.part(KernelSettings)) or 1 for job in jobs), default=1
-    )
+    threads = max((asked_threads(job.settings) or 1 for job in jobs), default=1)
     return min(max(available_cores() // threads, 1), 8)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 
-from nc_extension.config.parts import DatasetSettings
 from nc_extension.config.presets import DATASETS
 from nc_extension.data.catalog import load_dataset
 from nc_extension.errors import RunError
@@ -46,7 +45,7 @@ def _fetch(jobs: list[Job]) -> None:
     """
     ours = [job.settings for job in jobs if job.settings.dataset in DATASETS]
     for settings in {(s.dataset, s.data_root, s.data_path): s for s in ours}.values():
-        load_dataset(settings.part(DatasetSettings))
+        load_dataset(settings)
     for backbone in {s.backbone for s in ours if s.weights == "pretrained"}:
         if backbone.startswith("timm:"):
             fetch_weights(backbone.removeprefix("timm:"))

@@ -10,7 +10,6 @@ from dataclasses import replace
 
 from filelock import Timeout
 
-from nc_extension.config.parts import KernelSettings
 from nc_extension.errors import RunError, report_errors
 from nc_extension.files import acquire, file_lock
 from nc_extension.hosts.builtin import train
@@ -33,7 +32,7 @@ def placed(job: Job, device: str | None, threads: int | None) -> Job:
     settings = job.settings
     if device is None or settings.device not in ANY_GPU:
         device = settings.device
-    threads = asked_threads(settings.part(KernelSettings)) or threads
+    threads = asked_threads(settings) or threads
     settings = replace(settings, device=device, threads=threads)
     if job.mammoth_command is None:
         return replace(job, settings=settings)

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from nc_extension.config import OUR_MODELS
-from nc_extension.config.parts import BufferSettings
 from nc_extension.errors import InputError, one_line
 from nc_extension.hosts.mammoth.full_batches import fill_batches
 from nc_extension.hosts.mammoth.quirks import quirks
@@ -91,7 +90,7 @@ def _size_buffer(args: Namespace, setup: Setup) -> None:
     """Give the model as many slots as ours would have, and refuse what would crash it later."""
     settings, stream = setup.settings, setup.stream
     if settings.replays:
-        slots = len(Buffer(stream.train, settings.part(BufferSettings)))
+        slots = len(Buffer(stream.train, settings))
         args.buffer_size = settings.buffer_size or slots
     name, needs = settings.model, quirks(settings.model)
     if needs.slot_per_class and args.buffer_size < stream.n_outputs:

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from nc_extension.config import Settings
 from nc_extension.config.identity import unnamed_values
-from nc_extension.config.parts import BufferSettings
 from nc_extension.errors import InputError, one_line, some
 from nc_extension.hosts.mammoth.command import SHARED, Request
 from nc_extension.hosts.mammoth.parsers import own_flags
@@ -206,7 +205,7 @@ def _stored(series: CheckpointSeries, task: int, watcher: Watcher) -> Stored:
     """Return the buffer as it was while `task` was learned."""
     settings = watcher.settings
     if settings.is_ours:
-        return Buffer(watcher.stream.train, settings.part(BufferSettings)).during(task)
+        return Buffer(watcher.stream.train, settings).during(task)
     model, known = watcher.model, quirks(settings.model)
     if task == 0 or settings.buffer_attr == "empty" or known.keeps_no_samples:
         return torch.empty(0, dtype=torch.long)

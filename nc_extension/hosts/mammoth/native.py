@@ -10,7 +10,6 @@ import torch
 from torchvision import transforms
 
 from nc_extension.config import Settings
-from nc_extension.config.parts import TaskSettings
 from nc_extension.data.images import Images
 from nc_extension.data.preprocess import Preprocess, Recipe
 from nc_extension.data.stream import arrange
@@ -79,7 +78,7 @@ def setup_of(settings: Settings, args: Namespace, dataset: Any) -> Setup:
             f"{dataset.NAME} resizes or alters its test images in its own way; {REMEDY}"
         )
     blocks = [np.arange(*dataset.get_offsets(task)) for task in range(dataset.N_TASKS)]
-    stream = arrange(images, blocks, settings.part(TaskSettings))
+    stream = arrange(images, blocks, settings)
     if args.permute_classes:  # Mammoth's class_order maps each class to its position
         order = np.argsort(args.class_order).tolist()
         stream = replace(stream, class_order=order, class_names=[names[c] for c in order])
