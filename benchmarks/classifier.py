@@ -12,7 +12,6 @@ from benchmarks import Clock, Row, peak_memory
 from nc_extension.classifiers.corrected import CorrectedClassifier
 
 N_CLASSES, N_FEATURES, PER_CLASS, STORED = 1000, 768, 100, 5
-READOUT = "--corrected_head"
 
 
 @dataclass(frozen=True)
@@ -25,11 +24,11 @@ class Measured:
 
 def compare(clock: Clock) -> Iterator[Row]:
     """Measure each case in its own process, so that their peak memories are separate."""
-    cases = ((10, "recipe 1"), (10, "recipe 2"), (10, READOUT), (2, "recipe 1"), (1, "recipe 1"))
+    cases = ((10, "recipe 1"), (10, "recipe 2"), (2, "recipe 1"), (1, "recipe 1"))
     for n_tasks, form in cases:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             found = pool.apply(_measure, (n_tasks, form, clock))
-        name = form if form == READOUT else f"CorrectedClassifier, {form}"
+        name = f"CorrectedClassifier, {form}"
         title = f"{name}, {N_CLASSES:,} × {N_FEATURES} in {n_tasks} task(s)"
         ends = ", ".join(f"{seconds:.1f}" for seconds in found.seconds)
         result = f"{found.seconds[-1]:.1f} s, {found.memory:.2f} GB"
@@ -46,8 +45,6 @@ def _measure(n_tasks: int, form: str, clock: Clock) -> Measured:
     torch.manual_seed(0)
     means = 0.2 * torch.randn(N_CLASSES, N_FEATURES)
     classifier = CorrectedClassifier(N_FEATURES, recipe=2 if form == "recipe 2" else 1)
-    if form == READOUT:
-        classifier = CorrectedClassifier(N_FEATURES, rank=0, equal_shares=True).double()
 
     def features(labels: Tensor) -> Tensor:
         return torch.randn(len(labels), N_FEATURES).add_(means[labels]).to(clock.device)

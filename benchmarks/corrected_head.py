@@ -101,7 +101,9 @@ def _refitted(observed: Samples) -> Linear:
 
 def _extra_bytes(run: RunRecord) -> int:
     parts = Checkpoint.load(run.path / "checkpoint.safetensors").parts
-    return sum(tensor.nbytes for name in ("memory", "previous") for tensor in parts[name].values())
+    return sum(
+        tensor.nbytes for name in ("corrected", "previous") for tensor in parts[name].values()
+    )
 
 
 def _extra_images(run: RunRecord) -> int:

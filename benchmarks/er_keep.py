@@ -7,6 +7,8 @@ import sys
 import time
 from dataclasses import replace
 
+import torch
+
 from benchmarks import ratio
 from nc_extension.config import resolve
 from nc_extension.hosts.setup import Setup
@@ -36,9 +38,19 @@ def _costs(setup: Setup, recipe: int) -> str:
     rounds = [(_seconds(keeper, turn), _seconds(plain, turn)) for turn in range(ROUNDS + 1)]
     step = ratio(*zip(*rounds[1:], strict=True))  # the first round warms up
     copy = sum(tensor.nbytes for tensor in keeper.previous.state_dict().values())
-    extra = copy + sum(t.nbytes for t in (keeper.recovery.projection, *keeper.head.buffers()))
+    extra = copy + keeper.recovery.projection.nbytes + _classifiers_bytes(keeper)
     images = extra // setup.stream.train.store[0].nbytes
     return f"{step} | {extra // 1000:,} | {copy // 1000:,} | {images:,}"
+
+
+def _classifiers_bytes(keeper: ErKeep) -> int:
+    """Count what the head's predictor holds once it has learned every class."""
+    head, predictor = keeper.net.classifier, keeper.predictor
+    assert predictor is not None
+    labels = torch.arange(head.out_features).repeat(2)
+    predictor.classifier.update(torch.randn(len(labels), head.in_features), labels)
+    predictor.take_over(head)
+    return sum(tensor.nbytes for tensor in predictor.state_dict().values())
 
 
 def _seconds(method: Method, turn: int) -> float:

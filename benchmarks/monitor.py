@@ -12,8 +12,8 @@ from nc_extension.config import resolve
 from nc_extension.hosts.setup import Setup
 from nc_extension.methods.trainer import Trainer
 from nc_extension.monitor.earlier import ObservedFeatures
-from nc_extension.readouts import corrected
-from nc_extension.readouts.base import Context
+from nc_extension.readouts import classifiers
+from nc_extension.readouts.base import Context, Inputs
 
 
 def compare(root: Path, clock: Clock, rounds: int) -> Iterator[Row]:
@@ -52,8 +52,7 @@ def _statistics(run: Trainer, clock: Clock, rounds: int) -> Row:
 
 def _correction(run: Trainer, clock: Clock, rounds: int) -> Row:
     """Time the updates on all five tasks against their training, of which a fifteenth is run."""
-    method, monitor = run.method, run.recorder.monitor
-    assert monitor is not None
+    method, monitor = run.method, run.monitor
     updates, training = [0.0] * (1 + rounds), [0.0] * (1 + rounds)
     for turn in range(1 + rounds):
         state: dict[str, Any] = {}
@@ -69,7 +68,8 @@ def _correction(run: Trainer, clock: Clock, rounds: int) -> Row:
             assert isinstance(observed, torch.Tensor)
             context = Context("cil", task, "converged", method.device, state=state)
             features = ObservedFeatures(monitor, task, observed, train, rebuilds=True)
-            corrected.fit(context, features.inputs())
+            inputs = Inputs(features.now, features.earlier, features.remembered, None, {})
+            classifiers.fit("corrected", context, inputs)
             updates[turn] += clock.now() - middle
     updates, training = updates[1:], training[1:]
     raw = f"{statistics.median(updates):.1f} s / {statistics.median(training):.0f} s"

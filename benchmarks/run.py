@@ -1,6 +1,5 @@
 """A preset's whole run: how long it takes, and how much of that is measuring."""
 
-import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,7 +9,7 @@ from unittest.mock import patch
 from benchmarks import Clock, Row
 from nc_extension.config import resolve
 from nc_extension.hosts.setup import Setup
-from nc_extension.monitor import overlap, task_end
+from nc_extension.monitor import task_end
 from nc_extension.readouts.refits import refit_probes
 
 STEPS = 201
@@ -38,7 +37,6 @@ def compare(preset: str, root: Path, clock: Clock, *, shortened: bool) -> Iterat
     yield f"{name}: the three parts' probe fits / the rest", f"{fits / rest:.1%}", raw
 
 
-@patch.dict(os.environ, {overlap.SWITCH: "0"})  # shares only add up if no work overlaps
 def _timed(
     setup: Setup, clock: Clock, n_iters: int, nc_every: int, *, warm_up: bool = False
 ) -> tuple[float, float, float]:

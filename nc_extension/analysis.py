@@ -60,7 +60,9 @@ def analyze(
             "for one file per task, use analyze_tasks"
         )
     names = readouts if isinstance(readouts, str) else ",".join(readouts)
-    given = Settings(readouts=names, buffer_size=buffer_size, buffer_percent=buffer_percent)
+    given = Settings(
+        model="saved", readouts=names, buffer_size=buffer_size, buffer_percent=buffer_percent
+    )
     asked = chosen(given.further_readouts)
     content = {} if path is None else read_features(Path(path).expanduser())
     no_replay = says_no_replay(buffer_size, buffer_percent)

@@ -5,6 +5,7 @@ import pickle
 import re
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from pytest import approx
 from safetensors.torch import load_file
 
 from nc_extension.config import resolve
+from nc_extension.config.classifiers import CLASSIFIERS
 from nc_extension.hosts.builtin import train
 
 ROOT = Path(__file__).parents[1]
@@ -35,6 +37,11 @@ def flags(**changes):
 
 def run(folder, **changes):
     return train(quick(run_dir=str(folder), **changes)).path
+
+
+def use_classifier(monkeypatch, name, make):
+    """Let runs get the classifier of this name from `make`, as for a smaller one."""
+    monkeypatch.setitem(CLASSIFIERS, name, SimpleNamespace(make=make, label=name))
 
 
 def summary(folder):

@@ -47,8 +47,8 @@ def write_run(folder, values=None, *, config=None, own=None, **settings):
         known = {"model": "own_loop", "n_tasks": n_tasks, "tags": {}} | own
         about = {"host": "attached", "settings": known, "identity": known}
     classes = list(range(chosen.n_classes or 100))
-    about |= {"format": 1, "n_train": 1000, "class_order": classes, "class_names": classes}
-    summary = {"format": 1, "status": "complete", "accuracy": accuracy, "undefined": {}}
+    about |= {"format": FORMAT, "n_train": 1000, "class_order": classes, "class_names": classes}
+    summary = {"format": FORMAT, "status": "complete", "accuracy": accuracy, "undefined": {}}
     summary |= {name: values[name] for name in FORGETTING.values()}
     folder.mkdir(parents=True)
     (folder / "metrics.csv").write_text("\n".join(rows) + "\n")

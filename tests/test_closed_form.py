@@ -15,8 +15,6 @@ import nc_extension as nc
 from nc_extension import InputError
 from nc_extension.classifiers import ridge_regression
 from nc_extension.classifiers.drift import Drift
-from nc_extension.classifiers.table import CLASSIFIERS
-from nc_extension.config.models import CLASSIFIER_NAMES
 
 KINDS = {
     "ncm": nc.NearestMeanClassifier,
@@ -53,10 +51,6 @@ def learn(classifier, tasks, dtype=torch.float64):
 def last_order(tasks):
     generator = torch.Generator().manual_seed(len(tasks) - 1)
     return torch.randperm(len(tasks[-1][1]), generator=generator).numpy()
-
-
-def test_the_flag_offers_every_classifier():
-    assert tuple(CLASSIFIERS) == CLASSIFIER_NAMES
 
 
 @pytest.mark.parametrize("shared_labels", [False, True])

@@ -8,14 +8,13 @@ import numpy as np
 import pytest
 import reference
 import torch
-from helpers import config, metrics, quick, run, same_run, summary
+from helpers import config, metrics, quick, run, same_run, same_tensors, summary, use_classifier
 from pytest import approx
 from safetensors.torch import load_file, save_file
 from test_reference import assert_same, logged
 
 import nc_extension as nc
 from nc_extension import InputError, seeds
-from nc_extension.classifiers.table import CLASSIFIERS
 from nc_extension.config import resolve
 from nc_extension.config.identity import identity
 from nc_extension.hosts.setup import Setup
@@ -27,7 +26,7 @@ CLOSED_FORM = ("ncm", "ridge", "ranpac", "gaussian")
 
 @pytest.fixture(autouse=True)
 def narrow_projection(monkeypatch):
-    monkeypatch.setitem(CLASSIFIERS, "ranpac", partial(CLASSIFIERS["ranpac"], n_random=150))
+    use_classifier(monkeypatch, "ranpac", partial(nc.RandomProjectionClassifier, n_random=150))
 
 
 def loaded_accuracy(folder, **options):
@@ -121,10 +120,33 @@ def test_the_corrected_classifier_is_saved_as_the_corrected_head(tmp_path):
     assert torch.equal(model.predict_corrected(images), model.predict(images))
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"buffer_percent": 2},
+        {"buffer_percent": 0, "scenario": "til"},
+        {"scenario": "dil", "bottleneck_dim": 2},  # it blends in the trained head
+        {"model": "frozen"},
+        {"model": "er_keep", "recipe": 1, "bottleneck_dim": 2},
+    ],
+    ids=str,
+)
+def test_both_flags_for_the_corrected_head_give_one_model(tmp_path, no_pictures, changes):
+    predicting = run(tmp_path / "predicting", classifier="corrected", **SHORT | changes)
+    beside = run(tmp_path / "beside", corrected_head=True, **SHORT | changes)
+    assert summary(predicting)["accuracy"]["head"] == summary(beside)["accuracy"]["corrected"]
+    heads = (load_file(folder / "corrected_head.safetensors") for folder in (predicting, beside))
+    assert same_tensors(*heads)
+    test = Setup.load(quick(**SHORT | changes)).stream.test
+    images = test.images(torch.arange(len(test)))
+    labels = nc.load_model(predicting).predict(images, test.tasks)
+    assert torch.equal(labels, nc.load_model(beside).predict_corrected(images, test.tasks))
+
+
 def test_the_corrected_readout_blends_in_the_trained_head_whatever_predicts(tmp_path):
     options = SHORT | {"bottleneck_dim": 2, "corrected_head": True, "n_iters": 100}
     plain, chosen = (run(tmp_path / str(c), classifier=c, **options) for c in (None, "ncm"))
-    assert load_file(plain / "checkpoint.safetensors")["memory.drift_error"] > 0.1  # it blends
+    assert load_file(plain / "checkpoint.safetensors")["corrected.drift_error"] > 0.1  # it blends
     assert summary(plain)["accuracy"]["corrected"] == summary(chosen)["accuracy"]["corrected"]
 
 
@@ -181,7 +203,7 @@ def test_a_stopped_run_resumes_to_the_same_bits(tmp_path, monkeypatch, model, cl
     """It is stopped after a checkpoint: at a task's end, or within a task that has drifted."""
     options = SHORT | {"model": model, "classifier": classifier, "readouts": "gaussian"}
     options |= {"n_iters": 10, "checkpoint_every": 0}
-    save, calls = Recorder.save_checkpoint, []
+    save, calls = Recorder.save_state, []
 
     def save_and_stop(recorder, parts):
         save(recorder, parts)
@@ -190,7 +212,7 @@ def test_a_stopped_run_resumes_to_the_same_bits(tmp_path, monkeypatch, model, cl
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Recorder, "save_checkpoint", save_and_stop)
+        patch.setattr(Recorder, "save_state", save_and_stop)
         run(tmp_path / "broken", **options)
     assert same_run(run(tmp_path / "broken", **options), run(tmp_path / "whole", **options))
 

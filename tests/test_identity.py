@@ -54,7 +54,7 @@ def without_digest(folder):
     """Rewrite a run's config as release 0.1.0 wrote it."""
     content = config(folder)
     del content["data_digest"]
-    (folder / "config.json").write_text(json.dumps(content))
+    (folder / "config.json").write_text(json.dumps(content | {"format": 1}))
     return folder
 
 

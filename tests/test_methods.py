@@ -3,12 +3,26 @@
 import re
 import shutil
 from dataclasses import make_dataclass
+from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import MAIN, ROOT, config, flags, quick, run, same_run, same_tensors, summary, weights
+from helpers import (
+    MAIN,
+    ROOT,
+    config,
+    flags,
+    metrics,
+    quick,
+    run,
+    same_run,
+    same_tensors,
+    summary,
+    weights,
+)
 from safetensors.torch import load_file
 
 from nc_extension import InputError, load_runs
@@ -50,13 +64,18 @@ SHORT = {"n_classes": 6, "n_tasks": 3, "n_iters": 10, "nc_every": 0}
 
 @pytest.fixture
 def extended(launch, tmp_path):
-    """Launch with a copy of the package, to which the manual's example method has been added."""
+    """Launch with a copy of the package, to which the manual's examples have been added."""
     package = shutil.copytree(ROOT / "nc_extension", tmp_path / "copy" / "nc_extension")
     manual = (ROOT / "docs" / "development.md").read_text()
     (source,) = re.findall(r'```python\n("""`er_anchor`.*?)```', manual, re.S)
     (package / "methods" / "er_anchor.py").write_text(source)
     registry = package / "config" / "models.py"
     registry.write_text(registry.read_text().replace('"frozen")', '"frozen", "er_anchor")'))
+    (source,) = re.findall(r'```python\n("""The nearest class mean.*?)```', manual, re.S)
+    (package / "classifiers" / "euclidean.py").write_text(source)
+    (row,) = re.findall(r'```python\n("euclidean": .*?)```', manual, re.S)
+    table = package / "config" / "classifiers.py"
+    table.write_text(table.read_text().replace("CLASSIFIERS = {", "CLASSIFIERS = {" + row))
     (tmp_path / "with_copy.py").write_text(WITH_COPY)
 
     def call(*argv, killed_after=-1):
@@ -98,6 +117,35 @@ def test_a_method_in_one_file_trains_resumes_and_is_reported(extended, tmp_path,
     final = summary(runs / "broken")["shallow_forgetting"]
     assert table.shallow_forgetting_mean["er_anchor"] == pytest.approx(final)
     assert "er_anchor" in (runs / "report" / "index.html").read_text()
+
+
+PREDICT = """
+import numpy, nc_extension
+numpy.save("labels.npy", nc_extension.load_model("predicting").predict(numpy.load("images.npy")))
+"""
+
+
+def test_a_classifier_of_one_class_and_one_row_works_everywhere(extended):
+    def train(folder, killed_after=-1, **changes):
+        words = flags(run_dir=folder, checkpoint_every=0, **SHORT | changes)
+        return extended("nc_extension", "train", *words, killed_after=killed_after)
+
+    for folder, flag in (("predicting", "classifier"), ("beside", "readouts")):
+        assert train(folder, killed_after=25, **{flag: "euclidean"}).status == -9
+        result = train(folder, **{flag: "euclidean"})
+        assert (result.status, "from step 25" in result.out) == (0, True)
+    own, beside = (summary(Path(folder))["accuracy"] for folder in ("predicting", "beside"))
+    assert own["head"] == beside["euclidean"] != beside["head"]
+    # After the first task there is no drift, so it is the nearest mean that every run measures.
+    rows = metrics(Path("beside"))
+    assert own["head"][0][0] == rows[rows.metric == "lda_population_means"].value.iloc[0]
+
+    test = Setup.load(quick(**SHORT)).stream.test
+    np.save("images.npy", test.images(torch.arange(len(test))))
+    Path("predict.py").write_text(PREDICT)
+    assert extended("predict.py").status == 0
+    accuracy = 100 * (np.load("labels.npy") == test.labels.numpy()).mean()
+    assert accuracy == pytest.approx(summary(Path("predicting"))["pooled"]["head"][-1])
 
 
 def test_a_methods_own_setting_counts_only_off_its_default():

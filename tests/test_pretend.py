@@ -6,16 +6,15 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from helpers import MAIN, ROOT, blobs, config, flags, metrics, quick, run, same_run
+from helpers import MAIN, ROOT, blobs, config, flags, metrics, quick, run, same_run, use_classifier
 from pretend import DeviceError, Pretend, is_on_device
 from torch import nn
 
 import nc_extension as nc
-from nc_extension.classifiers.table import CLASSIFIERS
 from nc_extension.hosts.setup import Setup
 from nc_extension.methods.er_nc import ErNc
 from nc_extension.metrics import snr as snr_of
-from nc_extension.monitor import recorder
+from nc_extension.monitor import measurer
 
 SHORT = {"n_classes": 4, "n_tasks": 2, "n_iters": 6, "nc_every": 4, "fast_kernels": "off"}
 EVERYTHING = SHORT | {
@@ -93,13 +92,13 @@ def test_it_finds_a_fault_planted_in_a_run(tmp_path, monkeypatch):
 @pytest.fixture
 def homes(monkeypatch):
     """For each task's end, whether its features were on the device."""
-    found, task_end = [], recorder.TaskEnd
+    found, task_end = [], measurer.TaskEnd
 
     def noting(snapshot, *rest, **options):
         found.append(is_on_device(snapshot.train.features))
         return task_end(snapshot, *rest, **options)
 
-    monkeypatch.setattr(recorder, "TaskEnd", noting)
+    monkeypatch.setattr(measurer, "TaskEnd", noting)
     return found
 
 
@@ -258,7 +257,7 @@ def test_under_mammoth(launch, tmp_path, model, scenario):
 def test_the_closed_form_classifiers_give_the_cpus_numbers(
     tmp_path, monkeypatch, kind, model, classifier
 ):
-    monkeypatch.setitem(CLASSIFIERS, "ranpac", lambda: nc.RandomProjectionClassifier(n_random=40))
+    use_classifier(monkeypatch, "ranpac", lambda: nc.RandomProjectionClassifier(n_random=40))
     options = SHORT | {"model": model, "classifier": classifier, "scenario": "til"}
     options |= {"readouts": "ncm,ridge,ranpac,gaussian"}
     images, tasks = torch.arange(256).byte().view(4, 8, 8, 1), torch.tensor([0, 0, 1, 1])

@@ -105,7 +105,7 @@ def test_square_images_and_flat_vectors_are_resized_whole():
 def stretched(monkeypatch):
     """Make a run as the releases did that stretched photos, and perhaps cut it off."""
     write("set.npz", (32, 18), (32, 18))
-    save = Recorder.save_checkpoint
+    save = Recorder.save_state
 
     def save_and_stop(*arguments):
         save(*arguments)
@@ -113,12 +113,13 @@ def stretched(monkeypatch):
 
     def make(cut_off=False, **changes):
         with monkeypatch.context() as patch:
+            patch.setattr("nc_extension.store.run_folder.FORMAT", 1)
             patch.setattr(Recipe, "undistorted", lambda recipe: recipe, raising=False)
             patch.setattr("nc_extension.hosts.place.is_cropped", lambda _: False, raising=False)
             patch.setattr("nc_extension.hosts.setup.is_cropped", lambda _: False, raising=False)
             if not cut_off:
                 return train(quick(**SMALL | changes)).path
-            patch.setattr(Recorder, "save_checkpoint", save_and_stop)
+            patch.setattr(Recorder, "save_state", save_and_stop)
             with pytest.raises(KeyboardInterrupt):
                 train(quick(**SMALL | changes))
         return next(Path("runs").iterdir()).absolute()

@@ -78,7 +78,7 @@ def test_it_adds_half_the_log_density_and_a_bonus_for_what_the_maps_missed(seed,
 def test_stored_samples_reduce_the_bonus(monkeypatch):
     stream = list(tasks(noise=0.1, stored=20))
     with_bonus = learned(stream, recipe=2)
-    monkeypatch.setattr("nc_extension.classifiers.corrected.BONUS", 0)
+    monkeypatch.setattr("nc_extension.classifiers.quadratic.BONUS", 0)
     bonus = with_bonus.bias - learned(stream, recipe=2).bias
     assert bonus.max() > 0
     assert bonus.numpy() == approx(4 * 300 / 320 * with_bonus.missed.numpy(), rel=0.01)

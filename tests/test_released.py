@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from helpers import summary
 from safetensors import safe_open
 
@@ -103,16 +102,8 @@ def test_the_same_command_resumes_the_killed_run(runs, cli, drift_on_trust):
     assert set(nc.load_model(KILLED).predict_corrected(images, [2] * 40).tolist()) == {4, 5}
 
 
-def test_the_same_command_gives_the_same_run_afresh(cli, drift_on_trust):
-    assert cli(*COMMANDS[COMPLETE]).status == 0
-    assert_holds(values(COMPLETE / "metrics.csv"), values(RELEASED / COMPLETE / "metrics.csv"))
-    saved = np.load(RELEASED / "predictions.npz")
-    found = nc.load_corrected_head(COMPLETE).probabilities(torch.tensor(saved["features"]))
-    assert np.abs(found.numpy() - saved["probabilities"]).mean() < 1e-3
-
-
 @pytest.mark.parametrize("folder", [COMPLETE, KILLED], ids=["afresh", "resumed"])
-def test_checking_the_drift_changes_only_the_corrected_head_and_for_the_better(runs, cli, folder):
+def test_the_same_command_changes_only_the_corrected_head_and_for_the_better(runs, cli, folder):
     shutil.rmtree(COMPLETE)
     assert cli(*COMMANDS[folder]).status == 0
     found = values(folder / "metrics.csv")

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 import reference
 import torch
-from helpers import run, summary
+from helpers import run, summary, use_classifier
 from pytest import approx
 
 import nc_extension as nc
-from nc_extension.classifiers.table import CLASSIFIERS
 
 KINDS = {
     "ridge": nc.RidgeClassifier,
@@ -97,7 +96,7 @@ def test_a_small_task_whose_own_classes_cannot_be_told_apart():
 
 
 def test_the_readouts_and_the_classifier_of_a_run(tmp_path, monkeypatch):
-    monkeypatch.setitem(CLASSIFIERS, "ranpac", KINDS["ranpac"])
+    use_classifier(monkeypatch, "ranpac", KINDS["ranpac"])
     parts = [draw(range(4), 100), draw(range(4, 12), 1)]
     arrays = (*map(torch.cat, zip(*parts, strict=True)), *draw(range(12), 10, seed=1))
     names = ("train_features", "train_labels", "test_features", "test_labels")

@@ -13,13 +13,13 @@ from helpers import (
     same_run,
     same_tensors,
     summary,
+    use_classifier,
     weights,
 )
 from pytest import approx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from nc_extension import RandomProjectionClassifier
-from nc_extension.classifiers.table import CLASSIFIERS
 from nc_extension.hosts.setup import Setup
 from nc_extension.monitor import console
 from nc_extension.readouts.table import FORGETTING, NAMES
@@ -97,7 +97,7 @@ def test_the_tables_name_what_is_logged_and_what_the_reference_page_describes(
     paragraphs = (ROOT / "docs" / "metrics.md").read_text().split("\n\n")
     lines = "\n".join(text for text in paragraphs if text.startswith("| Name |")).splitlines()
     first_cells = " ".join(line.split("|")[1] for line in lines if line.startswith("| `"))
-    monkeypatch.setitem(CLASSIFIERS, "ranpac", lambda: RandomProjectionClassifier(n_random=40))
+    use_classifier(monkeypatch, "ranpac", lambda: RandomProjectionClassifier(n_random=40))
     readouts = "corrected,knn,probe_all,probe_authors,ncm,ridge,ranpac,gaussian"
     options = {"scenario": "til", "n_tasks": 2, "readouts": readouts}
     logged = set(metrics(run(tmp_path / "run", **options)).metric)
@@ -143,7 +143,7 @@ def test_other_folders_are_never_overwritten(cli, tmp_path):
     assert (result.status, "other settings (lr)" in result.err) == (2, True)
     assert {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()} == before
     assert "not a run folder" in cli("train", *flags(run_dir=".")).err
-    (folder / "config.json").write_text(json.dumps(config(folder) | {"format": 2}))
+    (folder / "config.json").write_text(json.dumps(config(folder) | {"format": 3}))
     assert "upgrade" in cli("train", *flags(run_dir="run")).err
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from benchmarks.rivals import adagauss, lwf
 from nc_extension.config import resolve
-from nc_extension.config.recipes import RECIPE_2
 from nc_extension.hosts.setup import Setup
 
 SHARED = (
@@ -56,6 +55,7 @@ class Contender:
         return " ".join(f"{name}={value}" for name, value in self.flags.items())
 
 
+MUON = {"optimizer": "muon", "lr": 0.03}
 FROZEN = {"freeze_after": 1, "classifier": "gaussian"}
 
 CONTENDERS = {
@@ -68,8 +68,6 @@ CONTENDERS = {
     ),
     "replay-20": Contender("`er_nc` at 20%", ours, {"buffer_percent": 20}),
     "replay-100": Contender("`er_nc` at 100%", ours, {"buffer_percent": 100}),
-    "frozen-muon": Contender("Frozen after one task, with Muon", ours, FROZEN | RECIPE_2),
-    "replay-20-muon": Contender(
-        "`er_nc` at 20%, with Muon", ours, {"buffer_percent": 20} | RECIPE_2
-    ),
+    "frozen-muon": Contender("Frozen after one task, with Muon", ours, FROZEN | MUON),
+    "replay-20-muon": Contender("`er_nc` at 20%, with Muon", ours, {"buffer_percent": 20} | MUON),
 }

@@ -1,6 +1,5 @@
 """How long a run spends on learning, as a multiple of er_nc's time for the same steps."""
 
-import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +8,6 @@ from typing import Any
 from unittest.mock import patch
 
 from nc_extension.hosts.setup import Setup
-from nc_extension.monitor import overlap
 from nc_extension.monitor.recorder import Recorder
 
 REFERENCE_STEPS = 200
@@ -45,7 +43,6 @@ def timed(setup: Setup) -> Iterator[LearningTime]:
         return metrics
 
     start = time.process_time()
-    in_one_process = patch.dict(os.environ, {overlap.SWITCH: "0"})
-    with in_one_process, patch.object(Recorder, "end_task", end_task_off_the_clock):
+    with patch.object(Recorder, "end_task", end_task_off_the_clock):
         yield result
     result.learning += time.process_time() - start

@@ -18,6 +18,7 @@ from nc_extension.classifiers.task_samples import (
     task_samples,
 )
 from nc_extension.errors import InputError
+from nc_extension.measure.device import full_precision
 from nc_extension.measure.samples import Samples
 
 UNSEEN = -1e4
@@ -47,7 +48,9 @@ class Classifier(nn.Module, ABC):
         self.n_labels = 0
         """The largest label so far, plus 1."""
 
-    @abstractmethod
+    @torch.inference_mode(False)  # what is stored here must be usable in a backward pass
+    @torch.no_grad()
+    @full_precision()
     def update(
         self,
         features: Tensor,
@@ -58,7 +61,44 @@ class Classifier(nn.Module, ABC):
         generator: torch.Generator | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        """Learn a task that has just ended, from the (n, d) features of its training samples."""
+        """Learn a task that has just ended, from the features of its training samples.
+
+        If you have a buffer, add its rows to those of the task. Without `tasks`, a row with an
+        earlier task's label counts as a stored sample, so a class can't come back as new data.
+        Stored samples help to measure the feature drift, and the corrected head is fitted to them
+        too. They are not counted again in the class statistics.
+
+        Bad input raises `InputError` and changes nothing. An update never draws from torch's
+        global random stream.
+
+        Args:
+            features: The (n, d) features of the task's training samples, computed in eval mode and
+                without augmentation. They may be on any device.
+            labels: The (n,) integer labels, each 0 or more.
+            previous: The (n, d) features of the same samples under the network as it was at the
+                last update. They are used to correct the statistics for feature drift. Leave them
+                out for the first task, and whenever the features have not changed.
+            tasks: The (n,) task of each sample, counted from 0. It is needed only where tasks
+                share their labels, as in DIL.
+            generator: The source of any random choice, such as of synthetic features. The default
+                is a new generator that is seeded with the task's number.
+            device: The CUDA device to fit on. The default is the features' device. With any other
+                kind of device, the fit runs on the CPU.
+        """
+        observed, previous = self._checked_update(features, labels, previous, tasks)
+        generator = generator or torch.Generator().manual_seed(int(observed.tasks.max()))
+        with self._all_or_nothing(generator):
+            self._update(observed, previous, generator, fitting_device(device or features.device))
+
+    @abstractmethod
+    def _update(
+        self,
+        observed: Samples,
+        previous: Tensor | None,
+        generator: torch.Generator,
+        device: torch.device,
+    ) -> None:
+        """Learn from samples that have been checked, and are on the CPU."""
 
     @property
     def n_features(self) -> int | None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nc_extension.classifiers.base import UNSEEN, Classifier, fitting_device
+from nc_extension.classifiers.base import UNSEEN, Classifier
 from nc_extension.measure.device import full_precision
 from nc_extension.measure.samples import Cells, Samples
 
@@ -24,50 +24,18 @@ class ClosedFormClassifier(Classifier):
         super().__init__(n_features)
         self._register(torch.long, classes=(0,), counts=(0,))
 
-    @torch.inference_mode(False)  # what is stored here must be usable in a backward pass
-    @torch.no_grad()
-    @full_precision()
-    def update(
+    def _update(
         self,
-        features: Tensor,
-        labels: Tensor,
-        previous: Tensor | None = None,
-        *,
-        tasks: Tensor | None = None,
-        generator: torch.Generator | None = None,
-        device: torch.device | str | None = None,
+        observed: Samples,
+        previous: Tensor | None,
+        generator: torch.Generator,
+        device: torch.device,
     ) -> None:
-        """Learn a task that has just ended, from the features of its training samples.
-
-        If you have a buffer, add its rows to those of the task. Without `tasks`, a row with an
-        earlier task's label counts as a stored sample, so a class can't come back as new data.
-        Stored samples help to measure the feature drift, and are not counted again.
-
-        Bad input raises `InputError` and changes nothing. An update never draws from torch's
-        global random stream.
-
-        Args:
-            features: The (n, d) features of the task's training samples, computed in eval mode and
-                without augmentation. They may be on any device.
-            labels: The (n,) integer labels, each 0 or more.
-            previous: The (n, d) features of the same samples under the network as it was at the
-                last update. They are used to correct the statistics for feature drift. Leave them
-                out for the first task, and whenever the features have not changed.
-            tasks: The (n,) task of each sample, counted from 0. It is needed only where tasks
-                share their labels, as in DIL.
-            generator: The source of any random choice. The default is a new generator that is
-                seeded with the task's number.
-            device: The CUDA device to fit on. The default is the features' device. With any other
-                kind of device, the fit runs on the CPU.
-        """
-        observed, previous = self._checked_update(features, labels, previous, tasks)
         task = int(observed.tasks.max())
         is_stored = observed.tasks < task
-        generator = generator or torch.Generator().manual_seed(task)
-        with self._all_or_nothing(generator):
-            if task > 0 and previous is not None and not torch.equal(previous, observed.features):
-                self._follow_drift(previous, observed.features, is_stored)
-            self._add(observed[~is_stored], generator, fitting_device(device or features.device))
+        if task > 0 and previous is not None and not torch.equal(previous, observed.features):
+            self._follow_drift(previous, observed.features, is_stored)
+        self._add(observed[~is_stored], generator, device)
 
     def forward(self, features: Tensor, tasks: Tensor | None = None) -> Tensor:
         """Return each sample's score for each label. The largest score is the prediction.

@@ -7,15 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nc_extension.classifiers.base import UNSEEN, Classifier, check_count, fitting_device
+from nc_extension.classifiers.base import UNSEEN, Classifier, check_count
 from nc_extension.classifiers.corrected_head import CorrectedHead
 from nc_extension.classifiers.drift import Drift
 from nc_extension.classifiers.fitting import fit_rows
-from nc_extension.classifiers.quadratic import QuadraticRows, sum_of_squares
+from nc_extension.classifiers.quadratic import QuadraticHead, head_of
 from nc_extension.classifiers.sampling import Mixture
 from nc_extension.classifiers.statistics import ClassStatistics
 from nc_extension.errors import InputError, warn
-from nc_extension.measure.device import full_precision
 from nc_extension.measure.samples import Samples
 
 RANK = 16
@@ -37,10 +36,6 @@ HANDOVER, LATE_HANDOVER = (0.1, 0.4), (0.44, 0.45)
 """Between these shares of missed variance, the trained head's part in `blend_with` grows from 0
 to 1. LATE_HANDOVER is for a head that has forgotten the old classes, since a blend with it would
 lose them too."""
-QUADRATIC_WEIGHT = 0.5
-"""Recipe 2 adds this much of each class's log-density to its logit."""
-BONUS = 4.0
-"""Recipe 2 adds this times `missed`, the summed errors of a class's drift maps, to its logit."""
 
 
 class CorrectedClassifier(Classifier):
@@ -91,9 +86,6 @@ class CorrectedClassifier(Classifier):
     equal_shares: Tensor
     drift_error: Tensor
     """The largest share of the variance that a drift map has missed. It stays 0 if d ≥ 128."""
-    recipe: int | None = 1
-    _given_recipe: int | None = None
-    """These two defaults serve a pickled classifier that lacks them."""
     squares: Tensor
     """The (K, rank, d + 1) quadratic part of the scores. Only recipe 2 has it."""
     missed: Tensor
@@ -129,62 +121,6 @@ class CorrectedClassifier(Classifier):
     def statistics(self, statistics: ClassStatistics) -> None:
         self._store(**vars(statistics))
 
-    @torch.inference_mode(False)  # what is stored here must be usable in a backward pass
-    @torch.no_grad()
-    @full_precision()
-    def update(
-        self,
-        features: Tensor,
-        labels: Tensor,
-        previous: Tensor | None = None,
-        *,
-        tasks: Tensor | None = None,
-        generator: torch.Generator | None = None,
-        device: torch.device | str | None = None,
-    ) -> None:
-        """Learn a task that has just ended, from the features of its training samples.
-
-        If you have a buffer, add its rows to those of the task. Without `tasks`, a row with an
-        earlier task's label counts as a stored sample, so a class can't come back as new data.
-
-        Bad input raises `InputError` and changes nothing. An update never draws from torch's
-        global random stream, so it does not affect your training.
-
-        Args:
-            features: The (n, d) features of the task's training samples, computed in eval mode and
-                without augmentation. They may be on any device.
-            labels: The (n,) integer labels, each 0 or more.
-            previous: The (n, d) features of the same samples under the network as it was at the
-                last update. They are used to correct the statistics for feature drift. Leave them
-                out for the first task, and whenever the features have not changed.
-            tasks: The (n,) task of each sample, counted from 0. It is needed only where tasks
-                share their labels, as in DIL.
-            generator: The source of the synthetic features. The default is a new generator that
-                is seeded with the task's number.
-            device: The CUDA device to fit on. The default is the features' device. With any other
-                kind of device, the fit runs on the CPU.
-        """
-        observed, previous = self._checked_update(features, labels, previous, tasks)
-        generator = generator or torch.Generator().manual_seed(int(observed.tasks.max()))
-        with self._all_or_nothing(generator):
-            if self.recipe is None:
-                self._set_recipe(_more_accurate_recipe(observed, int(self.rank)))
-            statistics = self._updated_statistics(observed, previous)
-            mixture = Mixture(statistics, observed, equal_shares=bool(self.equal_shares))
-            if self.drift_error > DOUBTFUL:
-                mixture = Mixture(statistics, observed, DOUBTFUL_HALF_TRUST)
-            weight, bias = fit_rows(mixture, generator, fitting_device(device or features.device))
-            self._store(weight=weight, bias=bias, **vars(statistics))
-            if self.recipe == 2:
-                self._add_density_and_bonus(mixture)
-
-        if self.drift_error > UNRELIABLE and not all(map(len, statistics.rows_by_cell(observed))):
-            warn(
-                f"With only {self.n_features} features, the drift can't be corrected reliably, "
-                "so the corrected head may lose old classes. Store a few samples of each class, "
-                "or use more features."
-            )
-
     def forward(self, features: Tensor, tasks: Tensor | None = None) -> Tensor:
         """Return each sample's logit for each label.
 
@@ -200,14 +136,8 @@ class CorrectedClassifier(Classifier):
             been learned gets −10,000.
         """
         features, tasks = self._checked_forward(features, tasks)
-        with full_precision():
-            scores = F.linear(features, self.weight.to(features), self.bias.to(features))
-            if self.recipe == 2:
-                scores = scores + sum_of_squares(features, self.squares.to(features))
-        labels, own_tasks = self.labels.to(scores.device), self.tasks.to(scores.device)
-        if tasks is not None:
-            scores = scores.masked_fill(tasks[:, None] != own_tasks, UNSEEN)
-        return _by_label(scores, labels, self.n_labels)
+        logits = self._head().logits(features, tasks)
+        return logits.masked_fill(logits == torch.finfo(logits.dtype).min, UNSEEN)
 
     @torch.no_grad()
     def blend_with(self, weight: Tensor, bias: Tensor | None, *, knows_old_classes: bool) -> None:
@@ -241,9 +171,7 @@ class CorrectedClassifier(Classifier):
             )
         bias = weight.new_zeros(len(weight)) if bias is None else bias
         weight, bias = (trained.cpu().to(self.weight)[self.labels] for trained in (weight, bias))
-        self._store(weight=self.weight.lerp(weight, share), bias=self.bias.lerp(bias, share))
-        if self.recipe == 2:
-            self._store(squares=self.squares * (1 - share) ** 0.5)
+        self._store(**self._head().blended(weight, bias, share).tensors())
 
     def as_head(self, *, multi_head: bool = False) -> CorrectedHead:
         """Return the fitted head without the class statistics, in the form that a run saves.
@@ -254,15 +182,46 @@ class CorrectedClassifier(Classifier):
         Returns:
             A `CorrectedHead` on the CPU.
         """
-        weight, bias = self.weight.cpu(), self.bias.cpu()
-        squares = self.squares.cpu() if self.recipe == 2 else None
-        return CorrectedHead(weight, bias, self.labels.cpu(), self.tasks.cpu(), multi_head, squares)
+        tensors = {name: value.cpu() for name, value in self._head().tensors().items()}
+        return head_of(tensors, multi_head=multi_head)
 
     def linear_rows(self) -> tuple[Tensor, Tensor] | None:
         sums_over_cells = len(self.labels.unique()) < len(self.labels)
         if sums_over_cells or self.recipe == 2:
             return None
         return self.labels, torch.column_stack([self.weight, self.bias])
+
+    def _head(self) -> CorrectedHead:
+        names = [item.name for item in fields(CorrectedHead) if hasattr(self, item.name)]
+        return head_of({name: getattr(self, name) for name in names}, multi_head=False)
+
+    def _update(
+        self,
+        observed: Samples,
+        previous: Tensor | None,
+        generator: torch.Generator,
+        device: torch.device,
+    ) -> None:
+        if self.recipe is None:
+            self._set_recipe(_more_accurate_recipe(observed, int(self.rank)))
+        statistics, missed_now = self._updated_statistics(observed, previous)
+        mixture = Mixture(statistics, observed, equal_shares=bool(self.equal_shares))
+        if self.drift_error > DOUBTFUL:
+            mixture = Mixture(statistics, observed, DOUBTFUL_HALF_TRUST)
+        weight, bias = fit_rows(mixture, generator, device)
+        head = CorrectedHead(weight, bias, statistics.labels, statistics.tasks, multi_head=False)
+        if self.recipe == 2:
+            missed = F.pad(self.missed.cpu() + missed_now, (0, len(bias) - len(self.missed)))
+            head = QuadraticHead.extending(head, mixture, missed)
+            self._store(missed=missed)
+        self._store(**vars(statistics) | head.tensors())
+
+        if self.drift_error > UNRELIABLE and not all(map(len, statistics.rows_by_cell(observed))):
+            warn(
+                f"With only {self.n_features} features, the drift can't be corrected reliably, "
+                "so the corrected head may lose old classes. Store a few samples of each class, "
+                "or use more features."
+            )
 
     def _set_recipe(self, recipe: int | None) -> None:
         """Register the tensors that only recipe 2 has. They tell the recipe of a saved state."""
@@ -272,32 +231,28 @@ class CorrectedClassifier(Classifier):
         elif hasattr(self, "squares"):
             del self.squares, self.missed
 
-    def _updated_statistics(self, observed: Samples, previous: Tensor | None) -> ClassStatistics:
-        """Return the past classes' corrected statistics, followed by the new classes'."""
+    def _updated_statistics(
+        self, observed: Samples, previous: Tensor | None
+    ) -> tuple[ClassStatistics, float]:
+        """Return the past classes' corrected statistics, followed by the new classes'.
+
+        The second value is the share of the features' variance that the drift map missed.
+        """
         task = int(observed.tasks.max())
         new = ClassStatistics.of(observed[observed.tasks == task], int(self.rank))
-        new = new.padded(n_axes(int(self.rank), bool(self.equal_shares)))
+        new = new.padded(_n_axes(int(self.rank), bool(self.equal_shares)))
         if task == 0:
-            return new
-        past = self.statistics if previous is None else self._follow_drift(observed, previous)
-        return past.joined(new)
-
-    def _add_density_and_bonus(self, mixture: Mixture) -> None:
-        """Turn the fitted rows into recipe 2's.
-
-        Every correction leaves a class's mean a little further from its samples, so old classes
-        would lose samples to new ones. The bonus makes up for that. It is smaller when there are
-        stored samples, since those correct the means themselves.
-        """
-        density = QuadraticRows.of(replace(mixture.statistics, means=mixture.means()))
-        missed = F.pad(self.missed, (0, len(self.bias) - len(self.missed)))
-        bonus = BONUS * (1 - mixture.real_share()) * missed
-        self._store(
-            weight=self.weight + QUADRATIC_WEIGHT * density.weight.to(self.weight),
-            bias=self.bias + QUADRATIC_WEIGHT * density.bias.to(self.bias) + bonus,
-            squares=QUADRATIC_WEIGHT**0.5 * density.squares,
-            missed=missed,
-        )
+            return new, 0.0
+        if previous is None:
+            return self.statistics.joined(new), 0.0
+        drift = Drift.fit(previous, observed.features, observed.tasks < task)
+        missed = drift.unexplained(observed.features)
+        if observed.features.shape[1] < WIDE:
+            self.drift_error = self.drift_error.clamp(min=missed)
+        past = self.statistics.corrected_for(drift)
+        if self.drift_error > DOUBTFUL:
+            past = _moved_to_stored(past, observed, drift.apply(previous.double()))
+        return past.joined(new), missed
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any
@@ -315,24 +270,18 @@ class CorrectedClassifier(Classifier):
             self._set_recipe(saved or self._given_recipe)
         super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
 
-    def _follow_drift(self, observed: Samples, previous: Tensor) -> ClassStatistics:
-        """Return the past classes' statistics, corrected for the drift since the last update."""
-        features = observed.features
-        drift = Drift.fit(previous, features, observed.tasks < observed.tasks.max())
-        past = self.statistics.corrected_for(drift)
-        if self.recipe == 2:
-            self.missed = self.missed + drift.unexplained(features)
-        if features.shape[1] < WIDE:
-            self.drift_error = self.drift_error.clamp(min=drift.unexplained(features))
-        if self.drift_error <= DOUBTFUL:
-            return past
-        # A narrow map has too few weights to fit both the new task and the old classes, so it
-        # puts their means in the wrong places. Each class's stored samples show by how much.
-        means = past.means.clone()
-        for cell, rows in enumerate(past.rows_by_cell(observed)):
-            if len(rows):
-                means[cell] += (features[rows] - drift.apply(previous[rows].double())).mean(0)
-        return replace(past, means=means)
+
+def _moved_to_stored(past: ClassStatistics, observed: Samples, expected: Tensor) -> ClassStatistics:
+    """Move each mean by what the drift map, which gave `expected`, misses on its stored samples.
+
+    A narrow map has too few weights to fit both the new task and the old classes, so it puts their
+    means in the wrong places.
+    """
+    means = past.means.clone()
+    for cell, rows in enumerate(past.rows_by_cell(observed)):
+        if len(rows):
+            means[cell] += (observed.features[rows] - expected[rows]).mean(0)
+    return replace(past, means=means)
 
 
 def _more_accurate_recipe(first_task: Samples, rank: int) -> int:
@@ -342,19 +291,10 @@ def _more_accurate_recipe(first_task: Samples, rank: int) -> int:
     return 1 if d < NARROW or lacks_shapes else 2
 
 
-def n_axes(rank: int, equal_shares: bool = False) -> int:
+def _n_axes(rank: int, equal_shares: bool) -> int:
     """Return how many axes are stored per class, counting those that are only padding.
 
     This sets how many random numbers a draw takes. It stays the same below the default rank, so
     that an ablation of the axes changes nothing else.
     """
     return rank if equal_shares else max(rank, RANK)
-
-
-def _by_label(scores: Tensor, labels: Tensor, n_labels: int) -> Tensor:
-    """Turn (n, K) scores of cells into logits of labels, by log-sum-exp over each label's cells."""
-    columns = labels.expand_as(scores)
-    logits = scores.new_full((scores.shape[0], n_labels), UNSEEN)
-    best = logits.scatter_reduce(1, columns, scores.detach(), "amax", include_self=False)
-    total = torch.zeros_like(best).scatter_add(1, columns, (scores - best.gather(1, columns)).exp())
-    return best + total.where(total > 0, 1).log()

@@ -1,11 +1,12 @@
-"""The head that a run saves as corrected_head.safetensors."""
+"""The fitted corrected head, which does all of its scoring. A run saves it, too."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from nc_extension.classifiers.quadratic import sum_of_squares
 from nc_extension.errors import InputError
 from nc_extension.measure.device import full_precision
 
@@ -54,18 +55,9 @@ class CorrectedHead:
             >>> head.probabilities(torch.ones(1, 2)).tolist()
             [[0.5, 0.5]]
         """
-        with full_precision():
-            scores = features.to(self.weight) @ self.weight.T + self.bias
-            if self.squares is not None:
-                scores += sum_of_squares(features.to(self.squares), self.squares)
-        if self.multi_head:
-            if tasks is None:
-                raise InputError("this head was trained in TIL; give each sample's task as tasks=")
-            scores = scores.masked_fill(
-                tasks.to(self.tasks.device)[:, None] != self.tasks, -torch.inf
-            )
-        total = scores.new_zeros(len(scores), int(self.labels.max()) + 1)
-        return total.index_add_(1, self.labels, scores.softmax(1))
+        if self.multi_head and tasks is None:
+            raise InputError("this head was trained in TIL; give each sample's task as tasks=")
+        return self.logits(features.to(self.weight), tasks if self.multi_head else None).softmax(1)
 
     def predict(self, features: Tensor, tasks: Tensor | None = None) -> Tensor:
         """Return the most probable label of each sample.
@@ -85,3 +77,34 @@ class CorrectedHead:
             [1]
         """
         return self.probabilities(features, tasks).argmax(1)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def logits(self, features: Tensor, tasks: Tensor | None) -> Tensor:
+        # This works on the features' device and in their precision. A label that does not compete
+        # gets the lowest finite number.
+        with full_precision():
+            scores = self._cell_scores(features)
+        lowest = torch.finfo(scores.dtype).min
+        if tasks is not None:
+            is_foreign = tasks.to(scores.device)[:, None] != self.tasks.to(scores.device)
+            scores = scores.masked_fill(is_foreign, lowest)
+        logits = scores.new_full((scores.shape[0], max(self.labels.tolist()) + 1), lowest)
+        return _summed_by_label(scores, self.labels.to(scores.device), logits)
+
+    def blended(self, weight: Tensor, bias: Tensor, share: float) -> Self:
+        # `weight` and `bias` are a linear head's, with a row for each cell.
+        weight, bias = self.weight.lerp(weight, share), self.bias.lerp(bias, share)
+        return replace(self, weight=weight, bias=bias)
+
+    def _cell_scores(self, features: Tensor) -> Tensor:
+        return F.linear(features, self.weight.to(features), self.bias.to(features))
+
+
+def _summed_by_label(scores: Tensor, labels: Tensor, logits: Tensor) -> Tensor:
+    """Put the log-sum-exp of each label's cells, from (n, K) scores, into its column of logits."""
+    columns = labels.expand_as(scores)
+    best = logits.scatter_reduce(1, columns, scores.detach(), "amax", include_self=False)
+    total = torch.zeros_like(best).scatter_add(1, columns, (scores - best.gather(1, columns)).exp())
+    return best + total.where(total > 0, 1).log()

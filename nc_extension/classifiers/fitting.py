@@ -2,10 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from nc_extension.classifiers import logistic
 from nc_extension.classifiers.sampling import SHRINKAGE, Mixture
+from nc_extension.measure.linear import discriminant
 from nc_extension.measure.moments import shrink
 
 PENALTY, ITERATIONS = 1e-5, 30
@@ -24,16 +24,11 @@ def fit_rows(
 
 
 def logistic_rows(synthetic: Tensor, device: torch.device | None = None) -> tuple[Tensor, Tensor]:
-    """Fit a logistic regression to (K, n, d) features, which are overwritten."""
-    features = synthetic.flatten(0, 1)
+    """Fit a logistic regression to (K, n, d) features."""
     cells = torch.arange(len(synthetic)).repeat_interleave(synthetic.shape[1])
-    origin = features.mean(0)
-    scale = float(features.sub_(origin).square().sum(1).mean()) ** 0.5 or 1.0
-    inputs = F.pad(features.div_(scale), (0, 1), value=1.0).to(device)
-    fitted = logistic.solve(inputs, cells.to(device), len(synthetic), PENALTY, ITERATIONS)
-    parameters = fitted.parameters.cpu()
-    weight = parameters[:, :-1] / scale
-    return weight, parameters[:, -1] - weight @ origin.double()
+    features = synthetic.flatten(0, 1).to(device)
+    probe = logistic.fit(features, cells, PENALTY, torch.float32, max_iter=ITERATIONS)
+    return probe.weight, probe.bias
 
 
 def discriminant_rows(mixture: Mixture) -> tuple[Tensor, Tensor]:
@@ -44,9 +39,7 @@ def discriminant_rows(mixture: Mixture) -> tuple[Tensor, Tensor]:
     statistics, means = mixture.statistics, mixture.means()
     axes = statistics.axes.flatten(0, 1)
     covariance = shrink(statistics.covariance + axes.T @ axes / len(statistics), SHRINKAGE)
-    origin = means.mean(0)
-    centred = means - origin
     # With one sample per class there is no covariance. This floor then gives the nearest mean.
-    covariance.diagonal().add_(1e-6 * (float(centred.square().mean()) or 1))
-    weight = torch.linalg.solve(covariance, centred.T).T.contiguous()
-    return weight, -(weight * centred).sum(1) / 2 - weight @ origin
+    covariance.diagonal().add_(1e-6 * (float(means.var(0, correction=0).mean()) or 1))
+    linear = discriminant(means, statistics.labels, torch.linalg.inv(covariance))
+    return linear.weight, linear.bias

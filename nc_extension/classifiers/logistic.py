@@ -17,7 +17,11 @@ from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
 from nc_extension.classifiers import curvature
+from nc_extension.measure.device import send
+from nc_extension.measure.linear import Linear
+from nc_extension.measure.moments import class_moments
 
+MAX_ITERATIONS = 2000
 HISTORY = 20
 CHUNK = 2048
 """The number of rows per chunk. A chunk's logits stay in the CPU's cache between the products."""
@@ -54,12 +58,44 @@ class _Move(NamedTuple):
     product: Tensor
 
 
+@dataclass(frozen=True)
+class Probe(Linear):
+    """A fitted logistic regression, in float64 on the CPU."""
+
+    converged: bool
+
+
+def fit(
+    features: Tensor,
+    labels: Tensor,
+    penalty: float,
+    dtype: torch.dtype,
+    max_iter: int = MAX_ITERATIONS,
+    method: Preconditioning = PLAIN,
+) -> Probe:
+    """Fit to (n, d) features that are centred and scaled to a mean squared norm of 1.
+
+    The fit runs on the features' device, in `dtype`. Its result takes the unscaled features.
+    """
+    n, d = features.shape
+    ids, classes = labels.unique(return_inverse=True)
+    whole = class_moments(features, torch.zeros_like(classes), 1)
+    origin, scale = whole.means[0], float(whole.variances[0]) ** 0.5 or 1.0
+    inputs = torch.ones(n, d + 1, dtype=dtype, device=features.device)
+    for source, target in zip(features.split(CHUNK), inputs.split(CHUNK), strict=True):
+        target[:, :d] = (source - send(origin, source.device)) / scale
+    solution = solve(inputs, send(classes, inputs.device), len(ids), penalty, max_iter, method)
+    parameters = solution.parameters.cpu()
+    weight = parameters[:, :d] / scale
+    return Probe(weight, parameters[:, d] - weight @ origin, ids, solution.converged)
+
+
 def solve(
     inputs: Tensor,
     classes: Tensor,
     n_classes: int,
     penalty: float,
-    max_iter: int = 2000,
+    max_iter: int = MAX_ITERATIONS,
     method: Preconditioning = PLAIN,
 ) -> Solution:
     """Fit a logistic regression to (n, d + 1) inputs whose last column is 1.

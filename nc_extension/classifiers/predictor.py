@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from nc_extension.classifiers.base import UNSEEN, Classifier
-from nc_extension.classifiers.table import CLASSIFIERS
 
 
 class Predictor(nn.Module):
@@ -21,16 +20,16 @@ class Predictor(nn.Module):
 
     classifier: Classifier
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, classifier: Classifier) -> None:
         super().__init__()
-        self.name, vars(self)["classifier"] = name, CLASSIFIERS[name]()
+        self.name, vars(self)["classifier"] = name, classifier
         self._trained_rows = torch.empty(0)
         """The head's (labels, d + 1) trained rows, bias last, while they are set aside."""
 
     @classmethod
-    def install(cls, head: nn.Linear, name: str) -> "Predictor":
-        """Attach a new classifier of this name to the head, and return its predictor."""
-        head.predictor = predictor = cls(name)
+    def install(cls, head: nn.Linear, name: str, classifier: Classifier) -> "Predictor":
+        """Attach the classifier of this name to the head, and return its predictor."""
+        head.predictor = predictor = cls(name, classifier)
         head.register_forward_hook(_answer)
         return predictor
 
@@ -53,13 +52,13 @@ class Predictor(nn.Module):
         if linear := self.classifier.linear_rows():
             labels, own_rows = linear
             rows[labels] = own_rows.to(rows)
-        set_rows(head, rows)
+        _set_rows(head, rows)
 
     @torch.no_grad()
     def hand_back(self, head: nn.Linear) -> None:
         """Put the trained rows back, so that the head predicts by itself again."""
         if self.has_taken_over:
-            set_rows(head, self._trained_rows)
+            _set_rows(head, self._trained_rows)
             self._trained_rows = torch.empty(0)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -78,7 +77,7 @@ def _answer(head: Any, inputs: tuple[Tensor], trained_logits: Tensor) -> Tensor:
     return F.pad(scores, (0, head.out_features - scores.shape[1]), value=UNSEEN)
 
 
-def set_rows(head: nn.Linear, rows: Tensor) -> None:
+def _set_rows(head: nn.Linear, rows: Tensor) -> None:
     """Overwrite a head with (labels, d + 1) rows, whose last column is the bias."""
     head.weight.copy_(rows[:, :-1])
     head.bias.copy_(rows[:, -1])

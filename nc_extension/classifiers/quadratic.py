@@ -1,13 +1,21 @@
-"""Scores that are quadratic in the features, from each class's own covariance."""
+"""The head of recipe 2, whose scores are quadratic in the features."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from nc_extension.classifiers.corrected_head import CorrectedHead
+from nc_extension.classifiers.sampling import Mixture
 from nc_extension.classifiers.statistics import ClassStatistics
+from nc_extension.measure.linear import discriminant
 
+DENSITY_WEIGHT = 0.5
+"""This much of each class's log-density is added to its logit."""
+BONUS = 4.0
+"""A class's logit gains this times the summed errors of its drift maps."""
 OWN_SHARE = 0.7
 """The weight of a class's own axes in its covariance. The mean over all classes gets the rest."""
 RIDGE = 0.8
@@ -20,49 +28,69 @@ CELLS_AT_ONCE = 100
 
 
 @dataclass(frozen=True)
-class QuadraticRows:
-    """The coefficients of a quadratic head.
+class QuadraticHead(CorrectedHead):
+    """A head in which cell k gives the features x the score
 
-    Cell k gives the features x the score
-
-        weight[k] · x + bias[k] + ‖squares[k] · (x, 1)‖².
+    weight[k] · x + bias[k] + ‖squares[k] · (x, 1)‖².
     """
 
-    weight: Tensor  # (K, d)
-    bias: Tensor  # (K,)
     squares: Tensor  # (K, rank, d + 1)
 
     @classmethod
-    def of(cls, statistics: ClassStatistics) -> "QuadraticRows":
-        """Compute the coefficients of each cell's log-density, up to a term that all share.
+    def of_densities(cls, statistics: ClassStatistics) -> Self:
+        """Return the head whose scores are the cells' log-densities, up to a term that all share.
 
         A cell's covariance is a shared one plus a few axes. So by Woodbury's identity its density
         is that of linear discriminant analysis, with a sum of a few squares added.
         """
-        origin = statistics.means.mean(0)
-        centred = statistics.means - origin
-        root = torch.linalg.cholesky(_shared_covariance(statistics))
-        weight = torch.cholesky_solve(centred.T, root).T
-        bias = -(weight * centred).sum(1) / 2 - weight @ origin
+        precision = torch.cholesky_inverse(torch.linalg.cholesky(_shared_covariance(statistics)))
+        linear = discriminant(statistics.means, statistics.labels, precision)
 
         axes = OWN_SHARE**0.5 * statistics.axes
-        solved = torch.cholesky_solve(axes.flatten(0, 1).T, root).T.reshape(axes.shape)
+        solved = axes @ precision
         identity = torch.eye(axes.shape[1], dtype=axes.dtype)
         inner_root = torch.linalg.cholesky(identity + solved @ axes.mT)
         directions = torch.linalg.solve_triangular(inner_root, solved, upper=False)
         offsets = -directions @ statistics.means[:, :, None]
-        log_volume = inner_root.diagonal(dim1=1, dim2=2).log().sum(1)
-        return cls(weight, bias - log_volume, torch.cat([directions, offsets], 2) / 2**0.5)
+        bias = linear.bias - inner_root.diagonal(dim1=1, dim2=2).log().sum(1)
+        squares = torch.cat([directions, offsets], 2) / 2**0.5
+        return cls(linear.weight, bias, statistics.labels, statistics.tasks, False, squares)
+
+    @classmethod
+    def extending(cls, linear: CorrectedHead, mixture: Mixture, missed: Tensor) -> Self:
+        """Add each cell's density, and a bonus, to the head that was fitted to the mixture.
+
+        Every correction leaves a class's mean a little further from its samples, so old classes
+        would lose samples to new ones. The bonus makes up for that. It grows with `missed`, the
+        (K,) shares of variance that each cell's drift maps have missed. It is smaller when there
+        are stored samples, since those correct the means themselves.
+        """
+        density = cls.of_densities(replace(mixture.statistics, means=mixture.means()))
+        bonus = BONUS * (1 - mixture.real_share()) * missed
+        return replace(
+            density,
+            weight=linear.weight + DENSITY_WEIGHT * density.weight,
+            bias=linear.bias + DENSITY_WEIGHT * density.bias + bonus,
+            squares=DENSITY_WEIGHT**0.5 * density.squares,
+        )
+
+    def blended(self, weight: Tensor, bias: Tensor, share: float) -> Self:
+        squares = self.squares * (1 - share) ** 0.5
+        return replace(super().blended(weight, bias, share), squares=squares)
+
+    def _cell_scores(self, features: Tensor) -> Tensor:
+        sums = []
+        for cells in self.squares.to(features).split(CELLS_AT_ONCE):
+            rows = cells.flatten(0, 1)
+            terms = F.linear(features, rows[:, :-1], rows[:, -1])
+            sums.append(terms.unflatten(1, cells.shape[:2]).square().sum(2))
+        return super()._cell_scores(features) + torch.cat(sums, dim=1)
 
 
-def sum_of_squares(features: Tensor, squares: Tensor) -> Tensor:
-    """Return the quadratic part of (n, d) features' scores, as (n, K)."""
-    sums = []
-    for cells in squares.split(CELLS_AT_ONCE):
-        rows = cells.flatten(0, 1)
-        terms = F.linear(features, rows[:, :-1], rows[:, -1])
-        sums.append(terms.unflatten(1, cells.shape[:2]).square().sum(2))
-    return torch.cat(sums, dim=1)
+def head_of(tensors: dict[str, Tensor], *, multi_head: bool) -> CorrectedHead:
+    """Rebuild a linear or a quadratic head from what its `tensors` gave."""
+    kind = QuadraticHead if "squares" in tensors else CorrectedHead
+    return kind(**tensors, multi_head=multi_head)
 
 
 def _shared_covariance(statistics: ClassStatistics) -> Tensor:

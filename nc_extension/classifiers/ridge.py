@@ -78,6 +78,7 @@ class RidgeClassifier(ClosedFormClassifier):
     sums: Tensor  # (L, width), the transpose of C
     weight: Tensor  # (L, width)
     penalty: Tensor  # ()
+    always_search: Tensor  # ()
 
     def __init__(self, n_features: int | None = None, *, always_search: bool = False) -> None:
         super().__init__(n_features)
@@ -114,7 +115,7 @@ class RidgeClassifier(ClosedFormClassifier):
         self, inputs: Tensor, targets: Tensor, gram: Tensor, sums: Tensor, earlier_counts: Tensor
     ) -> float:
         """Choose λ from a task's shuffled inputs and one-hot targets, and all tasks' sums."""
-        if getattr(self, "always_search", True):  # a pickle may lack it, as a saved state may
+        if self.always_search:
             return _searched_penalty(inputs, targets, gram)
         n_samples = len(inputs) + int(earlier_counts.sum())
         typical = _typical_penalty(gram, sums, n_samples)
@@ -155,9 +156,8 @@ class RidgeClassifier(ClosedFormClassifier):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any
     ) -> None:
-        """A state that names no rule for λ was made with RanPAC's, and continues with it."""
-        if f"{prefix}gram" in state_dict:
-            state_dict = {f"{prefix}always_search": torch.tensor(True)} | state_dict
+        """A state need not name the rule for λ. This classifier then keeps its own."""
+        state_dict = {f"{prefix}always_search": self.always_search} | state_dict
         super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
 
 

@@ -46,8 +46,7 @@ class Mixture:
             if n_real:
                 order = torch.randperm(len(rows), generator=generator)
                 real = self._moved(rows, mean)[order[torch.arange(n_real) % len(rows)]]
-                # The order changes only the rounding of a fit, on which stored results depend.
-                parts = [*parts, real] if self.equal_shares else [real, *parts]
+                parts = [real, *parts]
             features[cell] = torch.cat(parts)
         return features
 

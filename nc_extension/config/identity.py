@@ -15,6 +15,20 @@ from nc_extension.config.settings import Settings
 from nc_extension.errors import InputError
 from nc_extension.files import remembered
 
+APPLY_TO_ANY_RUN = (
+    "scenario",
+    "n_tasks",
+    "measure",
+    "nc_every",
+    "track_population",
+    "probe",
+    "probe_classes",
+    "save_features",
+    "corrected_head",
+    "run_dir",
+)
+"""Settings whose defaults did apply to a run that was trained elsewhere."""
+
 
 def unnamed_values() -> dict[str, Any]:
     """Return the value that each setting had in a run whose identity or config does not name it.

@@ -4,18 +4,14 @@ from dataclasses import Field, asdict, dataclass, field, fields
 from importlib import import_module
 from typing import Any
 
+from nc_extension.config.classifiers import CLASSIFIERS
 from nc_extension.config.options import check_values, with_floats
 from nc_extension.errors import InputError
 
 OUR_MODELS = ("er_nc", "er_keep", "frozen")
 """Our own methods, each in methods/<name>.py. Adding a name here registers it on both hosts."""
 
-CLASSIFIER_NAMES = ("ncm", "ridge", "ranpac", "gaussian", "corrected")
-
-OWN_DEFAULTS: dict[str, dict[str, Any]] = {
-    "frozen": {"classifier": "ncm", "buffer_percent": 0.0, "precision": "auto"},
-}
-"""Shared settings whose usual defaults don't suit one of our methods."""
+CLASSIFIER_NAMES = tuple(CLASSIFIERS)
 
 
 def method_class(model: str) -> Any:
@@ -33,8 +29,8 @@ def trains(model: str) -> bool:
 
 
 def check_classifier(model: str, name: str) -> None:
-    if name not in CLASSIFIER_NAMES:
-        choices = ", ".join(CLASSIFIER_NAMES)
+    if name not in CLASSIFIERS:
+        choices = ", ".join(CLASSIFIERS)
         raise InputError(f"--classifier {name} is unknown; choose from {choices}")
     if model not in OUR_MODELS:
         raise InputError(
@@ -54,13 +50,8 @@ def method_fields(model: str) -> dict[str, Field[Any]]:
     """Return the declarations of a method's own settings. Other people's models have none."""
     if model not in OUR_MODELS:
         return {}
-    from nc_extension.config.settings import Settings  # it imports this module
-
-    shared = {item.name for item in fields(Settings)}
     declared = {item.name: item for item in fields(method_class(model).Options)}
     for name, item in declared.items():
-        if name in shared:
-            raise InputError(f"{model}'s {name} is a shared setting already; rename it")
         if "help" not in item.metadata or isinstance(item.type, str):
             raise InputError(
                 f"{model}'s {name} can't become a flag; declare it with option(), in a file "

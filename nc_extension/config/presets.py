@@ -2,14 +2,14 @@
 
 import os
 import re
+from collections.abc import Collection
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from nc_extension.config.data_kind import FOR_IMAGES, holds_features
-from nc_extension.config.models import OUR_MODELS, OWN_DEFAULTS, method_class, published
+from nc_extension.config.models import OUR_MODELS, method_class, published
 from nc_extension.config.options import with_floats
-from nc_extension.config.recipes import with_recipe
 from nc_extension.config.settings import Settings
 from nc_extension.errors import InputError
 
@@ -112,6 +112,12 @@ LAPTOP_PRESETS = (
 )
 DATASETS = tuple(dict.fromkeys(preset["dataset"] for preset in PRESETS.values()))
 
+MUON_RATE, PRETRAINED_MUON_RATE = 0.03, 0.003
+"""Muon's step has a fixed size. A pretrained backbone scored best with a tenth of the usual one, in
+benchmarks/keep_recipes.csv."""
+MAMMOTHS_PRETRAINED = ("vit", "resnet18_7x7_pt", "resnet50_pt")
+"""Those of Mammoth's backbones that load their own pretrained weights."""
+
 _MAMMOTH_DATASETS = {"seq-mnist": "fashion-mnist", "seq-tinyimg": "tiny-imagenet"}
 _ALTERNATIVES = (("n_epochs", "n_iters"), ("buffer_size", "buffer_percent"))
 
@@ -129,9 +135,7 @@ def resolve(**given: Any) -> Settings:
         >>> settings.backbone, settings.buffer_size, settings.buffer_percent
         ('mlp', 50, None)
     """
-    shared = {item.name for item in fields(Settings)}
-    own = {name: given.pop(name) for name in given.keys() - shared}
-    given["method_settings"] = (given.get("method_settings") or {}) | own
+    given = (given.pop("method_settings", None) or {}) | given
     for name in ("data_root", "data_path", "weights", "run_dir"):  # no shell expands --flag=~/x
         if given.get(name) is not None:
             given[name] = os.path.expanduser(given[name])  # noqa: PTH111  # Path rewrites more
@@ -147,7 +151,7 @@ def resolve(**given: Any) -> Settings:
     presets_model = PRESETS[given["preset"]].get("model", Settings.model)
     given["model"] = given.get("model", presets_model).replace("-", "_")
     if "classifier" in given and _is_its_own(given["model"], given["classifier"]):
-        given["classifier"] = OWN_DEFAULTS.get(given["model"], {}).get("classifier")
+        given["classifier"] = _own_defaults(given["model"]).get("classifier")
 
     values = _defaults(given["model"], PRESETS[given["preset"]], given.get("data_path"))
     for pair in _ALTERNATIVES:
@@ -158,13 +162,33 @@ def resolve(**given: Any) -> Settings:
         values["class_order"] = _class_list(values["class_order"])
     if values.get("backbone", "").startswith("timm:"):
         values.setdefault("weights", "pretrained")
-    values = with_recipe(values, rate_is_given="lr" in given)
-    return Settings(**with_floats(Settings, values))
+    values |= chosen_values(values, given)
+    shared = {item.name for item in fields(Settings)}
+    own = {name: values.pop(name) for name in values.keys() - shared}
+    return Settings(**with_floats(Settings, values), method_settings=own)
+
+
+def chosen_values(values: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
+    """Return the settings that the method and the optimiser choose in view of these values.
+
+    `given` names those that the user gave, and not the preset.
+    """
+    model = values["model"]
+    chosen = method_class(model).choose(values, given) if model in OUR_MODELS else {}
+    if (values | chosen).get("optimizer") == "muon" and "lr" not in given:
+        from_file = values.get("weights") not in (None, "scratch")
+        is_pretrained = from_file or values.get("backbone") in MAMMOTHS_PRETRAINED
+        chosen["lr"] = PRETRAINED_MUON_RATE if is_pretrained else MUON_RATE
+    return chosen
+
+
+def _own_defaults(model: str) -> dict[str, Any]:
+    return method_class(model).DEFAULTS if model in OUR_MODELS else {}
 
 
 def _defaults(model: str, preset: dict[str, Any], data_path: str | None) -> dict[str, Any]:
     """Return the values that hold where no flag is given."""
-    own = OWN_DEFAULTS.get(model, {})
+    own = _own_defaults(model)
     values = {"buffer_percent": 5.0} | own | published(model).settings | preset
     if model != preset.get("model", model):  # a preset's classifier goes with its method
         values["classifier"] = own.get("classifier")

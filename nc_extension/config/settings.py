@@ -4,13 +4,16 @@ import math
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
+from nc_extension.config.classifiers import CLASSIFIERS
 from nc_extension.config.models import (
-    CLASSIFIER_NAMES,
     OUR_MODELS,
     changed_options,
     check_ablation,
     check_classifier,
     check_trained_by_us,
+    method_class,
+    method_fields,
+    method_options,
     trains,
 )
 from nc_extension.config.options import Role, check_values, option, without_flag
@@ -241,13 +244,14 @@ class Settings:
     corrected_head: bool = option(
         False,
         "Whether to score the corrected head too. It is a classifier that is refitted to class "
-        "statistics which are corrected for feature drift, and it never changes the training.",
+        "statistics which are corrected for feature drift, and it never changes the training. "
+        "It is the same model as `--classifier corrected`.",
         MEASURING,
     )
     readouts: str | None = option(
         None,
         "Further classifiers to score on the features, separated by commas: any of `knn`, "
-        "`probe_all`, `probe_authors`, `ncm`, `ridge`, `ranpac` and `gaussian`.",
+        "`probe_all`, `probe_authors` and the choices of --classifier.",
         MEASURING,
     )
     layers: str | None = option(
@@ -324,7 +328,7 @@ class Settings:
     classifier: str | None = option(
         None,
         "The classifier with which er_nc, er_keep or frozen predicts, in place of its own: "
-        f"{', '.join(CLASSIFIER_NAMES)}.",
+        f"{', '.join(CLASSIFIERS)}.",
     )
     first_task_classes: int | None = option(
         None,
@@ -370,6 +374,13 @@ class Settings:
         check_values(self)
         self._check_combinations()
         self._check_freezing()
+        if self.is_ours:
+            self._check_method()
+
+    def _check_method(self) -> None:
+        if shared := sorted(method_fields(self.model).keys() & vars(self).keys()):
+            raise InputError(f"{self.model}'s {shared[0]} is a shared setting already; rename it")
+        method_class(self.model).check(self, method_options(self.model, self.method_settings))
 
     def _check_freezing(self) -> None:
         if self.freeze_after is None:
@@ -392,9 +403,6 @@ class Settings:
             )
         if self.ablate != "nothing":
             check_ablation(self.model, self.ablate)
-        has_recipe_2 = (self.method_settings or {}).get("recipe") == 2
-        if (self.model, self.ablate) == ("er_keep", "masking") and not has_recipe_2:
-            raise InputError("--ablate masking leaves out a part of --recipe 2; give that too")
         if self.classifier is not None:
             check_classifier(self.model, self.classifier)
         if self.precision == "auto" and trains(self.model):

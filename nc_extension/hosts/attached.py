@@ -1,6 +1,7 @@
 """Measures a model in a user's own PyTorch loop."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
@@ -27,8 +28,13 @@ from nc_extension.inputs.tasks import OwnStream, stream_of
 from nc_extension.measure.linear import allowed_labels
 from nc_extension.measure.samples import Cells
 from nc_extension.measure.values import Metrics
-from nc_extension.monitor.own_loop import NO_BUFFER_GIVEN, OwnLoopRecorder
-from nc_extension.monitor.subject import Subject
+from nc_extension.monitor.monitor import Monitor
+from nc_extension.monitor.not_finite import cause_of
+from nc_extension.monitor.own_loop import NO_BUFFER_GIVEN, CheckedMeasurer
+from nc_extension.monitor.provenance import Origin
+from nc_extension.monitor.recorder import Recorder
+from nc_extension.monitor.states import StateOfEachTask
+from nc_extension.nets.undisturbed import NotFinite
 from nc_extension.seeds import random_streams_kept
 from nc_extension.store.run_folder import Listener
 
@@ -141,12 +147,12 @@ def attach(
     folder = LocatedFolder(chosen, unknown=NOT_GUESSED - settings.keys())
     if on_metrics is not None:
         folder.listeners.append(_Forgiving(on_metrics))
+    states = StateOfEachTask(folder, start_task)
     with own_warnings(said):
-        recorder = OwnLoopRecorder(
-            subject, stream, folder, start_task, finds_head=head is None, said=said
-        )
+        measurer = CheckedMeasurer(Monitor(subject, stream, chosen), finds_head=head is None)
+    recorder = Recorder(measurer, states, stream, Origin("attached"), said)
     buffers = BufferReader(stream.given_train or stream.train, batch)
-    return AttachedMonitor(recorder, subject, buffers)
+    return AttachedMonitor(recorder, measurer, buffers, said)
 
 
 class _Forgiving:
@@ -174,12 +180,12 @@ class AttachedMonitor:
     """
 
     def __init__(
-        self, recorder: OwnLoopRecorder, subject: Subject, buffers: BufferReader | None = None
+        self, recorder: Recorder, measurer: CheckedMeasurer, buffers: BufferReader, said: set[str]
     ) -> None:
-        self._recorder, self._subject = recorder, subject
-        self._buffers, self._open = buffers or BufferReader(recorder.stream.train), False
+        self._recorder, self._measurer, self._subject = recorder, measurer, measurer.monitor.subject
+        self._buffers, self._open = buffers, False
+        self._said, self._said_aside = said, set[str]()
         self._corrected = CorrectedClassifier(recipe=1)
-        recorder.classifiers["corrected"] = self._corrected
 
     @property
     def task(self) -> int:
@@ -196,8 +202,8 @@ class AttachedMonitor:
         """The corrected head, as a `CorrectedClassifier` that each `end_task` updates.
 
         It needs `attach(..., corrected_head=True)`. It takes the (n, d) input of the model's head,
-        and in TIL also each sample's task, counted from 0. It predicts your own labels, and keeps
-        its statistics in float64. Changing it does not change what the run measures.
+        and in TIL also each sample's task, counted from 0. It predicts your own labels. Changing
+        it does not change what the run measures.
         """
         if "corrected" not in self._recorder.settings.further_readouts:
             raise InputError("this run has no corrected head; give attach corrected_head=True")
@@ -218,15 +224,15 @@ class AttachedMonitor:
     def __enter__(self) -> Self:
         if (folder := self._recorder.folder).complete:
             raise InputError(f"{folder.path} holds a complete run; give another run_dir")
-        with self._recorder.aside():
-            self._recorder.__enter__()
-        self._restore_own_labels()
+        with own_warnings(self._said_aside):
+            self._recorder.open()
+        self._copy_corrected()
         self._open = True
         return self
 
     def __exit__(self, *failure: Any) -> None:
         self._open = False
-        with self._recorder.aside():
+        with own_warnings(self._said_aside):
             self._recorder.__exit__(*failure)
             if failure[0] is None and not self.finished:
                 warn(
@@ -257,7 +263,7 @@ class AttachedMonitor:
         """
         self._check_turn()
         self._subject.stored = lambda: self._stored_in_step(buffer)
-        with self._recorder.measuring():
+        with self._measuring():
             self._recorder.step()
 
     def end_task(
@@ -282,11 +288,20 @@ class AttachedMonitor:
         """
         self._check_turn()
         recorder = self._recorder
-        recorder.given_accuracy = checked_accuracy(accuracy, recorder.task + 1)
-        with recorder.measuring():
+        self._measurer.given_accuracy = checked_accuracy(accuracy, recorder.task + 1)
+        with self._measuring():
             metrics = recorder.end_task(self._stored(buffer))
-        self._restore_own_labels()
+        self._copy_corrected()
         return metrics
+
+    @contextmanager
+    def _measuring(self) -> Iterator[None]:
+        """Within this block, keep the warnings with the results, and name the cause of any NaN."""
+        try:
+            with own_warnings(self._said):
+                yield
+        except NotFinite as error:
+            raise cause_of(error, self._measurer.monitor) from error
 
     def _stored(self, buffer: GivenBuffer) -> Stored:
         if buffer is not ...:
@@ -302,8 +317,9 @@ class AttachedMonitor:
             warn(f"The statistics of step are undefined, since {NO_BUFFER_GIVEN.reason}.")
         return stored
 
-    def _restore_own_labels(self) -> None:
-        """Give the corrected head the user's labels, if the run renumbered them for TIL."""
+    def _copy_corrected(self) -> None:
+        """Copy the run's corrected head. It gets the user's labels, if TIL's were renumbered."""
+        self._corrected.load_state_dict(self._recorder.classifier("corrected").state_dict())
         statistics = self._corrected.statistics
         stream = self._recorder.stream
         if len(statistics) and isinstance(stream, OwnStream) and stream.renumbered:

@@ -44,7 +44,7 @@ def train(settings: Settings) -> LocatedFolder:
                 run.begin_task()
                 while run.steps_left:
                     run.take_step()
-                run.end_task(wait=False)
+                run.end_task()
     return cast(LocatedFolder, run.recorder.folder)
 
 

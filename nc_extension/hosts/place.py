@@ -10,14 +10,15 @@ from nc_extension.config import Settings
 from nc_extension.config.data_kind import CROPPED, holds_features
 from nc_extension.config.identity import identity, run_name, run_path
 from nc_extension.errors import InputError, warn
-from nc_extension.hosts.changed_defaults import point_to_earlier_run
-from nc_extension.store.stored import Damaged, read_config, says_complete
-
-OTHER_DATA = "on other images or labels"
-STRETCHED = "on stretched photos"
-UNKNOWN_DATA = "on images that may have been changed since"
-OTHER_WEIGHTS = "that may have started from random weights, and not from --weights"
-"""The ways in which a stored run can differ from a new one that has its settings."""
+from nc_extension.store.releases.defaults import point_to_earlier_run
+from nc_extension.store.stored import (
+    FORMAT,
+    OTHER_DATA,
+    Damaged,
+    Difference,
+    read_config,
+    says_complete,
+)
 
 
 def locate(settings: Settings, parent: Path = Path("runs")) -> Path:
@@ -29,10 +30,10 @@ def locate(settings: Settings, parent: Path = Path("runs")) -> Path:
     point_to_earlier_run(settings, parent)
     if settings.run_dir:
         difference = _difference(folder := run_path(settings), settings)
-        if _can_continue(folder, difference):
-            warn(f"{folder} was begun {STRETCHED}, and continues on them. New runs crop photos.")
+        if difference and _can_continue(folder, difference):
+            warn(f"{folder} holds a run {difference.words}, and continues as it began.")
         elif difference:
-            raise InputError(f"{folder} holds a run {difference}; give another --run_dir")
+            raise InputError(f"{folder} holds a run {difference.words}; give another --run_dir")
         return folder
 
     folder = parent / run_name(settings)
@@ -46,8 +47,8 @@ def locate(settings: Settings, parent: Path = Path("runs")) -> Path:
     if difference != OTHER_DATA:
         flag = f" To continue it instead, add --run_dir {folder}."
         warn(
-            f"{folder} holds a run {difference}. It is left as it is, and this run gets a folder "
-            f"of its own.{flag if _can_continue(folder, difference) else ''}"
+            f"{folder} holds a run {difference.words}. It is left as it is, and this run gets a "
+            f"folder of its own.{flag if _can_continue(folder, difference) else ''}"
         )
     return second
 
@@ -79,15 +80,15 @@ def is_cropped(settings: Settings) -> bool:
     return height not in (width, 1)  # flat vectors and features have a height of 1
 
 
-def stretched_recipe(settings: Settings) -> dict[str, Any] | None:
-    """Return the preprocessing of the run in `run_dir`, if it was begun on stretched photos."""
+def recipe_to_continue(settings: Settings) -> dict[str, Any] | None:
+    """Return the preprocessing of the run in `run_dir`, if that continues with other than usual."""
     if not settings.run_dir or not is_cropped(settings):
         return None
-    folder = run_path(settings)
-    return read_config(folder)["recipe"] if _difference(folder, settings) == STRETCHED else None
+    difference = _difference(folder := run_path(settings), settings)
+    return read_config(folder)["recipe"] if difference and difference.can_continue else None
 
 
-def _difference(folder: Path, settings: Settings) -> str | None:
+def _difference(folder: Path, settings: Settings) -> Difference | None:
     """Say how the run in `folder` differs from the one with these settings, if it has them too."""
     try:
         config = read_config(folder)
@@ -97,23 +98,18 @@ def _difference(folder: Path, settings: Settings) -> str | None:
         return None
     if "recipe" not in config:  # it measured a user's own loop, and read no dataset
         return None
-    now, then = data_digest(settings), config.get("data_digest")
-    if not then:
-        from nc_extension.hosts import undigested  # slow
-
-        if "data_digest" not in config and not undigested.loaded_its_weights(config, settings):
-            return OTHER_WEIGHTS
-        if now and undigested.records_differ(config, settings, resumes=_is_unfinished(folder)):
-            return OTHER_DATA
-        if now and not (then := undigested.digest_then(folder, config, settings)):
-            return UNKNOWN_DATA
-    if now in (None, then):
+    now = data_digest(settings)
+    if now == config.get("data_digest", ""):
         return None
-    return STRETCHED if now == f"{then}{CROPPED}" else OTHER_DATA
+    if config["format"] == FORMAT:
+        return OTHER_DATA if now else None
+    from nc_extension.store.releases import data  # slow
+
+    return data.difference(folder, config, settings, now, resumes=_is_unfinished(folder))
 
 
-def _can_continue(folder: Path, difference: str | None) -> bool:
-    return difference == STRETCHED and _is_unfinished(folder)
+def _can_continue(folder: Path, difference: Difference) -> bool:
+    return difference.can_continue and _is_unfinished(folder)
 
 
 def _is_features_file(settings: Settings) -> bool:

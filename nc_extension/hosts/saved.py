@@ -1,6 +1,7 @@
 """Measures a finished run from one features file per task."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,15 @@ from nc_extension.config import Settings
 from nc_extension.errors import InputError, own_warnings
 from nc_extension.hosts.arguments import NOT_GUESSED, says_no_replay, settings_of
 from nc_extension.hosts.folder import LocatedFolder
+from nc_extension.inputs.buffers import Stored
 from nc_extension.inputs.series import FeatureSeries
 from nc_extension.inputs.stream import Split, Stream
+from nc_extension.measure.values import Undefined
+from nc_extension.monitor.measurer import Measurer
 from nc_extension.monitor.provenance import Origin
 from nc_extension.monitor.recorder import Recorder
+from nc_extension.monitor.states import States
+from nc_extension.monitor.task_end import TaskEnd
 
 NEED_A_NETWORK = ("layers", "corrected_head", "track_population")
 
@@ -68,10 +74,20 @@ def analyze_tasks(
     if folder.complete:
         raise InputError(f"{folder.path} holds a complete run; give another --run_dir")
     no_replay = says_no_replay(chosen.buffer_size, chosen.buffer_percent)
-    with Recorder(None, _stream(series), folder, Origin("saved")) as recorder:
-        for task in range(len(series)):
-            recorder.end_task(series.snapshot(task, without_replay=no_replay))
+    measurer = _FromFiles(series, without_replay=no_replay)
+    with Recorder(measurer, States(folder), _stream(series), Origin("saved")) as recorder:
+        for _ in range(len(series)):
+            recorder.end_task(Undefined("the files say which rows were stored"))
     return folder
+
+
+@dataclass
+class _FromFiles(Measurer):
+    series: FeatureSeries
+    without_replay: bool
+
+    def at_task_end(self, task: int, stored: Stored) -> TaskEnd:
+        return TaskEnd(self.series.snapshot(task, without_replay=self.without_replay))
 
 
 def _check(settings: Settings, series: FeatureSeries) -> None:

@@ -16,10 +16,10 @@ from nc_extension.data.catalog import data_root, load_dataset
 from nc_extension.data.images import Images
 from nc_extension.data.preprocess import Preprocess, Recipe
 from nc_extension.data.stream import split_into_tasks
-from nc_extension.errors import MORE_MEMORY, TRAINING_MEMORY, InputError, if_out_of_memory, warn
+from nc_extension.errors import MORE_MEMORY, TRAINING_MEMORY, if_out_of_memory, warn
 from nc_extension.hosts.extraction import Extraction
 from nc_extension.hosts.folder import LocatedFolder
-from nc_extension.hosts.place import is_cropped, stretched_recipe
+from nc_extension.hosts.place import is_cropped, recipe_to_continue
 from nc_extension.inputs.stream import Stream
 from nc_extension.methods.base import Method
 from nc_extension.methods.trainer import Trainer
@@ -48,20 +48,20 @@ class Setup:
         source = settings.data_path or settings.dataset
         with if_out_of_memory(f"to read {source}, {MORE_MEMORY}"):
             images, recipe = load_dataset(settings)
-            if is_cropped(settings) and not stretched_recipe(settings):
+            if is_cropped(settings) and not recipe_to_continue(settings):
                 images, recipe = _for_cropping(images, recipe, settings)
         return cls.of(settings, split_into_tasks(images, settings), recipe)
 
     @classmethod
     def of(cls, settings: Settings, stream: Stream, recipe: Recipe) -> "Setup":
         """Choose the device and threads, and prepare tasks that are already loaded."""
-        device, kernels = choose_device(settings.device), settings
-        torch.set_num_threads(choose_threads(kernels))
+        device = choose_device(settings.device)
+        torch.set_num_threads(choose_threads(settings))
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        channels_last = fast_kernels(kernels, device) and settings.backbone != "mlp"
+        channels_last = fast_kernels(settings, device) and settings.backbone != "mlp"
         recipe = fit_recipe(recipe, settings)
-        if begun_with := stretched_recipe(settings):  # a resumed run must see the same pixels
+        if begun_with := recipe_to_continue(settings):  # a resumed run must see the same pixels
             recipe = Recipe.from_json(begun_with)
         preprocess = Preprocess(recipe, channels_last=channels_last)
         return cls(settings, device, stream.on(device), preprocess.to(device))
@@ -79,9 +79,9 @@ class Setup:
 
     def method(self, net: Network) -> Method:
         """Build the method that the settings name, to train this network."""
-        model, training = self.settings.model, self.settings
-        options = method_options(model, self.settings.method_settings)
-        return method_class(model)(net, self.preprocess, self.stream, training, options)
+        settings = self.settings
+        options = method_options(settings.model, settings.method_settings)
+        return method_class(settings.model)(net, self.preprocess, self.stream, settings, options)
 
     def trainer(self, net: Network, mammoth: Path | None = None) -> Trainer:
         """Build the trainer. A frozen method gets a network that reads `net`'s cached features."""
@@ -101,15 +101,6 @@ class Setup:
         """Check a frozen run's settings now, and not after an hour of computing features."""
         settings = self.settings
         chosen(settings.further_readouts)
-        if settings.bottleneck_dim:
-            raise InputError(
-                f"{settings.model} trains nothing, so a bottleneck would stay random; "
-                "give --bottleneck_dim none"
-            )
-        if settings.backbone == "none" and settings.precision == "bf16":
-            raise InputError(
-                "--precision bf16 is for a backbone, and this run has none; leave the flag out"
-            )
         is_built_here = settings.backbone in BODIES or settings.backbone.startswith("timm:")
         if is_built_here and settings.weights == "scratch" and settings.backbone != "none":
             warn(

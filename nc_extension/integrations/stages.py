@@ -72,15 +72,12 @@ class StagedRun(ToolboxRun):
 
     def _take_back(self) -> None:
         assert self.monitor is not None and self._before_end is not None
-        recorder = self.monitor._recorder
-        last_step = recorder.steps
-        self._before_end.notes["step"] = last_step - 1  # the last step's rows are the task's end
-        recorder.go_back_to(self._before_end)
+        self.monitor._recorder.go_back_to(self._before_end)
         if self.is_over:
             self._cleanup.push(self.monitor)
         self.is_over = False
         self.monitor.__enter__()
-        recorder.steps, self._before_end = last_step, None
+        self._before_end = None
 
     def _record(self, task: int, hyperparameters: dict[str, Any]) -> None:
         """Add a stage to config.json, and make the tags describe all of the stages."""

@@ -1,15 +1,17 @@
 """The interface between a method and the trainer. docs/development.md shows how to add one."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from nc_extension.classifiers.corrected_head import CorrectedHead
+from nc_extension.classifiers.base import Classifier
 from nc_extension.classifiers.predictor import Predictor
 from nc_extension.config import Settings
+from nc_extension.config.classifiers import CLASSIFIERS
 from nc_extension.data.preprocess import Preprocess
 from nc_extension.inputs.stream import Stream
 from nc_extension.measure.device import send
@@ -37,9 +39,14 @@ class Method(ABC):
     PARTS: ClassVar[tuple[str, ...]] = ()
     """The parts that --ablate can leave out."""
     CLASSIFIER: ClassVar[str] = "head"
-    """The classifier used without --classifier. A method that trains must provide it itself."""
+    """The row of the table of classifiers that predicts without --classifier, or else "head"."""
     TRAINS: ClassVar[bool] = True
     """Whether it trains. If not, it takes no steps, and gets cached features in place of images."""
+    DEFAULTS: ClassVar[dict[str, Any]] = {}
+    """Its defaults for shared settings, where the usual ones don't suit it."""
+
+    previous: nn.Module | None = None
+    """A frozen copy of the feature extractor as the task began, if the method keeps one."""
 
     def __init__(
         self,
@@ -63,12 +70,32 @@ class Method(ABC):
         """
 
     @classmethod
+    def choose(cls, values: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
+        """Return the settings that follow from others, or override a preset's.
+
+        `values` holds the preset's settings and the user's, and `given` names the user's.
+        """
+        return {}
+
+    @classmethod  # noqa: B027  # overriding it is optional
+    def check(cls, settings: Settings, options: Any) -> None:
+        """Raise `InputError` for settings that this method can't follow."""
+
+    @classmethod
+    def own_classifier(cls, settings: Settings, options: Any) -> Classifier:
+        """Make the classifier that `CLASSIFIER` names."""
+        return CLASSIFIERS[cls.CLASSIFIER].make()
+
+    @classmethod
     def shape(cls, net: Network, settings: Settings, options: Any) -> Predictor | None:
         """Call `prepare`, and give the head the classifier that the trainer is to update."""
         cls.prepare(net, settings, options)
-        if settings.classifier is None and cls.TRAINS:
+        name = settings.classifier or cls.CLASSIFIER
+        if name == "head":
             return None
-        return Predictor.install(net.classifier, settings.classifier or cls.CLASSIFIER)
+        if name == cls.CLASSIFIER:
+            return Predictor.install(net.classifier, name, cls.own_classifier(settings, options))
+        return Predictor.install(net.classifier, name, CLASSIFIERS[name].make())
 
     @classmethod  # noqa: B027  # overriding it is optional
     def prepare(cls, net: Network, settings: Settings, options: Any) -> None:
@@ -82,9 +109,16 @@ class Method(ABC):
     def step(self, index: int) -> Tensor | float:
         """Take step number `index` of the task, counted from 0, and return its loss."""
 
-    def end_task(self, task: int) -> CorrectedHead | None:
-        """Finish the task, before it is measured. A head that is returned is saved with the run."""
-        return None
+    def end_task(self, task: int) -> None:  # noqa: B027  # overriding it is optional
+        """Finish the task, before the classifier is updated and the task is measured."""
+
+    def check_features(self, task: int, features: Tensor) -> None:  # noqa: B027  # it is optional
+        """Look at the (n, d) features that the classifier is about to learn, to warn of faults."""
+
+    @property
+    def trusts_trained_head(self) -> bool:
+        """Whether the corrected head may fall back on the trained one."""
+        return True
 
     def state(self) -> dict[str, Tensor]:
         """Return what is needed to resume within a task, beside the weights and `memory`."""
@@ -97,6 +131,10 @@ class Method(ABC):
         """Return whether the features may change in this task. If not, the trainer freezes them."""
         freeze_after = self.settings.freeze_after
         return self.TRAINS and (freeze_after is None or task < freeze_after)
+
+    def drifts(self, task: int) -> bool:
+        """Return whether the features of earlier tasks' classes may move in this task."""
+        return task > 0 and self.trains_features(task)
 
     def observed(self, task: int) -> Tensor:
         """Return the training samples that the method may see: the buffer's, and this task's."""

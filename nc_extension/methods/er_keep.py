@@ -5,6 +5,7 @@ docs/er-keep.md explains each part, and docs/er-keep-results.md says how much ac
 
 import copy
 from collections import OrderedDict
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,18 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nc_extension import seeds
 from nc_extension.classifiers.corrected import RANK, CorrectedClassifier
-from nc_extension.classifiers.corrected_head import CorrectedHead
-from nc_extension.classifiers.kept_head import KeptHead, QuadraticKeptHead
 from nc_extension.classifiers.recovery import WEIGHT, RecoveryLoss
 from nc_extension.config import Settings
 from nc_extension.config.options import option
 from nc_extension.errors import InputError
-from nc_extension.measure.samples import Cells
 from nc_extension.methods import keep_warnings
 from nc_extension.methods.er_nc import ErNc
-from nc_extension.nets.network import Network
+
+RECIPE_2 = {"optimizer": "muon", "recovery_weight": 6.0}
+"""The defaults of recipe 2. benchmarks/keep_recipes.csv has the held-out accuracies behind them."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +76,16 @@ def replay_slots(
     return min(max(round(batch_size * weight / (1 + weight)), 1), batch_size - 1)
 
 
+def _more_accurate_recipe(values: dict[str, Any], given: Collection[str]) -> int:
+    """Recipe 2 owes its lead to Muon, and loses it in an MLP with a bottleneck.
+
+    A rate that is given without an optimiser is meant for SGD, and could be far too high for Muon.
+    """
+    optimizer = values.get("optimizer", "sgd" if "lr" in given else "muon")
+    is_hindered = values.get("bottleneck_dim") and values.get("backbone") in ("mlp", "none")
+    return 2 if optimizer == "muon" and not is_hindered else 1
+
+
 class ErKeep(ErNc):
     """`er_nc` with less replay, the recovery loss, and the corrected head as its prediction."""
 
@@ -85,36 +94,42 @@ class ErKeep(ErNc):
     PARTS = ("less_replay", "recovery", "shapes", "masking")
     CLASSIFIER = "corrected"
 
+    previous: nn.Module
+
     @classmethod
-    def prepare(cls, net: Network, settings: Settings, options: KeepOptions) -> None:
-        if settings.classifier and (settings.ablate == "shapes" or options.shape_rank != RANK):
+    def choose(cls, values: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
+        recipe = values.get("recipe") or _more_accurate_recipe(values, given)
+        defaults = RECIPE_2 if recipe == 2 else {}
+        return {"recipe": recipe} | {k: v for k, v in defaults.items() if k not in values}
+
+    @classmethod
+    def check(cls, settings: Settings, options: KeepOptions) -> None:
+        if settings.ablate == "masking" and options.recipe != 2:
+            raise InputError("--ablate masking leaves out a part of --recipe 2; give that too")
+        is_replaced = settings.classifier not in (None, cls.CLASSIFIER)
+        if is_replaced and (settings.ablate == "shapes" or options.shape_rank != RANK):
             raise InputError(
                 "--ablate shapes and --shape_rank change the corrected head, which --classifier "
                 f"{settings.classifier} replaces; leave them out"
             )
-        mixes_rows = settings.scenario == "dil" and settings.classifier is None
-        cells_per_label = settings.n_tasks if mixes_rows else 1
-        quadratic = options.recipe == 2 and settings.classifier is None
-        kind = QuadraticKeptHead if quadratic else KeptHead
-        net.classifier = kind(net.classifier, cells_per_label, options.shape_rank)
+
+    @classmethod
+    def own_classifier(cls, settings: Settings, options: KeepOptions) -> CorrectedClassifier:
+        rank = 0 if settings.ablate == "shapes" else options.shape_rank
+        return CorrectedClassifier(rank=rank, recipe=options.recipe)
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         net = self.net
-        assert isinstance(net.classifier, KeptHead)
-        self.head = net.classifier
         self.extractor = nn.Sequential(OrderedDict(body=net.body, bottleneck=net.bottleneck))
         self.previous = copy.deepcopy(self.extractor).eval().requires_grad_(False)
-        """A frozen copy of the feature extractor as it was when the task began."""
-        self.recovery = RecoveryLoss(self.head.in_features, self.options.recovery_weight)
+        self.recovery = RecoveryLoss(net.classifier.in_features, self.options.recovery_weight)
         self.recovery.to(self.device)
 
     def begin_task(self, task: int) -> None:
-        self.head.reopen()
         self.previous.load_state_dict(self.extractor.state_dict())
         self.recovery.reset_parameters()
-        self._drifts = task > 0 and self.trains_features(task)
-        self._recovers = self._drifts and self.settings.ablate != "recovery"
+        self._recovers = self.drifts(task) and self.settings.ablate != "recovery"
         train = self.stream.train
         keep_warnings.check_task(train.labels[train.of_task(task)])
         super().begin_task(task)
@@ -136,7 +151,7 @@ class ErKeep(ErNc):
             return super().loss(inputs, labels)
         with self.precision():
             previous, features = self.previous(inputs), self.net.features(inputs)
-            logits = self.head(features)
+            logits = self.net.classifier(features)
         recovery = self.recovery(features, previous)
         return self.cross_entropy(logits, labels) + recovery
 
@@ -150,40 +165,14 @@ class ErKeep(ErNc):
         )
         return mask.where(is_present, -torch.inf)
 
-    def end_task(self, task: int) -> CorrectedHead | None:
-        """Correct the class statistics for drift, and predict by a head that is fitted to them."""
-        if self.predictor:  # --classifier replaces the corrected head
-            return None
-        settings, train, samples = self.settings, self.stream.train, self.observed(task)
-        rank = 0 if settings.ablate == "shapes" else self.options.shape_rank
-        recipe = self.options.recipe
-        classifier = CorrectedClassifier(self.head.in_features, rank, recipe=recipe).double()
-        classifier.statistics = self.head.statistics_before(
-            task, Cells.of(train.labels, train.tasks)
-        )
-        classifier.drift_error = self.memory.get("drift_error", classifier.drift_error).cpu()
-        if "missed" in self.memory:
-            classifier.missed = self.memory["missed"].cpu().double()
-        features = self.read_features(self.extractor, samples)
+    def check_features(self, task: int, features: Tensor) -> None:
         if self.trains_features(task):
-            keep_warnings.check_features(features, settings.lr)
-        classifier.update(
-            features,
-            train.labels[samples],
-            self.read_features(self.previous, samples) if self._drifts else None,
-            tasks=train.tasks[samples],
-            generator=seeds.torch_generator(settings.seed, "corrected", task),
-            device=self.device,
-        )
-        if settings.scenario != "cil":  # in CIL, the light replay leaves the trained head too weak
-            classifier.blend_with(self.head.weight, self.head.bias, knows_old_classes=True)
-        if classifier.drift_error:
-            self.memory["drift_error"] = classifier.drift_error.float()
-        if recipe == 2:
-            self.memory["missed"] = classifier.missed.float()
-        head = classifier.as_head(multi_head=settings.scenario == "til")
-        self.head.adopt(head, classifier.statistics)
-        return head
+            keep_warnings.check_features(features, self.settings.lr)
+
+    @property
+    def trusts_trained_head(self) -> bool:
+        """In CIL, the light replay leaves the trained head too weak."""
+        return self.settings.scenario != "cil"
 
     def state(self) -> dict[str, Tensor]:
         previous = self.previous.state_dict(prefix="previous.")

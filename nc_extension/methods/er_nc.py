@@ -84,7 +84,8 @@ class ErNc(Method):
     def deal(self, pool: Tensor, slots: int, rng: np.random.Generator) -> Tensor:
         """Choose (steps, slots) samples of `pool`, with an equal share for each of its tasks."""
         tasks, labels = self.stream.train.tasks[pool], self.stream.train.labels[pool]
-        return pool[plan_batches(tasks.numpy(), labels.numpy(), self.steps_per_task, slots, rng)]
+        places = plan_batches(tasks.numpy(), labels.numpy(), self.steps_per_task, slots, rng)
+        return pool[torch.from_numpy(places)]
 
     def loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
         """Return the loss of one batch, which is augmented and normalised already."""

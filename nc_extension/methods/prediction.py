@@ -1,11 +1,11 @@
-"""Keeping the classifier that --classifier names up to date, for any method."""
+"""Keeps the classifier that a network predicts by up to date, for any method."""
 
 from torch import Tensor, nn
 
 from nc_extension import seeds
-from nc_extension.classifiers.corrected import CorrectedClassifier
-from nc_extension.classifiers.corrected_head import CorrectedHead
+from nc_extension.classifiers.driver import Lesson, teach
 from nc_extension.classifiers.predictor import Predictor
+from nc_extension.measure.samples import Samples
 from nc_extension.methods.base import Method
 
 
@@ -17,6 +17,7 @@ class Prediction:
 
     def __init__(self, method: Method, predictor: Predictor) -> None:
         self._method, self._predictor, self._head = method, predictor, method.net.classifier
+        self._extractor = nn.Sequential(method.net.body, method.net.bottleneck)
         self.state: dict[str, Tensor] = {}
         """What a checkpoint within a task must hold: the features as the task began."""
 
@@ -26,29 +27,25 @@ class Prediction:
         Call it before the method's own `begin_task`, which expects the trained head.
         """
         self._predictor.hand_back(self._head)
-        may_drift = task > 0 and self._method.trains_features(task)
-        self.state = {"previous": self._features(task)} if may_drift else {}
+        self.state = {}
+        if self._method.drifts(task) and self._method.previous is None:
+            self.state = {"previous": self._features(self._extractor, task)}
 
-    def end_task(self, task: int) -> CorrectedHead | None:
-        """Update the classifier and let it predict. Return any corrected head, to be saved."""
-        method, classifier = self._method, self._predictor.classifier
-        settings, train, samples = method.settings, method.stream.train, method.observed(task)
-        classifier.update(
-            self._features(task),
-            train.labels[samples],
-            self.state.get("previous"),
-            tasks=train.tasks[samples],
-            generator=seeds.torch_generator(settings.seed, self._predictor.name, task),
-            device=method.device,
-        )
-        head = None
-        if isinstance(classifier, CorrectedClassifier):
-            knows = settings.replays or settings.scenario != "cil"
-            classifier.blend_with(self._head.weight, self._head.bias, knows_old_classes=knows)
-            head = classifier.as_head(multi_head=settings.scenario == "til")
-        self._predictor.take_over(self._head)
-        return head
+    def end_task(self, task: int) -> None:
+        """Update the classifier, and let it predict."""
+        method, predictor = self._method, self._predictor
+        train, samples = method.stream.train, method.observed(task)
+        features, previous = self._features(self._extractor, task), self.state.get("previous")
+        method.check_features(task, features)
+        if method.drifts(task) and method.previous is not None:
+            previous = self._features(method.previous, task)
 
-    def _features(self, task: int) -> Tensor:
-        method, net = self._method, self._method.net
-        return method.read_features(nn.Sequential(net.body, net.bottleneck), method.observed(task))
+        observed = Samples(features, train.labels[samples], train.tasks[samples])
+        head = (self._head.weight, self._head.bias) if method.trusts_trained_head else None
+        lesson = Lesson(observed, previous, head, method.settings.scenario)
+        generator = seeds.torch_generator(method.settings.seed, predictor.name, task)
+        teach(predictor.classifier, lesson, generator, method.device)
+        predictor.take_over(self._head)
+
+    def _features(self, extractor: nn.Module, task: int) -> Tensor:
+        return self._method.read_features(extractor, self._method.observed(task))

@@ -21,8 +21,8 @@ from nc_extension.monitor.subject import Reading, Subject
 from nc_extension.nets.network import build_network
 from nc_extension.store import backbone_file
 from nc_extension.store.backbone_file import SavedBackbone
-from nc_extension.store.checkpoint import NET, Checkpoint
 from nc_extension.store.corrected_file import load_corrected_head
+from nc_extension.store.states import read_weights
 from nc_extension.store.stored import read_config, says_complete
 
 
@@ -176,7 +176,7 @@ def load_model(run_dir: str | Path, device: str = "cpu") -> TrainedModel:
             f"load_model can't rebuild this run's backbone, {settings.backbone}; rebuild it "
             "yourself, and give its features to the head that load_corrected_head returns"
         )
-    weights = Checkpoint.load(run_dir / "checkpoint.safetensors").parts[NET]
+    weights = read_weights(run_dir)
     if backbone := SavedBackbone.find(run_dir):
         weights = backbone.weights | weights
     recipe = Recipe.from_json(config["recipe"])

@@ -8,8 +8,11 @@ import torch
 from nc_extension.methods.base import Method
 from nc_extension.methods.prediction import Prediction
 from nc_extension.methods.progress import PROGRESS_KEYS, TaskProgress
-from nc_extension.monitor.overlap import OverlappingRecorder
+from nc_extension.monitor.measurer import ModelMeasurer
+from nc_extension.monitor.monitor import Monitor
 from nc_extension.monitor.provenance import Origin
+from nc_extension.monitor.recorder import Recorder
+from nc_extension.monitor.states import LatestState
 from nc_extension.monitor.subject import Subject
 from nc_extension.nets.cached_body import CachedBody
 from nc_extension.store.backbone_file import SavedBackbone
@@ -20,7 +23,6 @@ from nc_extension.store.checkpoint import (
     WITHIN_TASK,
     Checkpoint,
 )
-from nc_extension.store.corrected_file import save_corrected_head
 from nc_extension.store.run_folder import RunFolder
 
 
@@ -40,21 +42,28 @@ class Trainer:
         subject = Subject(
             method.net, "classifier", method.preprocess, lambda: method.buffer.during(self.task)
         )
+        subject.predictor = method.predictor
         if isinstance(method.net.body, CachedBody):
             subject.known_layers = method.net.body.layers
         if origin.feature_precision == "bf16":
             subject.precision = torch.bfloat16
-        self._prediction: Prediction | None = None
-        if method.predictor:
-            self._prediction = Prediction(method, method.predictor)
-            subject.trained_head = method.predictor.trained_head
-        self.recorder = OverlappingRecorder(subject, method.stream, folder, origin)
+        self._prediction = Prediction(method, method.predictor) if method.predictor else None
+        self.monitor = Monitor(subject, method.stream, method.settings)
+        measurer = ModelMeasurer(self.monitor, rebuilds=True)
+        self.recorder = Recorder(measurer, LatestState(folder, subject), method.stream, origin)
         self.progress = TaskProgress(method)
+        self._resumed: Checkpoint | None = None
         self._saved_at = time.monotonic()
 
     def __enter__(self) -> Self:
-        if resumed := self.recorder.__enter__().resumed:
-            self._load_weights_and_memory(resumed)
+        self._resumed = self.recorder.open()
+        try:
+            if self._resumed:
+                self._load_weights_and_memory(self._resumed)
+            self.recorder.progress.before_first_step(self.monitor.seconds_an_image)
+        except BaseException:
+            self.recorder.folder.release()
+            raise
         return self
 
     def __exit__(self, *failure: Any) -> None:
@@ -77,7 +86,7 @@ class Trainer:
         self.method.begin_task(self.task)
         if not self.method.trains_features(self.task):
             self.method.net.freeze_features()
-        resumed, self.recorder.resumed = self.recorder.resumed, None
+        resumed, self._resumed = self._resumed, None
         if resumed and WITHIN_TASK in resumed.parts:
             self._load_weights_and_memory(resumed)  # again, since begin_task may change them
             state = resumed.parts[WITHIN_TASK]
@@ -86,7 +95,7 @@ class Trainer:
             if self._prediction:
                 self._prediction.state = resumed.parts.get(FOR_CLASSIFIER, {})
             unlogged = self.recorder.steps - resumed.notes["logged_step"]
-            self.recorder.losses = [*self.progress.latest(unlogged)]
+            self.recorder.recall_losses(self.progress.latest(unlogged))
 
     def take_step(self) -> None:
         """Take one training step, and save a checkpoint if one is due."""
@@ -97,28 +106,20 @@ class Trainer:
             parts = {METHOD_MEMORY: self.method.memory, WITHIN_TASK: state}
             if self._prediction:
                 parts[FOR_CLASSIFIER] = self._prediction.state
-            self.recorder.save_checkpoint(parts)
+            self.recorder.save_state(parts)
             self._saved_at = time.monotonic()
 
-    def end_task(self, *, wait: bool = True) -> None:
-        """Finish the current task, and have it measured.
-
-        Without `wait`, its results may not be recorded until the next task is under way.
-        """
+    def end_task(self) -> None:
+        """Finish the current task, and have it measured."""
         method, recorder = self.method, self.recorder
         recorder.check_losses()  # report a diverged step before its features cause another error
         stored = method.buffer.during(self.task)
-        head = method.end_task(self.task)
+        method.end_task(self.task)
         if self._prediction:
-            head = self._prediction.end_task(self.task)
-        if head:
-            save_corrected_head(head, recorder.folder.path)
-            recorder.saves_corrected_head = False
+            self._prediction.end_task(self.task)
         if self._backbone and self.task == 0:
             self._backbone.save(recorder.folder.path)
-        recorder.begin_task_end(stored, {METHOD_MEMORY: method.memory})
-        if wait:
-            recorder.catch_up()
+        recorder.end_task(stored, parts={METHOD_MEMORY: method.memory})
         self._saved_at = time.monotonic()
 
     def _load_weights_and_memory(self, checkpoint: Checkpoint) -> None:

@@ -15,7 +15,7 @@ from nc_extension.measure.device import take
 from nc_extension.measure.samples import Samples
 from nc_extension.measure.values import Undefined
 from nc_extension.monitor.monitor import Monitor
-from nc_extension.readouts.base import Inputs, Weights
+from nc_extension.readouts.base import Weights
 
 ROWS, FEATURES = "remembered.rows", "remembered.features"
 """The keys of the remembered training samples' indices, and of their features."""
@@ -38,18 +38,15 @@ class ObservedFeatures:
     rebuilds: bool
     """Whether the network is one of ours."""
 
-    def inputs(self) -> Inputs:
-        """Return a readout's access to the network, which covers only the observed samples."""
-        return Inputs(self._now, self._earlier, self._remembered)
-
-    def _now(self) -> Samples:
+    def now(self) -> Samples:
+        """Return the observed samples, with their present features."""
         if self.rebuilds:  # in the same batches as the rebuilt network, so that it rounds alike
             return self.monitor.samples(self.observed, self.task)
         samples = self.train[self.observed]
         return replace(samples, features=samples.features.cpu())
 
-    def _remembered(self) -> Weights:
-        """Return what `_earlier` will need at the next task's end."""
+    def remembered(self) -> Weights:
+        """Return what `earlier` will need at the next task's end."""
         if self.task + 1 == self.monitor.stream.n_tasks:
             return {}
         if self.rebuilds:
@@ -59,15 +56,16 @@ class ObservedFeatures:
         features = take(self.train.features, rows).cpu()
         return kept | {ROWS: rows.nonzero().flatten(), FEATURES: features}
 
-    def _earlier(self, kept: Weights) -> Tensor | Undefined:
-        if self.rebuilds or ROWS not in kept:
+    def earlier(self, kept: Weights) -> Tensor | Undefined:
+        """Return their features one task earlier, from what `remembered` gave then."""
+        if kept.keys() != {ROWS, FEATURES}:  # it holds weights
             return self._rebuilt(kept)
         if not self._depends_on_task():
             return kept[FEATURES][self.observed[kept[ROWS]]]
         # With an adapter for each task, say, the past tasks' features need not drift at all.
         is_past = self.train.tasks < self.task
         then, now = kept[FEATURES][is_past[kept[ROWS]]], take(self.train.features, is_past)
-        return self._now().features if _agree(then, now) else BY_TASK
+        return self.now().features if _agree(then, now) else BY_TASK
 
     def _rebuilt(self, kept: Weights) -> Tensor | Undefined:
         weights = {name: value for name, value in kept.items() if name not in (ROWS, FEATURES)}

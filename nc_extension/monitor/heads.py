@@ -47,10 +47,6 @@ def head_weights(heads: list[nn.Module], features: Tensor, logits: Tensor) -> He
     # Work on the CPU, since on a GPU each of the checks would wait for the device.
     x, logits = features[::stride].cpu().double(), _masks_marked(logits[::stride].cpu().double())
     stored = _if_they_fit([block for head in heads for block in _blocks(head, d)], x, logits)
-    # In DIL, a KeptHead predicts by several rows for each label, and its weight is their mean.
-    is_mixture = getattr(heads[0], "mixes_rows", False) and not hasattr(heads[0], "squares")
-    if is_mixture and stored.weight is NOT_LAST:
-        return _joined(_blocks(heads[0], d))
     if stored.exact or all(map(_is_plain, heads)):
         return stored
     applied = _if_they_fit(_applied_maps(heads, x), x, logits)

@@ -1,14 +1,16 @@
 """Starts a run, records each step and task, and closes it. Every training loop uses this."""
 
-from dataclasses import replace
+from copy import deepcopy
 from types import TracebackType
-from typing import Any, Self
+from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from nc_extension.classifiers.base import Classifier
+from nc_extension.classifiers.corrected import CorrectedClassifier
 from nc_extension.config import Settings
-from nc_extension.errors import RunError, one_line, warn
+from nc_extension.errors import RunError, one_line, own_warnings, warn
 from nc_extension.inputs.buffers import Stored
 from nc_extension.inputs.stream import Stream
 from nc_extension.measure.snapshot import Snapshot
@@ -16,22 +18,16 @@ from nc_extension.measure.table import measure
 from nc_extension.measure.values import Metrics
 from nc_extension.monitor.buffer_fill import short_buffer
 from nc_extension.monitor.console import Progress, say
-from nc_extension.monitor.earlier import ObservedFeatures
-from nc_extension.monitor.monitor import Monitor
+from nc_extension.monitor.measurer import Measurer
 from nc_extension.monitor.provenance import Origin, about
-from nc_extension.monitor.subject import Subject
+from nc_extension.monitor.states import States
 from nc_extension.monitor.task_end import TaskEnd
-from nc_extension.readouts.base import Context, Inputs, Weights
+from nc_extension.readouts.base import Context, Weights
+from nc_extension.readouts.classifiers import recalled
 from nc_extension.readouts.table import chosen
-from nc_extension.store.checkpoint import (
-    FOR_CLASSIFIER,
-    METHOD_MEMORY,
-    NET,
-    WITHIN_TASK,
-    Checkpoint,
-)
+from nc_extension.store.checkpoint import OF_TRAINING, WITHIN_TASK, Checkpoint
+from nc_extension.store.corrected_file import save_corrected_head
 from nc_extension.store.results import Results
-from nc_extension.store.run_folder import RunFolder
 
 LOSS_EVERY = 100
 """The loss is read once in this many steps, since reading it waits for the device."""
@@ -41,57 +37,61 @@ class Recorder:
     """A context manager that measures a run and writes its run folder.
 
     Leaving it through an exception, or before the last task has ended, marks the run as failed.
-    If `origin` has the number of steps per task, a progress bar is shown and the weights are saved.
-    A caller that has no model passes None as `subject`, and ends each task with a snapshot.
+    If `origin` has the number of steps per task, a progress bar is shown. `warnings` collects those
+    that bear on the run's numbers, which are kept with its results.
     """
 
     def __init__(
         self,
-        subject: Subject | None,
+        measurer: Measurer,
+        states: States,
         stream: Stream,
-        folder: RunFolder,
         origin: Origin,
-        *,
-        resumable: bool = False,
+        warnings: set[str] | None = None,
     ) -> None:
-        self.subject, self.stream, self.folder = subject, stream, folder
-        self._origin, self._resumable = origin, resumable
-        self.settings = Settings(**folder.identity.settings)
-        self.monitor = Monitor(subject, stream, self.settings) if subject else None
+        self._measurer, self._states, self._origin = measurer, states, origin
+        self.stream, self.folder = stream, states.folder
+        self.settings = Settings(**self.folder.identity.settings)
         self._readouts = chosen(self.settings.further_readouts)
         self.results = Results({r.name: [] for r in self._readouts if r.forgetting})
         self.steps = 0
         """The number of steps taken so far, over all tasks."""
         self.task = 0
         """The task being learned, or the next to begin."""
-        self.resumed: Checkpoint | None = None
-        self.losses: list[Tensor | float] = []
+        self._losses: list[Tensor | float] = []
         """The losses of the steps since the loss was last logged."""
-        self.classifiers: dict[str, nn.Module] = {}
-        """Classifiers by the name of their readout. Each is updated at every task's end."""
-        self.saves_corrected_head = True
-        """A method with a corrected head of its own saves that one, and switches this off."""
-        self._state: dict[str, Weights] = {}
+        self._warnings = set[str]() if warnings is None else warnings
+        self._remarks: set[str] = set()
+        """The warnings that change no number, such as of a logger's failure."""
+        self._readouts_state: dict[str, Weights] = {}
         self._held: Metrics = {}
         self._ended_at = 0
+        self._bookmark: Checkpoint | None = None
 
-    def __enter__(self) -> Self:
-        self.folder.claim(about(self._origin, self.stream))
+    def open(self) -> Checkpoint | None:
+        """Lock the run folder and begin, or resume. Return the state that the run resumed from."""
+        facts = about(self._origin, self.stream)
+        test_sizes = self.stream.test.tasks.bincount(minlength=self.stream.n_tasks).tolist()
+        self.folder.claim(facts)
         try:
-            self._open_folder()
+            if state := self._bookmark or self._states.to_resume(facts, test_sizes):
+                self._resume(self._measurer.check_resumed(state))
             self.folder.save_summary("running", self.results)
-            self._progress = Progress(self.settings, self.stream, self._origin, self.steps)
-            if self.monitor and self._resumable:  # other models may not run before training
-                self._progress.before_first_step(self.monitor.seconds_an_image)
+            self.progress = Progress(self.settings, self.stream, self._origin, self.steps)
         except BaseException:
             self.folder.release()
             raise
+        return state
+
+    def __enter__(self) -> Self:
+        self.open()
         return self
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._progress.close()
+        self.progress.close()
+        self._keep_warnings()
         if error is None and not self.finished:
             error = RunError("the loop ended before the last task")
         self.folder.close(self.results, one_line(error) if error else None)
@@ -113,9 +113,9 @@ class Recorder:
         self._log_held()
         is_due = self.measures_next_step
         self.steps += 1
-        self._progress.step(self.steps, self.task)
+        self.progress.step(self.steps, self.task)
         if loss is not None:
-            self.losses.append(loss)
+            self._losses.append(loss)
         if last:
             return
         if self.steps % LOSS_EVERY == 0:
@@ -124,38 +124,61 @@ class Recorder:
             self.check_losses()
             self._held |= self._in_training()
 
+    def count_steps(self, count: int) -> None:
+        """Count steps that were taken unseen, as before a stored checkpoint."""
+        self.steps += count
+
+    def recall_losses(self, losses: list[Tensor]) -> None:
+        """Take back the losses that were not yet logged when the run was interrupted."""
+        self._losses = [*losses]
+
     def end_task(
-        self,
-        seen: Stored | Snapshot,
-        *,
-        untrained: bool = False,
-        parts: dict[str, Weights] | None = None,
+        self, stored: Stored, *, untrained: bool = False, parts: dict[str, Weights] | None = None
     ) -> Metrics:
         """Measure and log the task that has just been learned.
 
-        `seen` is the buffer as it was during the task, since models change it as the task ends.
-        `parts` are further tensors for the checkpoint.
+        `stored` is the buffer as it was during the task, since models change it as the task ends.
+        `parts` are further tensors for the run's state.
         """
         if untrained:
             self.results.untrained.append(self.task)
         metrics = self._close_steps()
         if self.settings.measure:
-            metrics |= self._at_task_end(seen)
+            metrics |= self._at_task_end(stored)
+        self._save_corrected_head()
         self._log(metrics)
-        self._progress.end_task(self.task, self.results)
+        self.progress.end_task(self.task, self.results)
         self.task += 1
-        self._save_task_end(parts or {})
+        self.save_state(parts or {})
         self.folder.save_summary("running", self.results)
         return metrics
 
-    def save_checkpoint(self, parts: dict[str, Weights]) -> None:
+    def save_state(self, parts: dict[str, Weights]) -> None:
+        """Save what the run needs to resume from here, with these further tensors."""
         self.check_losses()  # never replace a good checkpoint with a diverged one
         self._log_held()
-        Checkpoint(self._checkpoint_parts(parts), self._notes()).save(self.folder.checkpoint)
+        self._states.save(self._state(parts))
+
+    def bookmark(self) -> Checkpoint:
+        """Return the run's state, in memory, just before a task's end that may be taken back."""
+        return self._state({})
+
+    def go_back_to(self, bookmark: Checkpoint) -> None:
+        """Release the run, even a complete one, so that it opens again at the bookmark."""
+        self.progress.close()
+        self.folder.save_summary("running", self.results)
+        self.folder.release(failed=False)
+        self._bookmark = bookmark
+
+    def classifier(self, name: str) -> Classifier:
+        """Return the classifier of this name: the network's own, or a copy of the readout's."""
+        own = self._measurer.classifiers
+        return own[name] if name in own else recalled(name, self._readouts_state)
 
     def check_losses(self) -> Tensor:
         """Return the losses that are not logged yet. Raise `RunError` if one is not finite."""
-        losses = torch.stack([*map(torch.as_tensor, self.losses)]) if self.losses else torch.ones(0)
+        each = [*map(torch.as_tensor, self._losses)]
+        losses = torch.stack(each) if each else torch.ones(0)
         if len(bad := (~losses.isfinite()).nonzero()):
             loss, step = float(losses[bad[0]]), self.steps - len(losses) + int(bad[0]) + 1
             raise RunError(
@@ -163,47 +186,25 @@ class Recorder:
             )
         return losses
 
-    def _open_folder(self) -> None:
-        """Resume from what the folder holds, or clear it."""
-        if self._resumable and self.folder.checkpoint.exists():
-            self._resume(Checkpoint.load(self.folder.checkpoint))
-            return
-        if self.folder.summary is not None and not self._resumable:
-            model = self.folder.identity.settings["model"]
-            say(f"{model} can't be resumed, so its unfinished run is restarting.")
-        self.folder.start_over()
-
     def _close_steps(self) -> Metrics:
         """End the task's steps, and return their loss since it was last logged."""
         if self.steps == self._ended_at:  # count one step, so that each task ends at its own
             self.steps += 1
         self._ended_at = self.steps
         loss, self._held = self._mean_loss(), {}
-        self.losses.clear()
+        self._losses.clear()
         return loss
 
-    def _checkpoint_parts(self, parts: dict[str, Weights]) -> dict[str, Weights]:
-        assert self.subject is not None
-        return self._state | parts | {NET: self.subject.backbone.state_dict()}
-
-    def _save_task_end(self, parts: dict[str, Weights]) -> None:
-        if self._origin.steps_per_task is not None:
-            self.save_checkpoint(parts)
-
-    def _notes(self) -> dict[str, Any]:
-        return {
-            "step": self.steps,
-            "task": self.task,
-            "logged_step": self.steps - len(self.losses),
-            "metrics_rows": self.folder.metrics.sync(),
-            "results": self.results.as_json(),
-        }
-
     def _mean_loss(self) -> Metrics:
-        return {("train_loss", None): float(self.check_losses().mean())} if self.losses else {}
+        return {("train_loss", None): float(self.check_losses().mean())} if self._losses else {}
+
+    def _keep_warnings(self) -> None:
+        self.results.warnings += sorted(self._warnings - set(self.results.warnings))
 
     def _log(self, metrics: Metrics) -> None:
-        self.folder.log(self.steps, self.task, metrics)
+        self._keep_warnings()
+        with own_warnings(self._remarks):
+            self.folder.log(self.steps, self.task, metrics)
 
     def _log_held(self) -> None:
         """Log the previous step's values.
@@ -213,84 +214,72 @@ class Recorder:
         if self._held:
             self._log(self._held)
             if ("train_loss", None) in self._held:
-                self.losses.clear()
+                self._losses.clear()
             self._held = {}
 
     def _in_training(self) -> Metrics:
-        assert self.monitor is not None
-        observed = self.monitor.observed(self.task, self.monitor.subject.stored())
-        if not isinstance(observed, Tensor):
+        if (snapshot := self._measurer.in_training(self.task)) is None:
             return {}
-        snapshot = self.monitor.in_training(self.task, observed)
         tracks = self.settings.track_population
         return measure(snapshot, ("often", "tracked") if tracks else ("often",))
 
-    def _at_task_end(self, seen: Stored | Snapshot) -> Metrics:
-        end = self._begin_measuring(seen)
-        end.take_statistics()
-        return end.finish(self.results, self.folder, self.steps)
-
-    def _begin_measuring(self, seen: Stored | Snapshot) -> TaskEnd:
-        settings, task, inputs = self.settings, self.task, None
-        if isinstance(seen, Snapshot):
-            snapshot = seen
-        else:
-            assert self.monitor is not None
-            observed = self.monitor.observed(task, seen)
-            snapshot = self._task_snapshot(observed)
-            if isinstance(observed, Tensor):
-                self._note_short_buffer(observed)
-            inputs = self._inputs(snapshot, observed)
-        device = snapshot.train.features.device
-        context = Context(
-            settings.scenario,
-            task,
-            settings.probe,
-            device,
-            settings.seed,
-            self._state,
-            self.classifiers,
-        )
+    def _at_task_end(self, stored: Stored) -> Metrics:
+        settings, task, device = self.settings, self.task, None
         is_last = task == self.stream.n_tasks - 1
-        end = TaskEnd(snapshot, context, self._readouts, inputs, is_last=is_last)
-        if self.saves_corrected_head:
-            self.folder.save_classifiers(end.classifiers)
-        self.folder.save_features(snapshot, is_last=is_last)
-        return end
+        end = self._measurer.at_task_end(task, stored)
+        if isinstance(end, TaskEnd):
+            device = end.snapshot.train.features.device
+            self.folder.save_features(end.snapshot, is_last=is_last)
+            if isinstance(stored, Tensor):
+                self._note_short_buffer(end.snapshot)
+        state = self._readouts_state
+        context = Context(settings.scenario, task, settings.probe, device, settings.seed, state)
+        measured = end.measure(self._readouts, context, is_last=is_last)
+        metrics = self.results.add_task(measured.metrics)
+        if measured.refits:
+            metrics = self.results.add_parts(metrics, measured.refits)
+        self.folder.save_pictures(self.steps, task, measured.pictures)
+        return metrics
 
-    def _inputs(self, snapshot: Snapshot, observed: Stored) -> Inputs | None:
-        """Return what the readouts that learn task by task may see, if that is known."""
-        assert self.monitor is not None
-        if not isinstance(observed, Tensor):
-            return None
-        inputs = ObservedFeatures(
-            self.monitor, self.task, observed, snapshot.train, rebuilds=self._resumable
-        ).inputs()
-        if trained_head := self.monitor.subject.trained_head:
-            return replace(inputs, head=trained_head())
-        if isinstance(snapshot.head_weight, Tensor):
-            return replace(inputs, head=(snapshot.head_weight, snapshot.head_bias))
-        return inputs
-
-    def _note_short_buffer(self, observed: Tensor) -> None:
-        settings, tasks = self.folder.identity.recorded, self.stream.train.tasks
-        note = short_buffer(observed, tasks < self.task, settings)
+    def _note_short_buffer(self, snapshot: Snapshot) -> None:
+        is_past = snapshot.train.tasks < self.task
+        note = short_buffer(snapshot.observed_rows, is_past, self.folder.identity.recorded)
         if note and not self.results.buffer_note:
-            warn(f"The model's buffer is far from full: {note}.")
+            with own_warnings(self._remarks):  # the results have a key of their own for it
+                warn(f"The model's buffer is far from full: {note}.")
         self.results.buffer_note = note
 
-    def _task_snapshot(self, observed: Stored) -> Snapshot:
-        assert self.monitor is not None
-        return self.monitor.at_task_end(self.task, observed)
+    def _save_corrected_head(self) -> None:
+        """Save the corrected head, if the run has one. No other classifier has a file."""
+        classifier = self.classifier("corrected")
+        assert isinstance(classifier, CorrectedClassifier)
+        if len(classifier.weight):
+            head = classifier.as_head(multi_head=self.settings.scenario == "til")
+            save_corrected_head(head, self.folder.path)
 
-    def _resume(self, checkpoint: Checkpoint) -> None:
-        notes = checkpoint.notes
-        self.steps, self.task, self._held = notes["step"], notes["task"], {}
-        if WITHIN_TASK not in checkpoint.parts:
-            self._ended_at = self.steps
-        self.results, self.resumed = Results.from_json(notes["results"]), checkpoint
-        self.results.fill_pooled(self.stream.test.tasks.bincount(minlength=self.task).tolist())
-        of_training = (NET, WITHIN_TASK, METHOD_MEMORY, FOR_CLASSIFIER)
-        self._state = {k: v for k, v in checkpoint.parts.items() if k not in of_training}
-        say(f"Resuming {self.folder.path.name} from step {self.steps}.")
+    def _state(self, parts: dict[str, Weights]) -> Checkpoint:
+        notes = {
+            "step": self.steps,
+            "task": self.task,
+            "logged_step": self.steps - len(self._losses),
+            "metrics_rows": self.folder.metrics.sync(),
+            "results": deepcopy(self.results.as_json()),
+        }
+        of_readouts = {name: dict(part) for name, part in self._readouts_state.items()}
+        return Checkpoint(of_readouts | parts, notes | self._measurer.notes())
+
+    def _resume(self, state: Checkpoint) -> None:
+        notes, self._held = state.notes, {}
+        if self._bookmark is None:
+            self.steps = notes["step"]
+        else:  # the latest step stays taken, and its rows go, since they are the task's end
+            notes = notes | {"step": self.steps - 1}
+        if WITHIN_TASK not in state.parts:
+            self._ended_at = notes["step"]
+        self.task, self.results = notes["task"], Results.from_json(notes["results"])
+        self._readouts_state = {k: v for k, v in state.parts.items() if k not in OF_TRAINING}
+        self._bookmark = None
+        say(f"Resuming {self.folder.path.name} from step {notes['step']}.")
         self.folder.open_logs(notes)
+        self._states.resumed(self.task)
+        self._save_corrected_head()

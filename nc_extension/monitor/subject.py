@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from nc_extension.classifiers.predictor import Predictor
 from nc_extension.errors import InputError
 from nc_extension.inputs.buffers import Stored
 from nc_extension.measure.device import send
@@ -63,8 +64,8 @@ class Subject:
     """A context manager that restores any further state that a forward pass changes."""
     known_layers: dict[str, nn.Module] | None = None
     """The modules that give the requested layers' outputs, if `net` does not hold those layers."""
-    trained_head: Callable[[], tuple[Tensor, Tensor]] | None = None
-    """Returns the trained weight and bias, if a classifier replaces them at a task's end."""
+    predictor: Predictor | None = None
+    """What takes the head's place at a task's end, in one of our own networks."""
     precision: torch.dtype = torch.float32
     """The coarsest format that the network is known to compute in."""
     head_call: int = -1

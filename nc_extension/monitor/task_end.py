@@ -1,65 +1,54 @@
-"""Measures a task's end in stages, so that another process can fit the probe meanwhile."""
+"""What is read of a model at the end of a task, and the metrics that follow from it."""
+
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from nc_extension.measure.snapshot import Snapshot
-from nc_extension.measure.table import measure
-from nc_extension.measure.values import Metrics
-from nc_extension.readouts.base import Context, FittedClassifier, Inputs, Readout
+from nc_extension.measure.values import Metrics, Undefined
+from nc_extension.readouts.base import Context, Inputs, Readout
 from nc_extension.readouts.depth import measure_depth
 from nc_extension.readouts.pictures import confusions, pictures_of
-from nc_extension.readouts.refits import refit_probes
-from nc_extension.readouts.scoring import joined, score
-from nc_extension.readouts.table import PROBE
-from nc_extension.store.results import Results
-from nc_extension.store.run_folder import RunFolder
+from nc_extension.readouts.refits import Refits, refit_probes
+from nc_extension.readouts.scoring import head_only, measure_all
 
 
+@dataclass(frozen=True)
+class Measured:
+    """The metrics of a task's end, before those that follow from the accuracy matrices."""
+
+    metrics: Metrics
+    refits: Refits | None
+    """The further probes behind the three parts of forgetting, after the last task."""
+    pictures: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class TaskEnd:
-    """The measurement at the end of one task.
+    """The features at the end of a task."""
 
-    The constructor does everything that needs the network. The later stages need only features.
-    """
+    snapshot: Snapshot
+    inputs: Inputs | None = None
+    """What the readouts that learn task by task may see, if that is known."""
 
-    def __init__(
-        self,
-        snapshot: Snapshot,
-        context: Context,
-        readouts: list[Readout],
-        inputs: Inputs | None,
-        *,
-        is_last: bool,
-    ) -> None:
-        self.snapshot, self.is_last = snapshot, is_last
-        self._context, self._readouts = context, readouts
-        self._scored = {r.name: score(r, snapshot, context, inputs) for r in readouts if r.optional}
-        self._depth = measure_depth(snapshot, context)
-        self._statistics: Metrics = {}
-        self._pictures: dict[str, Tensor] = {}
+    def measure(self, readouts: list[Readout], context: Context, *, is_last: bool) -> Measured:
+        snapshot = self.snapshot
+        scored = measure_all(snapshot, readouts, context, self.inputs)
+        metrics = scored.metrics | measure_depth(snapshot, context)
+        refits = refit_probes(snapshot, context, metrics) if is_last else None
+        pictures = confusions(snapshot, scored.predictions) | pictures_of(snapshot)
+        return Measured(metrics, refits, pictures)
 
-    @property
-    def classifiers(self) -> dict[str, FittedClassifier]:
-        """The classifiers of the readouts that have been fitted so far, by name."""
-        return joined({}, [*self._scored.values()]).classifiers
 
-    def take_statistics(self) -> None:
-        """Compute all remaining metrics except those of the probe."""
-        self._statistics = measure(self.snapshot)
-        for readout in self._readouts:
-            if not readout.optional and readout is not PROBE:
-                self._scored[readout.name] = score(readout, self.snapshot, self._context)
-        self._pictures = pictures_of(self.snapshot)
+@dataclass(frozen=True)
+class EndWithoutFeatures:
+    """The end of a task at which only the head's accuracy is known."""
 
-    def finish(
-        self, results: Results, folder: RunFolder, step: int, probe: Readout = PROBE
-    ) -> Metrics:
-        """Score the probe, add the task to `results`, save its pictures and return its metrics."""
-        snapshot, context = self.snapshot, self._context
-        self._scored[PROBE.name] = score(probe, snapshot, context)
-        scored = joined(self._statistics, [self._scored[r.name] for r in self._readouts])
-        metrics = results.add_task(scored.metrics | self._depth)
-        if self.is_last:
-            metrics = results.add_parts(metrics, refit_probes(snapshot, context, metrics, probe))
-        pictures = confusions(snapshot, scored.predictions) | self._pictures
-        folder.save_pictures(step, context.task, pictures)
-        return metrics
+    accuracy: dict[int, float]
+    test_sizes: list[int]
+    reason: Undefined
+
+    def measure(self, readouts: list[Readout], context: Context, *, is_last: bool) -> Measured:
+        unfitted = Refits(dict.fromkeys(range(context.task), self.reason), [])
+        metrics = head_only(readouts, self.accuracy, self.test_sizes, self.reason)
+        return Measured(metrics, unfitted if is_last else None)

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from nc_extension.classifiers.base import Classifier
+from nc_extension.classifiers.driver import TrainedHead
 from nc_extension.measure.samples import Samples
 from nc_extension.measure.values import Undefined
 
@@ -37,8 +39,10 @@ class Inputs:
     """Gives the same samples' features under the network that `weights` recorded a task ago."""
     weights: Callable[[], Weights]
     """Records the present network: its weights, or the features that will be asked of it."""
-    head: tuple[Tensor, Tensor | None] | None = None
-    """The weight and bias of the model's own head, if it is linear."""
+    head: TrainedHead | None
+    """The model's trained head, if it is linear."""
+    classifiers: dict[str, Classifier]
+    """The classifier that the network predicts by, if any, under its name."""
 
 
 @dataclass(frozen=True)
@@ -53,8 +57,6 @@ class Context:
     seed: int = 0
     state: dict[str, Weights] = field(default_factory=dict)
     """What readouts keep from one task to the next. Checkpoints hold it."""
-    classifiers: dict[str, nn.Module] = field(default_factory=dict)
-    """The user's live copies of the readouts' classifiers, for a readout to bring up to date."""
     previous: Weights = field(init=False)
     """The record of the network at the last task's end. A readout that will need this task's puts
     it into `state["previous"]`, so that checkpoints hold one copy for all readouts."""

@@ -1,21 +1,26 @@
 """The three linear probes, which are all logistic regression."""
 
-from dataclasses import dataclass, replace
-from typing import Self
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from nc_extension.classifiers import logistic
-from nc_extension.measure.device import send
-from nc_extension.measure.linear import Linear
-from nc_extension.measure.moments import CHUNK, class_moments
+from nc_extension.classifiers.logistic import Probe
 from nc_extension.measure.samples import Samples
 from nc_extension.measure.values import Undefined
 from nc_extension.readouts.base import Context
 from nc_extension.readouts.lda import WIDE
 from nc_extension.seeds import random_streams_kept
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 C = 100.0
 AUTHORS_C, AUTHORS_ITERATIONS = 10.0, 5000
@@ -23,20 +28,8 @@ OPTIONS = {"paper": {"C": C}, "authors": {"C": AUTHORS_C, "max_iter": AUTHORS_IT
 """The arguments of LogisticRegression, for each probe that scikit-learn fits."""
 SMALL_PROBLEM = 2**20
 """Up to this many feature values the converged probe works in float64, and beyond in float32."""
-
-
-@dataclass(frozen=True)
-class Probe(Linear):
-    converged: bool
-
-    @classmethod
-    def of_scikit_learn(
-        cls, coefficients: np.ndarray, intercepts: np.ndarray, labels: np.ndarray, converged: bool
-    ) -> Self:
-        weight, bias = torch.tensor(coefficients).double(), torch.tensor(intercepts).double()
-        if len(weight) == 1:  # two classes: one row holds the difference
-            weight, bias = torch.cat([-weight, weight]) / 2, torch.cat([-bias, bias]) / 2
-        return cls(weight, bias, torch.tensor(labels), converged)
+MOST_AT_ONCE = 4
+"""The most fits that run side by side. Each holds a copy of its features."""
 
 
 def fit(context: Context, train: Samples) -> Probe | Undefined:
@@ -65,13 +58,44 @@ def authors_probe(features: Tensor, labels: Tensor) -> Probe:
     return _fitted(features, labels, "authors")
 
 
-def _fitted(features: Tensor, labels: Tensor, probe: str) -> Probe:
-    # scikit-learn takes nearly as long to import as torch, so it waits for the first fit.
-    with random_streams_kept():  # importing it draws a random number
-        from nc_extension.readouts import scikit_fit
+def side_by_side(probe: str, fit: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Call `fit` on each item. scikit-learn fits on one thread, so its probes share out torch's."""
+    n_jobs = min(torch.get_num_threads(), len(items), MOST_AT_ONCE)
+    if probe not in OPTIONS or n_jobs <= 1:
+        return [fit(item) for item in items]
+    with _scikit_learn():  # its settings are the process's, so they are made before any thread runs
+        from joblib import Parallel, delayed
 
-    fitted = scikit_fit.fit(features.cpu().numpy(), labels.numpy(), OPTIONS[probe])
-    return Probe.of_scikit_learn(*fitted)
+        return Parallel(n_jobs, backend="threading")(delayed(fit)(item) for item in items)
+
+
+def _fitted(features: Tensor, labels: Tensor, probe: str) -> Probe:
+    with _scikit_learn() as logistic_regression:
+        model = logistic_regression(**OPTIONS[probe]).fit(features.cpu().numpy(), labels.numpy())
+    weight, bias = torch.tensor(model.coef_).double(), torch.tensor(model.intercept_).double()
+    if len(weight) == 1:  # two classes: one row holds the difference
+        weight, bias = torch.cat([-weight, weight]) / 2, torch.cat([-bias, bias]) / 2
+    converged = bool(model.n_iter_.max() < model.max_iter)
+    return Probe(weight, bias, torch.tensor(model.classes_), converged)
+
+
+@contextmanager
+def _scikit_learn() -> Iterator[Any]:
+    """Yield its logistic regression, which in this block is silent and uses one thread.
+
+    A fit that stops short of the minimum amplifies rounding, and one thread keeps it repeatable.
+    scikit-learn takes nearly as long to import as torch, so that waits for the first fit.
+    """
+    with random_streams_kept():  # importing it draws a random number
+        from sklearn.linear_model import LogisticRegression
+
+    with warnings.catch_warnings(action="ignore"), _thread_pools().limit(limits=1, user_api="blas"):
+        yield LogisticRegression
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
 
 
 def converged_probe(features: Tensor, labels: Tensor) -> Probe:
@@ -84,22 +108,11 @@ def converged_probe(features: Tensor, labels: Tensor) -> Probe:
     n, d = features.shape
     if d > max(n, WIDE):
         return _probe_within_span(features, labels)
-    ids, classes = labels.unique(return_inverse=True)
-    whole = class_moments(features, torch.zeros_like(classes), 1)
-    origin, scale = whole.means[0], float(whole.variances[0]) ** 0.5 or 1.0
-    is_small = n * d <= SMALL_PROBLEM
-    dtype = torch.float64 if is_small else torch.float32
-    inputs = torch.ones(n, d + 1, dtype=dtype, device=features.device)
-    for source, target in zip(features.split(CHUNK), inputs.split(CHUNK), strict=True):
-        target[:, :d] = (source - send(origin, source.device)) / scale
     # For two classes scikit-learn fits one row, which equals a softmax at half its C.
-    strength = C / 2 if len(ids) == 2 else C
-    method = logistic.PLAIN if is_small else logistic.LARGE
-    classes = send(classes, inputs.device)
-    solution = logistic.solve(inputs, classes, len(ids), 1 / (strength * n), method=method)
-    parameters = solution.parameters.cpu()
-    weight = parameters[:, :d] / scale
-    return Probe(weight, parameters[:, d] - weight @ origin, ids, solution.converged)
+    penalty = 1 / (n * (C / 2 if len(labels.unique()) == 2 else C))
+    if n * d <= SMALL_PROBLEM:
+        return logistic.fit(features, labels, penalty, torch.float64)
+    return logistic.fit(features, labels, penalty, torch.float32, method=logistic.LARGE)
 
 
 def _probe_within_span(features: Tensor, labels: Tensor) -> Probe:

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, replace
 
+from nc_extension.measure.device import full_precision
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.values import Metrics, Undefined
-from nc_extension.readouts.base import Context, Readout
-from nc_extension.readouts.scoring import score
+from nc_extension.readouts.base import Context
+from nc_extension.readouts.probes import side_by_side
+from nc_extension.readouts.scoring import Scored, score
 from nc_extension.readouts.table import PROBE
 
 NOT_ON_SEEN = Undefined("the three parts need the probe on seen classes (--probe_classes seen)")
@@ -21,9 +23,8 @@ class Refits:
     """Whether each probe that had to be fitted converged."""
 
 
-def refit_probes(
-    snapshot: Snapshot, context: Context, measured: Metrics, probe: Readout = PROBE
-) -> Refits:
+@full_precision()
+def refit_probes(snapshot: Snapshot, context: Context, measured: Metrics) -> Refits:
     """Score each past task j with a probe that is fitted on tasks 0 to j, on the final features.
 
     `measured` holds the ordinary probe's accuracies on this snapshot.
@@ -34,12 +35,14 @@ def refit_probes(
     if snapshot.probe_classes != "seen":
         return Refits(dict.fromkeys(past, NOT_ON_SEEN), [])
 
-    accuracy, converged = {}, []
-    for task in past:
+    def refitted(task: int) -> Scored:
         # This is the same call that scored the task at its end, so features that have not
         # changed give that accuracy again, even where the fit does not converge.
-        scored = score(probe, replace(snapshot, current_task=task), context)
+        return score(PROBE, replace(snapshot, current_task=task), context)
+
+    accuracy, converged = {}, []
+    for task, scored in zip(past, side_by_side(context.probe, refitted, past), strict=True):
         accuracy[task] = scored.metrics[PROBE.accuracy, task]
-        if scored.classifiers:
-            converged.append(scored.metrics["probe_converged", None] == 1)
+        if not isinstance(value := scored.metrics["probe_converged", None], Undefined):
+            converged.append(value == 1)
     return Refits(accuracy, converged)

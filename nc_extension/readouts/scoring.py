@@ -1,6 +1,7 @@
 """Scoring the readouts at the end of a task, for runs and for `analyze`."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,15 +14,14 @@ from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.table import METRICS, measure
 from nc_extension.measure.values import Metrics, Undefined, ratio
 from nc_extension.readouts.base import Context, FittedClassifier, Inputs, Readout, Source
+from nc_extension.readouts.probes import side_by_side
 
 
 @dataclass(frozen=True)
 class Scored:
-    """The metrics of some readouts, with their fitted classifiers and predictions."""
+    """The metrics of some readouts, with their predictions."""
 
     metrics: Metrics
-    classifiers: dict[str, FittedClassifier]
-    """Each readout's fitted classifier. In TIL, it is that of the last head."""
     predictions: dict[str, Tensor] = field(default_factory=dict)
     """Each readout's label for each test sample, if it has an accuracy matrix and is defined."""
 
@@ -32,19 +32,14 @@ def measure_all(
     """Compute every statistic of the snapshot, and score the readouts if it has test data."""
     statistics = measure(snapshot)
     if snapshot.test is None:
-        return Scored(statistics, {})
-    return joined(statistics, [score(readout, snapshot, context, inputs) for readout in readouts])
-
-
-def joined(statistics: Metrics, each: list[Scored]) -> Scored:
-    """Put the statistics together with the readouts, which come in the table's order."""
+        return Scored(statistics)
+    each = [score(readout, snapshot, context, inputs) for readout in readouts]
     metrics: Metrics = {}
     # The head and the probe lead, in metrics.csv and in analyze's table.
     for values in (*(s.metrics for s in each[:2]), statistics, *(s.metrics for s in each[2:])):
         metrics |= values
-    classifiers = {name: fitted for s in each for name, fitted in s.classifiers.items()}
     predictions = {name: labels for s in each for name, labels in s.predictions.items()}
-    return Scored(metrics, classifiers, predictions)
+    return Scored(metrics, predictions)
 
 
 def head_only(
@@ -69,7 +64,7 @@ def score(
 ) -> Scored:
     """Fit a classifier for each head, and measure its accuracy on each seen task's test data."""
     if readout.fit is None and snapshot.predictions is None:
-        return Scored({}, {})
+        return Scored({})
     test = snapshot.test
     assert test is not None
     accuracy: dict[int, float] = {}
@@ -77,13 +72,10 @@ def score(
     sizes = test.tasks.bincount(minlength=snapshot.current_task + 1).tolist()
     classifiers: list[FittedClassifier] = []
     classifier: FittedClassifier | Undefined | None = None
-    for tasks in [snapshot.seen_tasks] if "inputs" in readout.sees else snapshot.heads:
-        data = [_handed(source, snapshot, tasks, inputs) for source in readout.sees]
-        classifier = next((d for d in data if isinstance(d, Undefined)), None)
-        if readout.fit is None and isinstance(snapshot.predictions, Undefined):
-            classifier = snapshot.predictions
-        if classifier is None and readout.fit:
-            classifier = readout.fit(context, *data)
+    heads = [snapshot.seen_tasks] if "inputs" in readout.sees else snapshot.heads
+    fit = partial(_fitted, readout, snapshot, context, inputs)
+    each = side_by_side(context.probe, fit, heads) if readout.iterative else map(fit, heads)
+    for tasks, classifier in zip(heads, each, strict=True):
         if isinstance(classifier, Undefined):
             accuracy |= dict.fromkeys(tasks, classifier)
             continue
@@ -106,7 +98,18 @@ def score(
         converged = float(all(getattr(classifier, "converged", True) for classifier in classifiers))
         unfitted = metrics[readout.accuracy, None]
         metrics[f"{readout.name}_converged", None] = converged if classifiers else unfitted
-    return Scored(metrics, {readout.name: classifiers[-1]} if classifiers else {}, predictions)
+    return Scored(metrics, predictions)
+
+
+def _fitted(
+    readout: Readout, snapshot: Snapshot, context: Context, inputs: Inputs | None, tasks: list[int]
+) -> FittedClassifier | Undefined | None:
+    """Fit the readout for the head that serves these tasks. None stands for the model's own."""
+    if readout.fit is None:
+        return snapshot.predictions if isinstance(snapshot.predictions, Undefined) else None
+    data = [_handed(source, snapshot, tasks, inputs) for source in readout.sees]
+    reasons = [part for part in data if isinstance(part, Undefined)]
+    return reasons[0] if reasons else readout.fit(context, *data)
 
 
 def _handed(

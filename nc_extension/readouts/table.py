@@ -3,19 +3,15 @@
 from collections.abc import Iterator
 from functools import partial
 
+from nc_extension.config.classifiers import CLASSIFIERS
 from nc_extension.errors import InputError
 from nc_extension.measure.parts import PARTS
 from nc_extension.measure.table import METRICS, Named
-from nc_extension.readouts import classifiers, corrected, knn, lda, probes
+from nc_extension.readouts import classifiers, knn, lda, probes
 from nc_extension.readouts.base import Readout
 
 PROBE = Readout("probe", "probe", probes.fit, ("probed",), "deep_forgetting", iterative=True)
-CLOSED_FORM = {
-    "ncm": "nearest mean",
-    "ridge": "ridge",
-    "ranpac": "random projection",
-    "gaussian": "Gaussian",
-}
+CLOSED_FORM = {k: v.label for k, v in CLASSIFIERS.items() if k != "corrected"}
 
 # fmt: off
 READOUTS = (
@@ -30,19 +26,17 @@ READOUTS = (
     Readout("lda_buffer_means", "LDA: buffer means", lda.nearest_mean, ("observed",)),
     Readout("lda_clustered_means", "LDA: clustered means",
             partial(lda.with_pseudo_labels, clustered=True), ("observed", "population")),
-    Readout("corrected", "corrected head", corrected.fit, ("inputs",), "corrected_forgetting",
-            optional=True),
+    *(
+        Readout(name, row.label, partial(classifiers.fit, name), ("inputs",), f"{name}_forgetting",
+                optional=True)
+        for name, row in CLASSIFIERS.items()
+    ),
     Readout("knn", "20 nearest neighbours", knn.fit, ("population",), "knn_forgetting",
             optional=True),
     Readout("probe_all", "probe on all classes", probes.fit, ("everything",),
             "probe_all_forgetting", optional=True, iterative=True),
     Readout("probe_authors", "authors' probe", probes.fit_authors, ("probed",),
             "probe_authors_forgetting", optional=True, iterative=True),
-    *(
-        Readout(name, label, partial(classifiers.fit, name), ("inputs",), f"{name}_forgetting",
-                optional=True)
-        for name, label in CLOSED_FORM.items()
-    ),
 )
 # fmt: on
 

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from nc_extension.errors import InputError
 from nc_extension.files import atomic
+from nc_extension.store.stored import FORMAT
 
-FORMAT = 1
 NET, WITHIN_TASK, METHOD_MEMORY, FOR_CLASSIFIER = "net", "learner", "method", "classifier"
+OF_TRAINING = (NET, WITHIN_TASK, METHOD_MEMORY, FOR_CLASSIFIER)
 """The parts that belong to training. Every other part of a run's checkpoint is a readout's."""
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from nc_extension.errors import warn
 from nc_extension.store.metrics_file import Row, read_rows
+from nc_extension.store.releases import logs
 from nc_extension.store.stored import Damaged, read_config, read_summary
 
 Entry = tuple[int, str, int | None]
@@ -35,7 +36,7 @@ def check_final(
 ) -> None:
     """Raise `Damaged` unless metrics.csv has all the rows that a complete summary implies."""
     log, last = folder / "metrics.csv", settings["n_tasks"] - 1
-    if len(rows) != (count := summary.get("metrics_rows", len(rows))):
+    if len(rows) != (count := logs.final_row_count(log, rows, summary)):
         raise Damaged(log, f"has {len(rows)} rows, where the run wrote {count}")
     ends = {row.trained_task: row.step for row in rows}
     if missing := set(range(last + 1)) - ends.keys():
@@ -49,13 +50,6 @@ def check_final(
         # Compare loosely, since a spreadsheet rounds what it saves.
         if value is not None and not math.isclose(logged[key], value, abs_tol=1e-3):
             raise Damaged(log, f"and summary.json disagree on {key[1]}")
-    earlier = [key for key in logged if key[0] == last - 1 and key[1] != "train_loss"]
-    if earlier and "metrics_rows" not in summary:
-        # Release 0.1.0 did not count the rows. But every task's rows end with the same metric,
-        # so a truncated file lacks it.
-        _, metric, task = earlier[-1]
-        if (last, metric, None if task is None else min(task + 1, last)) not in logged:
-            raise Damaged(log, f"is truncated: it lacks a final {metric}")
 
 
 def broken_pictures(folder: Path) -> list[Path]:

@@ -31,12 +31,12 @@ class MetricsFile:
         """Replace the file with one that holds only these rows."""
         self.path, self.n_rows = path, len(rows)
         with atomic(path) as file:
-            file.write(_encoded([Row._fields, *rows]))
+            file.write(encoded([Row._fields, *rows]))
 
     def append(self, step: int, trained_task: int, metrics: Values) -> None:
         rows = [Row(step, trained_task, *key, float(value)) for key, value in metrics.items()]
         with appending(self.path) as file:
-            file.write(_encoded(rows))
+            file.write(encoded(rows))
         self.n_rows += len(rows)
 
     def sync(self) -> int:
@@ -88,21 +88,21 @@ def by_step(rows: Iterable[Row]) -> dict[int, Values]:
 
 def rows_before(path: Path, checkpoint: Mapping[str, Any], steps_per_task: int | None) -> list[Row]:
     """Return the rows that had been logged when the checkpoint with these notes was saved."""
+    rows = rows_until(path, checkpoint, steps_per_task)
+    if len(rows) != checkpoint["metrics_rows"]:
+        step = checkpoint["step"]
+        raise Damaged(path, f"does not have the rows of its checkpoint, at step {step}")
+    return rows
+
+
+def rows_until(path: Path, checkpoint: Mapping[str, Any], steps_per_task: int | None) -> list[Row]:
+    """Do the same, without checking that none is missing."""
     logged = read_rows(path, may_be_torn=True)
     last = checkpoint["step"]
     if steps_per_task is not None:
         # A checkpoint of a task's last step comes before that step's rows, which end the task.
         last = min(last, (checkpoint["task"] + 1) * max(steps_per_task, 1) - 1)
-    rows = [row for row in logged if row.step <= last]
-    if "metrics_rows" in checkpoint:
-        is_whole = len(rows) == checkpoint["metrics_rows"]
-    elif path.read_bytes().startswith(written := _encoded([Row._fields, *rows])):
-        is_whole = len(written) == checkpoint["metrics_bytes"]  # as release 0.1.0 counted
-    else:  # it was saved again, perhaps with fewer digits, so its length proves nothing
-        is_whole = max((row.step for row in rows), default=0) >= checkpoint["logged_step"]
-    if not is_whole:
-        raise Damaged(path, f"does not have the rows of its checkpoint, at step {last}")
-    return rows
+    return [row for row in logged if row.step <= last]
 
 
 def _row(step: str, trained_task: str, metric: str, task: str, value: str) -> Row:
@@ -111,7 +111,7 @@ def _row(step: str, trained_task: str, metric: str, task: str, value: str) -> Ro
     return Row(int(float(step)), int(float(trained_task)), metric, own, number)
 
 
-def _encoded(rows: Iterable[tuple[Any, ...]]) -> bytes:
+def encoded(rows: Iterable[tuple[Any, ...]]) -> bytes:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(rows)
     return text.getvalue().encode()

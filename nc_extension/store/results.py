@@ -1,7 +1,6 @@
 """A run's accuracy matrices, and the forgetting that follows from them."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +9,6 @@ from nc_extension.measure.matrices import (
     forgetting,
     incremental_accuracy,
     mean_over_task_ends,
-    pooled_accuracy,
 )
 from nc_extension.measure.parts import PARTS, forgetting_parts
 from nc_extension.measure.values import Metrics, reasons
@@ -74,25 +72,6 @@ class Results:
         self.refits_converged = refits.converged
         self.undefined = reasons(metrics)
         return metrics
-
-    def fill_pooled(self, test_sizes: Sequence[int]) -> None:
-        """Work out the pooled accuracies that a checkpoint does not hold."""
-        for name, matrix in self.accuracy.items():
-            if matrix and name not in self.pooled:
-                self.pooled[name] = [pooled_accuracy(row, test_sizes[: len(row)]) for row in matrix]
-
-    def of_first(self, n_tasks: int) -> "Results":
-        """Return the results as they were when this many tasks had ended."""
-        if n_tasks == len(self.probe_converged):
-            return self
-
-        def first(each: dict[str, Any]) -> dict[str, Any]:
-            return {name: rows[:n_tasks] for name, rows in each.items()}
-
-        converged = self.probe_converged[:n_tasks]
-        return Results(
-            first(self.accuracy), converged, {}, first(self.layers), pooled=first(self.pooled)
-        )
 
     def forgetting(self, name: str) -> float | None:
         """Return a readout's overall forgetting, or None if no task has been measured."""

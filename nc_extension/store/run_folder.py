@@ -11,14 +11,12 @@ import numpy as np
 from filelock import Timeout
 from torch import Tensor
 
-from nc_extension.classifiers.corrected_head import CorrectedHead
 from nc_extension.config.identity import RunIdentity
 from nc_extension.errors import InputError, warn
 from nc_extension.files import acquire, atomic, file_lock, write_json
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.values import Metrics, flat
-from nc_extension.readouts.base import FittedClassifier
-from nc_extension.store import corrected_file, task_states, wandb_run
+from nc_extension.store import corrected_file, states, wandb_run
 from nc_extension.store.board import Board
 from nc_extension.store.features_file import save_features
 from nc_extension.store.integrity import broken_pictures, has_rows, is_complete
@@ -38,7 +36,7 @@ class RunFolder:
 
     def __init__(self, identity: RunIdentity) -> None:
         self.identity, self.path = identity, identity.path
-        self.checkpoint = self.path / "checkpoint.safetensors"
+        self.checkpoint = self.path / states.LATEST
         self._lock = file_lock(self.path / ".lock", timeout=0)
         self.listeners: list[Listener] = []
         """Each is called with every step's defined values."""
@@ -104,7 +102,7 @@ class RunFolder:
         """Remove the files of this task and of later ones, which are about to be measured again."""
         settings = self.identity.settings
         features = ["features-task*.npz"] if settings["save_features"] == "all" else []
-        for path in self._files(task_states.PATTERN, "pictures-task*.npz", *features):
+        for path in self._files(states.OF_A_TASK, "pictures-task*.npz", *features):
             number = path.stem.rpartition("task")[2]
             if number.isdecimal() and int(number) >= task:
                 path.unlink()
@@ -161,11 +159,6 @@ class RunFolder:
             name = "features.npz" if is_last else f"features-task{snapshot.current_task}.npz"
             save_features(snapshot, self.path / name)
 
-    def save_classifiers(self, classifiers: dict[str, FittedClassifier]) -> None:
-        """Save the corrected head, if it is among these classifiers. No other readout is saved."""
-        if isinstance(head := classifiers.get("corrected"), CorrectedHead):
-            corrected_file.save_corrected_head(head, self.path)
-
     def save_summary(self, status: str, results: Results, **more: str | int) -> None:
         content = {"format": FORMAT, "status": status} | results.as_json() | more
         write_json(self.path / "summary.json", content)
@@ -175,7 +168,7 @@ class RunFolder:
         try:
             if error is None:
                 self.save_summary("complete", results, metrics_rows=self.metrics.sync())
-                for path in self._files(task_states.PATTERN):
+                for path in self._files(states.OF_A_TASK):
                     path.unlink()
             else:
                 with suppress(OSError):  # a full disk must not hide the first error
@@ -210,11 +203,6 @@ class RunFolder:
         differing = {key for key in keys if ours.get(key) != theirs.get(key)}
         if "model_code" in ours and "model_code" in theirs:
             differing.discard("model_code")  # `claim` moves such a run aside
-        elif "model_code" in ours and differing <= {"model_code", "probe"}:
-            raise InputError(
-                f"{self.path} holds a run that did not record its model's code, so it can't stand "
-                f"for this one; {remedy}"
-            )
         if differing:
             names = ", ".join(sorted(differing))
             raise InputError(f"{self.path} holds a run with other settings ({names}); {remedy}")
@@ -231,7 +219,7 @@ def _as_logged(step: int, trained_task: int, metrics: Metrics) -> dict[str, floa
 
 
 _OF_AN_ATTEMPT = (
-    *(corrected_file.FILE, task_states.PATTERN, wandb_run.FILE),
+    *(corrected_file.FILE, states.OF_A_TASK, wandb_run.FILE),
     *("features.npz", "features-task*.npz", "pictures-task*.npz"),
 )
 _PATHS = ("data_root", "data_path", "run_dir")

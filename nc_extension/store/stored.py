@@ -1,12 +1,15 @@
 """Reads a run folder's config and summary, without importing any heavy library."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from nc_extension.errors import InputError, one_line
+from nc_extension.store.releases import configs
 
-FORMAT = 1
+FORMAT = 2
+"""The version of a run's files, and of its summary."""
 ATTEMPT = "attempt-"
 """The prefix of a numbered sub-folder that holds the results of a run's earlier attempt."""
 
@@ -32,17 +35,31 @@ class Damaged(InputError):
         return cls(path, f"can't be read ({one_line(error)})")
 
 
+@dataclass(frozen=True)
+class Difference:
+    """How a stored run differs from a new one that has its settings."""
+
+    words: str
+    """What follows "a run" in a message."""
+    can_continue: bool = False
+    """Whether a user who names its folder may finish it, with the preprocessing that it records."""
+
+
+OTHER_DATA = Difference("on other images or labels")
+
+
 def read_config(folder: Path) -> dict[str, Any]:
     path = folder / "config.json"
     if not path.exists():
         raise Damaged(path, "is missing", "give the path of a run folder")
-    return read_versioned(path, FORMAT, settings=dict, identity=dict)
+    config = read_versioned(path, settings=dict, identity=dict)
+    return config if config["format"] == FORMAT else configs.upgraded(config)
 
 
-def read_versioned(path: Path, newest: int, **kinds: type) -> dict[str, Any]:
-    """Read a JSON file whose format is at most `newest`. `kinds` gives required keys and types."""
+def read_versioned(path: Path, **kinds: type) -> dict[str, Any]:
+    """Read a JSON file whose format is known. `kinds` gives required keys and types."""
     version = _read(path, format=int)["format"]
-    if version > newest:
+    if version > FORMAT:
         raise Damaged(path, f"has format {version}, from a later release", "upgrade nc-extension")
     return _read(path, **kinds)
 

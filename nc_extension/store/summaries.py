@@ -19,9 +19,9 @@ from nc_extension.config.settings import settings_with
 from nc_extension.files import atomic, strict
 from nc_extension.store.integrity import broken_pictures
 from nc_extension.store.metrics_file import Row, read_rows
-from nc_extension.store.stored import Damaged, read_config, read_summary, read_versioned
+from nc_extension.store.releases import configs, logs
+from nc_extension.store.stored import FORMAT, Damaged, read_config, read_summary, read_versioned
 
-FORMAT = 1
 SUFFIX = ".summary.json"
 DIGITS = 6
 """The number of significant digits in each value. The accuracy matrices are not rounded."""
@@ -63,7 +63,7 @@ def summary_path(run_folder: Path, summaries: Path) -> Path:
 def write_run_summary(run_folder: Path, path: Path) -> None:
     """Summarise a complete run. The file has one line for each of its keys."""
     config, results = read_config(run_folder), read_summary(run_folder)
-    values = _kept_values(read_rows(run_folder / "metrics.csv"))
+    values = _kept_values(logs.upgraded(read_rows(run_folder / "metrics.csv"), config))
     reasons = results.get("undefined", {})
     results["undefined"] = {label: reasons[label] for label in values["final"] if label in reasons}
     content = {
@@ -83,11 +83,13 @@ def write_run_summary(run_folder: Path, path: Path) -> None:
 
 
 def read_run_summary(path: Path) -> RunSummary:
-    content = read_versioned(path, FORMAT, config=dict, results=dict)
+    content = read_versioned(path, config=dict, results=dict)
     try:
         config = content["config"]
         if lacking := {"settings", "identity", "host", "n_train", "class_order"} - config.keys():
             raise KeyError(min(lacking))
+        if content["format"] < FORMAT:
+            config = configs.upgraded_summary(config)
         pictures = {
             int(task): {name: np.array(array, dtype=float) for name, array in arrays.items()}
             for task, arrays in content["pictures"].items()
@@ -109,7 +111,7 @@ def _kept_config(config: dict[str, Any]) -> dict[str, Any]:
         for name, value in config["settings"].items()
         if name not in of_machine and value != unnamed.get(name)
     }
-    kept = {key: config[key] for key in _OF_CONFIG if key in config}
+    kept = {key: config[key] for key in (*_OF_CONFIG, *configs.ADDED) if key in config}
     return {"settings": settings, **kept, "commits": config.get("commits")}
 
 

@@ -22,15 +22,17 @@ from nc_extension.hosts.mammoth.watcher import AGREEMENT, Watcher
 from nc_extension.inputs.buffers import Stored
 from nc_extension.measure.values import Undefined
 from nc_extension.methods.buffer import Buffer
+from nc_extension.monitor.provenance import Origin, about
+from nc_extension.store.releases.checkpoints import upgraded_weights
 
 SAME = ("backbone", "lr", "batch_size", "optimizer", "optim_wd", "buffer_size", "permute_classes")
 """Mammoth's arguments that must match the checkpoint's, or the run folder would be wrong."""
-LATER = ("method_settings", "freeze_after")
+OPTIONAL = ("method_settings", "freeze_after")
 """A checkpoint that does not record one of these was trained with its default."""
 OURS = (
     *("scenario", "augment", "head_init", "precision", "ablate", "n_tasks"),
     *("buffer_size", "buffer_percent", "n_epochs", "n_iters", "optimizer", "model_code"),
-    *LATER,
+    *OPTIONAL,
 )
 """Our settings that affect the training and that Mammoth's arguments may not show."""
 REMEDY = "give the flags of the run that saved it"
@@ -135,20 +137,22 @@ def measure_series(
     """Load each task's checkpoint and measure it. Refuse one whose accuracy is not as saved."""
     model, recorder, n_tasks = watcher.model, watcher.recorder, watcher.stream.n_tasks
     _check_arguments(series.load(n_tasks - 1)["args"], model.args, request)
+    config = {"settings": vars(watcher.settings)} | about(Origin("mammoth"), watcher.stream)
     for task in range(n_tasks):
         saved = series.load(task)
         watcher.dataset.get_data_loaders()
         model.meta_begin_task(watcher.dataset)  # some models make their head only now
+        saved["model"] = upgraded_weights(saved["model"], config, task + 1, {}, "net.")
         _restore(model, saved, series.path(task))
         model._current_task += 1
         watcher.wire()
         if task == 0:
-            if n_tasks > 1 and _same_weights(saved, series.load(1)):
+            if n_tasks > 1 and _same_weights(series.load(0), series.load(1)):
                 watcher.start_here()  # an unseeded run's initial weights can't be drawn again
             watcher.open()
             if "nc_settings" not in saved["args"] and request.settings.scenario == "til":
                 watcher.caution(ONE_HEAD)
-        recorder.steps += steps
+        recorder.count_steps(steps)
         stored = watcher.noting(_stored(series, task, watcher))
         recorder.end_task(stored, untrained=watcher.is_untrained())
         theirs = saved["results"][request.settings.scenario == "til"][task]
@@ -165,7 +169,7 @@ def _check_arguments(saved: dict[str, Any], args: Namespace, request: Request) -
     for name in (*SAME, length, *given):
         if name in saved and saved[name] != (value := getattr(args, name, None)):
             raise InputError(f"the checkpoints have {name} {saved[name]}, not {value}; {REMEDY}")
-    unrecorded = {name: unnamed_values()[name] for name in LATER}
+    unrecorded = {name: unnamed_values()[name] for name in OPTIONAL}
     for name, value in (unrecorded | saved.get("nc_settings", {})).items():
         if value != (ours := args.nc_settings.get(name, value)):
             raise InputError(f"the checkpoints have {name} {value}, not {ours}; {REMEDY}")

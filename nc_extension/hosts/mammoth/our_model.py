@@ -58,7 +58,7 @@ class OurModel(ContinualModel):
 
     def end_task(self, dataset: Any) -> None:
         if self.current_task == self.run.task:
-            self.run.end_task(wait=False)
+            self.run.end_task()
 
 
 class CheckpointedModel(ContinualModel):

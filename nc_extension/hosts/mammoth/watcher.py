@@ -21,7 +21,10 @@ from nc_extension.inputs.model_storage import Storage
 from nc_extension.measure.values import Undefined
 from nc_extension.monitor.console import say
 from nc_extension.monitor.heads import NOT_LAST, head_weights
+from nc_extension.monitor.measurer import ModelMeasurer
+from nc_extension.monitor.monitor import Monitor
 from nc_extension.monitor.recorder import Recorder
+from nc_extension.monitor.states import LatestWeights
 from nc_extension.monitor.subject import Subject
 from nc_extension.nets.heads import start_head
 
@@ -62,7 +65,9 @@ class Watcher:
         names = settings.buffer_attr or quirks(settings.model).replays_from
         self.storage = Storage(model, self.stream.train, names, settings.replays)
         origin, folder = setup.origin(steps_per_task, mammoth), LocatedFolder(settings, unknown)
-        self.recorder = Recorder(self.subject, self.stream, folder, origin)
+        measurer = ModelMeasurer(Monitor(self.subject, self.stream, settings))
+        states, self._cautions = LatestWeights(folder, self.subject), set[str]()
+        self.recorder = Recorder(measurer, states, self.stream, origin, self._cautions)
         self._two = self.stream.test.images(torch.arange(2) % len(self.stream.test))
         self.start_here()
 
@@ -101,8 +106,7 @@ class Watcher:
     def caution(self, text: str) -> None:
         """Print a warning about the run's numbers, and store it for the report."""
         warn(text)
-        if text not in self.recorder.results.warnings:
-            self.recorder.results.warnings.append(text)
+        self._cautions.add(text)
 
     def disagreement(self, theirs: list[float]) -> float:
         """Return the largest gap in points between Mammoth's latest accuracies and ours."""

@@ -2,13 +2,12 @@
 
 import math
 
-from nc_extension.classifiers.corrected import WIDE
 from nc_extension.errors import some
 from nc_extension.report.runs.facts import split
 from nc_extension.report.runs.groups import Group
 from nc_extension.report.runs.load import LeftOut
 from nc_extension.report.runs.study import Study
-from nc_extension.store import corrected_file
+from nc_extension.store.releases.configs import caveat
 
 _HEADLINES = ("head_accuracy", "probe_accuracy", "shallow_forgetting", "deep_forgetting")
 
@@ -102,18 +101,10 @@ def short_buffers(study: Study) -> list[str]:
 
 
 def outdated_corrections(study: Study) -> list[str]:
-    """Name the runs whose corrected head an earlier release fitted to narrow features."""
-    names = [
-        run.name
-        for group in study.groups
-        for run in group.runs
-        if (group["bottleneck_dim"] or WIDE) < WIDE
-        and "method_settings" not in run.config["settings"]  # no earlier release wrote this key
-        and (run.path / corrected_file.FILE).exists()
-    ]
-    if not names:
-        return []
+    """Give each caveat that the store has about some runs once, with the names of those runs."""
+    runs = [run for group in study.groups for run in group.runs]
     return [
-        f"The corrected head of {', '.join(names)} is from an earlier release, which misplaced "
-        "old classes in narrow features. To get this release's, run again in a new folder."
+        text.format(", ".join(run.name for run in own))
+        for text, own in split(runs, lambda run: caveat(run.config)).items()
+        if text
     ]

@@ -17,6 +17,7 @@ from nc_extension.report.runs.intervals import Estimate, margin
 from nc_extension.report.runs.load import LeftOut
 from nc_extension.report.runs.record import RunRecord
 from nc_extension.report.runs.trial import Trial
+from nc_extension.store.releases.configs import differences
 
 ROUNDING_POINTS = 5
 """Rounding is taken to move the final accuracy of a user's own loop by at most this many points."""
@@ -189,9 +190,9 @@ def _with_contents(runs: list[RunRecord]) -> dict[RunRecord, dict[str, Any]]:
         if len(set(images.values()) - {None}) > 1:
             for run in namesakes:
                 facts[run] |= {"images": images[run]} if images[run] else {}
-        if any("data_digest" in run.config for run in namesakes):
-            for run in filter(_may_have_random_weights, namesakes):
-                facts[run]["weights_loaded"] = "unknown"
+        stored_otherwise = differences([run.config for run in namesakes])
+        for run, own in zip(namesakes, stored_otherwise, strict=True):
+            facts[run] |= own
     for run in runs:
         if (run.config.get("data_digest") or "").endswith(CROPPED):
             facts[run]["photos"] = "cropped"
@@ -200,18 +201,7 @@ def _with_contents(runs: list[RunRecord]) -> dict[RunRecord, dict[str, Any]]:
 
 def _images(run: RunRecord) -> str | None:
     """Return the digest of a run's images. A folder's images may have been edited in place."""
-    if digest := run.config.get("data_digest"):
-        return digest.removesuffix(CROPPED)
-    path = run.settings["data_path"] if run.trained_here else None
-    is_folder = path is not None and not path.endswith(".npz")
-    return "unknown" if is_folder and "data_digest" not in run.config else None
-
-
-def _may_have_random_weights(run: RunRecord) -> bool:
-    """Say whether the first release ran it with a weights file, which that could fail to load."""
-    from_file = run.settings["weights"] not in (None, "scratch", "pretrained")
-    is_timm = str(run.settings["backbone"]).startswith("timm:")
-    return from_file and is_timm and "data_digest" not in run.config
+    return (run.config.get("data_digest") or "").removesuffix(CROPPED) or None
 
 
 def _place(run: RunRecord, trials: list[Trial]) -> str | None:

@@ -9,30 +9,17 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 
-from nc_extension.config.identity import unnamed_values
+from nc_extension.config.identity import APPLY_TO_ANY_RUN, unnamed_values
 from nc_extension.config.models import PAPER_ROLES
 from nc_extension.inputs.data_record import DataRecord
 from nc_extension.store.integrity import broken_pictures, check_final
 from nc_extension.store.metrics_file import Row, read_rows
+from nc_extension.store.releases import logs
 from nc_extension.store.stored import Damaged, read_config, read_summary
 
 COLUMNS = {"step": int, "trained_task": int, "metric": str, "task": "Int64", "value": float}
 TAG = "tags."
 """The prefix of a user's own hyperparameter, when it is listed among the settings."""
-
-_MEASURED_WITH = (
-    "scenario",
-    "n_tasks",
-    "measure",
-    "nc_every",
-    "track_population",
-    "probe",
-    "probe_classes",
-    "save_features",
-    "corrected_head",
-    "run_dir",
-)
-"""Settings whose defaults did apply to a run that was trained elsewhere."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +58,7 @@ class RunRecord:
     def trained_here(self) -> bool:
         """Whether the built-in loop or Mammoth trained the run.
 
-        If so, every setting is known, and a setting that was added later had its unnamed value.
+        If so, every setting is known, and one that its config leaves out had its unnamed value.
         """
         return self.config.get("host") in ("builtin", "mammoth")
 
@@ -100,10 +87,7 @@ class RunRecord:
         """Every setting, with None for those that are unknown, and every tag."""
         stored, defaults = self.config["settings"], unnamed_values()
         if not self.trained_here:
-            if "tags" not in stored:  # the first release stored defaults beside what was given
-                known = {*self.config["identity"], *_MEASURED_WITH}
-                stored = {key: value for key, value in stored.items() if key in known}
-            defaults = {k: v if k in _MEASURED_WITH else None for k, v in defaults.items()}
+            defaults = {k: v if k in APPLY_TO_ANY_RUN else None for k, v in defaults.items()}
             stored = {key: value for key, value in stored.items() if value is not None}
         settings = defaults | stored
         del settings["method_settings"]
@@ -120,7 +104,7 @@ class RunRecord:
 
     @cached_property
     def metrics(self) -> pd.DataFrame:
-        return rows_as_table(read_rows(self.path / "metrics.csv"))
+        return rows_as_table(self._read_rows())
 
     @cached_property
     def end_rows(self) -> pd.DataFrame:
@@ -152,6 +136,9 @@ class RunRecord:
             digest.update(path.name.encode(errors="replace") + path.read_bytes())
         return digest.hexdigest()
 
+    def _read_rows(self) -> list[Row]:
+        return logs.upgraded(read_rows(self.path / "metrics.csv"), self.config)
+
     def _files(self) -> list[Path]:
         files = [self.path / name for name in ("config.json", "summary.json", "metrics.csv")]
         return files + ([] if self.broken_pictures else sorted(self.path.glob("pictures-*.npz")))
@@ -168,7 +155,7 @@ class RunRecord:
         try:
             status = self.summary["status"]
             if status == "complete":
-                rows = read_rows(self.path / "metrics.csv")
+                rows = self._read_rows()
                 check_final(self.path, self.settings, self.summary, rows)
                 vars(self).setdefault("metrics", rows_as_table(rows))  # spares reading them again
                 return status, ""

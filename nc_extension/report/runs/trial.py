@@ -102,10 +102,7 @@ class Trial:
 
     @property
     def pooled_accuracies(self) -> list[float]:
-        """The head's pooled accuracy at each task's end, or nothing if the run has no Last.
-
-        If an earlier release began the run, only its summary has the first tasks' values.
-        """
+        """The head's pooled accuracy at each task's end, or nothing if the run has no Last."""
         for run in self.runs:
             if "head_pooled_accuracy" in run.final and "pooled" in run.summary:
                 return np.array(run.summary["pooled"]["head"], dtype=float).tolist()
@@ -114,24 +111,14 @@ class Trial:
     @property
     def classes_seen(self) -> np.ndarray:
         """The number of classes learned by the end of each task, with shape (n_tasks,)."""
-        config = self.first.config
-        if "classes_per_task" in config:
-            return np.cumsum(config["classes_per_task"])
-        # An earlier release began the run. Only our own way of splitting tasks is known.
-        if not self.first.trained_here:
-            return np.full(self.n_tasks, math.nan)
-        blocks = np.array_split(config["class_order"], self.n_tasks)
-        return np.cumsum([len(block) for block in blocks])
+        return np.cumsum(self.first.config.get("classes_per_task", [math.nan] * self.n_tasks))
 
     def by_step(self, metric: str, task: int | None = None) -> dict[int, float]:
         """Return every logged value, from the run that logged the most of them."""
         key = metric, -1 if task is None else task
         steps, values, places = max(self._tables, key=lambda table: len(table[2].get(key, ())))
         rows = places.get(key, [])
-        values = values[rows]
-        if metric.endswith("cos_std"):  # the first release logged 0 as a lone pair's spread
-            values = np.where(values < 1e-9, np.nan, values)
-        return dict(zip(steps[rows].tolist(), values.tolist(), strict=True))
+        return dict(zip(steps[rows].tolist(), values[rows].tolist(), strict=True))
 
     @cached_property
     def _last_steps(self) -> list[int]:

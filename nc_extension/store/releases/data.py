@@ -1,6 +1,6 @@
-"""Checks a stored run whose config has no digest of its data, as the first release wrote it.
+"""Tells whether a run of an earlier release had today's images and weights, and so may be reused.
 
-Such a run is reused only if it can be shown to have had today's images and weights.
+The first release stored no digest of its data. Before 0.3.0, photos were stretched and not cropped.
 """
 
 import math
@@ -14,15 +14,39 @@ from typing import Any
 import torch
 
 from nc_extension.config import Settings
+from nc_extension.config.data_kind import CROPPED
 from nc_extension.data.catalog import BENCHMARKS, find_dataset, find_digest, source_folders
 from nc_extension.errors import InputError
 from nc_extension.nets.pretrained import timm_body
 from nc_extension.nets.weights import holds_unwrapped
+from nc_extension.store.releases.configs import FIRST, gave_timm_a_file
+from nc_extension.store.stored import OTHER_DATA, Difference
+
+STRETCHED = Difference("on stretched photos", can_continue=True)
+UNKNOWN_DATA = Difference("on images that may have been changed since")
+OTHER_WEIGHTS = Difference("that may have started from random weights, and not from --weights")
 
 
-def loaded_its_weights(config: dict[str, Any], settings: Settings) -> bool:
+def difference(
+    folder: Path, config: dict[str, Any], settings: Settings, now: str | None, *, resumes: bool
+) -> Difference | None:
+    """Say how the run differs from one with these settings, on the data whose digest is `now`."""
+    then = config.get("data_digest")
+    if config["release"] == FIRST and not _loaded_its_weights(config, settings):
+        return OTHER_WEIGHTS
+    if now and not then:
+        if _records_differ(config, settings, resumes=resumes):
+            return OTHER_DATA
+        if not (then := _digest_then(folder, config, settings)):
+            return UNKNOWN_DATA
+    if now in (None, then):
+        return None
+    return STRETCHED if now == f"{then}{CROPPED}" else OTHER_DATA
+
+
+def _loaded_its_weights(config: dict[str, Any], settings: Settings) -> bool:
     """Return False if the run gave timm a file with wrapped keys, which timm silently ignored."""
-    if settings.weights in ("scratch", "pretrained") or not settings.backbone.startswith("timm:"):
+    if not gave_timm_a_file(vars(settings)):
         return True
     size = tuple(config["recipe"]["resize"])
     with torch.random.fork_rng(devices=[]):
@@ -30,7 +54,7 @@ def loaded_its_weights(config: dict[str, Any], settings: Settings) -> bool:
     return holds_unwrapped(Path(settings.weights), body.state_dict())
 
 
-def records_differ(config: dict[str, Any], settings: Settings, *, resumes: bool) -> bool:
+def _records_differ(config: dict[str, Any], settings: Settings, *, resumes: bool) -> bool:
     """Return whether the run's classes, sizes or normalisation show that it had other data."""
     found = find_dataset(settings)
     assert found is not None
@@ -49,22 +73,22 @@ def records_differ(config: dict[str, Any], settings: Settings, *, resumes: bool)
     return len(then) != len(now) or not all(map(math.isclose, then, now))
 
 
-def digest_then(folder: Path, config: dict[str, Any], settings: Settings) -> str | None:
+def _digest_then(folder: Path, config: dict[str, Any], settings: Settings) -> str | None:
     """Return the digest of the data that the run read, or None if that can't be known.
 
     It is known for a single file, whose bytes are in the run's identity, for an unaltered
     benchmark, and for folders in which nothing has changed since the run began.
     """
-    now = settings
-    if now.data_path is not None and Path(now.data_path).is_file():
-        return find_digest(now)
-    then = replace(now, **{name: config["settings"][name] for name in ("data_root", "data_path")})
+    if settings.data_path is not None and Path(settings.data_path).is_file():
+        return find_digest(settings)
+    places = {name: config["settings"][name] for name in ("data_root", "data_path")}
+    then = replace(settings, **places)
     digest = None
     with suppress(InputError, OSError):  # the data have been moved
         digest = find_digest(then)
-    if now.data_path is None:
-        official = BENCHMARKS[now.dataset].digest
-        if official and (digest or find_digest(now)) == official:
+    if settings.data_path is None:
+        official = BENCHMARKS[settings.dataset].digest
+        if official and (digest or find_digest(settings)) == official:
             return official
     return digest if _last_change(source_folders(then)) <= _start(folder) else None
 

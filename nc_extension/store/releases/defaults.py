@@ -10,8 +10,9 @@ from typing import Any
 from nc_extension.config import PRESETS, Settings
 from nc_extension.config.flags import as_typed
 from nc_extension.config.identity import identity, run_name, run_path
-from nc_extension.config.recipes import MUON_RATE, RECIPE_2_OWN, muon_rate
+from nc_extension.config.presets import MUON_RATE, PRETRAINED_MUON_RATE
 from nc_extension.errors import InputError, warn
+from nc_extension.store.releases.configs import FOURTH
 from nc_extension.store.stored import read_config
 
 
@@ -43,7 +44,7 @@ def _values_that_continue(folder: Path, settings: Settings) -> dict[str, Any]:
         config = read_config(folder)
     except InputError:  # no run, or a damaged one
         return {}
-    if "model_code" in config["settings"]:  # 0.3.0 was the first release to write this key
+    if config.get("release") in (None, FOURTH):  # which changed the defaults
         return {}
     then, now = config["identity"], identity(settings)
     preset = PRESETS.get(str(settings.preset), {})
@@ -58,10 +59,10 @@ def _values_that_continue(folder: Path, settings: Settings) -> dict[str, Any]:
 
     differing = {key for key in then.keys() | now.keys() if then.get(key) != now.get(key)}
     if "recipe" in values:  # what recipe 2 fills in goes with it
-        filled_in = RECIPE_2_OWN | {"optimizer": "muon"}
+        filled_in = {"recovery_weight": 6.0, "optimizer": "muon"}
         differing -= {k for k, v in filled_in.items() if k not in then and now.get(k) == v}
-    muons = muon_rate(settings.weights, settings.backbone)
-    if "lr" in differing and (settings.optimizer, settings.lr) == ("muon", muons):
+    has_muons_rate = settings.lr in (MUON_RATE, PRETRAINED_MUON_RATE)
+    if "lr" in differing and settings.optimizer == "muon" and has_muons_rate:
         rate, presets = then.get("lr", Settings.lr), preset.get("lr", Settings.lr)
         if then.get("optimizer") == "muon" and rate in (presets, MUON_RATE):
             values["lr"] = rate
