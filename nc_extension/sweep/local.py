@@ -43,7 +43,6 @@ def run_locally(jobs: list[Job], n_workers: int, n_gpus: int) -> Iterator[Outcom
     context = _context()
     threads = min(max(1, available_cores() // n_workers), 8)
     waiting, free = list(jobs), list(range(min(n_workers, len(jobs))))
-    cores_are_taken = len(free) > 1 and not n_gpus
     running: dict[int, tuple[BaseProcess, Job, int]] = {}
     try:
         while waiting or running:
@@ -54,7 +53,7 @@ def run_locally(jobs: list[Job], n_workers: int, n_gpus: int) -> Iterator[Outcom
                 if worker.is_being_written(job):
                     say(f"{job.label}: waiting for the process that is writing {job.folder}.")
                 job = worker.placed(job, device, threads)
-                started = context.Process(target=worker.work, args=(job, cores_are_taken))
+                started = context.Process(target=worker.work, args=(job,))
                 started.start()
                 running[started.sentinel] = (started, job, slot)
             for sentinel in running.keys() & wait(list(running)):

@@ -13,7 +13,6 @@ from filelock import Timeout
 from nc_extension.errors import RunError, report_errors
 from nc_extension.files import acquire, file_lock
 from nc_extension.hosts.builtin import train
-from nc_extension.monitor import overlap
 from nc_extension.monitor.console import say
 from nc_extension.nets.device import asked_threads
 from nc_extension.sweep.plan import Job
@@ -61,10 +60,8 @@ def is_being_written(job: Job, *, wait: bool = False) -> bool:
     return False
 
 
-def work(job: Job, cores_are_taken: bool = False) -> None:
+def work(job: Job) -> None:
     """Run one job in a local worker. Its output goes to its log, and it exits with its status."""
-    if cores_are_taken:  # by the sweep's other runs
-        os.environ[overlap.SWITCH] = "0"
     with job.log.open("ab") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
