@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import threading
 
 import numpy as np
 import pytest
@@ -41,25 +40,20 @@ def tidy(tmp_path_factory):
     return approx(values, abs=1e-4, nan_ok=True)
 
 
-class TaskBatches(Sampler):
-    """Shuffles with a generator of its own, and leaves out the last few rows of each epoch."""
+class OwnBatches(Sampler):
+    """Shuffles with a generator of its own."""
 
     def __init__(self, rows):
         self.rows, self.generator = rows, torch.Generator().manual_seed(1)
 
     def __iter__(self):
         order = self.rows[torch.randperm(len(self.rows), generator=self.generator)]
-        return (batch.tolist() for batch in order.split(7)[:-1])
+        return (batch.tolist() for batch in order.split(7))
 
 
-class Filtered:
-    """A batch sampler that keeps one task's rows of another's batches."""
-
-    def __init__(self, rows):
-        self.rows, self.batch_sampler = rows.tolist(), BatchSampler(range(120), 20, False)
-
+class EndlessRows(Sampler):
     def __iter__(self):
-        return (batch for batch in self.batch_sampler if batch[0] in self.rows)
+        return itertools.cycle(range(40))
 
 
 class FixedShare(list):
@@ -83,8 +77,6 @@ def on_the_whole(data, sampling):
 
 
 SAMPLING = {
-    "own batch sampler": lambda rows: {"batch_sampler": TaskBatches(rows)},
-    "filtered batch sampler": lambda rows: {"batch_sampler": Filtered(rows)},
     "list of batches": lambda rows: {"batch_sampler": [b.tolist() for b in rows.split(9)]},
     "torch's batch sampler": lambda rows: {
         "batch_sampler": BatchSampler(SubsetRandomSampler(rows), 7, drop_last=True)
@@ -101,11 +93,11 @@ FORMS = {
     "one rank's share": lambda data: [
         DataLoader(own, 8, sampler=DistributedSampler(own, 4, rank=1)) for own in datasets(data)
     ],
-    "another distributed sampler": lambda data: [
-        DataLoader(own, 8, sampler=OrderedDistributedSampler(own, 3, 2)) for own in datasets(data)
+    "own batch sampler": lambda data: [
+        DataLoader(own, batch_sampler=OwnBatches(torch.arange(40))) for own in datasets(data)
     ],
-    "a share that is fixed": lambda data: [
-        DataLoader(own, 8, sampler=FixedShare(range(1, 40, 4))) for own in datasets(data)
+    "an endless sampler": lambda data: [
+        DataLoader(own, 7, sampler=EndlessRows(), drop_last=True) for own in datasets(data)
     ],
     "a collate that sorts": lambda data: [
         DataLoader(
@@ -131,10 +123,23 @@ def test_each_form_gives_the_tidy_numbers_and_no_warning(form, tidy, capsys):
     assert capsys.readouterr().err == ""
 
 
+@pytest.mark.parametrize(
+    ("sampling", "drawn"),
+    [
+        ({"batch_sampler": OwnBatches(torch.arange(30))}, 30),
+        ({"sampler": OrderedDistributedSampler(range(40), 3, 2)}, 14),
+        ({"sampler": FixedShare(range(1, 40, 4))}, 10),
+    ],
+)
+def test_an_unknown_sampler_that_leaves_rows_out_is_refused(sampling, drawn):
+    train = [DataLoader(own, **sampling) for own in datasets(TRAIN)]
+    with pytest.raises(InputError, match=rf"train\[0\]'s sampler draws {drawn} of 40 .* Subset"):
+        measured(train=train)
+
+
 def test_samplers_and_iterables_are_left_as_they_were():
     train = FORMS["own batch sampler"](TRAIN)
     test = [Streamed(own, shuffles=True) for own in datasets(TEST)]
-    test[0].lock = threading.Lock()  # which can't be copied
     state = train[0].batch_sampler.generator.get_state()
     measured(train=train, test=test)
     assert torch.equal(state, train[0].batch_sampler.generator.get_state())
@@ -157,7 +162,7 @@ def test_an_iterable_that_is_endless_or_runs_once_is_refused(monkeypatch):
 
     once = Streamed([])
     once.items = (item for item in datasets(TRAIN)[0])
-    with pytest.raises(InputError, match="would use up"):
+    with pytest.raises(InputError, match="could use it up.*a list of its items"):
         measured(train=[ChainDataset([once])])
     assert len(list(once)) == 40
     monkeypatch.setattr("nc_extension.inputs.iterables.MAX_SAMPLES", 500)

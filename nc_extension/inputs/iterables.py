@@ -4,22 +4,20 @@ That fixes the order of its samples, which measuring relies on, and leaves the u
 unchanged.
 """
 
-import io
 import pickle
 import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from copy import copy, deepcopy
+from copy import deepcopy
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
-from nc_extension.errors import InputError, warn
+from nc_extension.errors import InputError, one_line, warn
 from nc_extension.inputs.batches import AUGMENTED, LABELS_AT_A_TIME, joined_labels
 from nc_extension.inputs.limits import check_size
 from nc_extension.inputs.model_inputs import AnyInputs, BatchFunction, can_be_cut, digest, divided
@@ -28,8 +26,6 @@ from nc_extension.seeds import fixed_random_streams
 
 MAX_SAMPLES = 1_000_000
 """The most samples that one task may have. This limit stops a dataset that never ends."""
-MAX_DEPTH = 12
-"""How many levels deep a dataset is copied part by part, if it can't be copied whole."""
 
 
 def is_iterated(given: Any) -> bool:
@@ -124,21 +120,12 @@ def _spare_loader(given: Any, name: str) -> DataLoader:
     return DataLoader(given.dataset, None, sampler=sampler, collate_fn=given.collate_fn)
 
 
-def _spare(value: Any, name: str, depth: int = MAX_DEPTH) -> Any:
-    """Copy everything that can be copied, and share the rest, such as a lock or a connection."""
-    with suppress(TypeError, RuntimeError):
-        return deepcopy(value)
-    if isinstance(value, Iterator) and not isinstance(value, IterableDataset | io.IOBase):
+def _spare(dataset: IterableDataset, name: str) -> IterableDataset:
+    try:
+        return deepcopy(dataset)
+    except (TypeError, RuntimeError) as error:  # it holds a generator or an open file, say
         raise InputError(
-            f"{name} holds an iterator, which measuring would use up before your loop gets it; "
-            "give a dataset that starts again in __iter__"
-        )
-    if depth and type(value) in (list, tuple):
-        return type(value)(_spare(part, name, depth - 1) for part in value)
-    if depth and type(value) is dict:
-        return {key: _spare(part, name, depth - 1) for key, part in value.items()}
-    if depth and isinstance(value, Dataset | DataLoader):
-        spare = copy(value)
-        vars(spare).update(_spare(dict(vars(value)), name, depth - 1))
-        return spare
-    return value
+            f"{name} can't be copied ({one_line(error)[:120]}), and reading it could use it up "
+            "before your loop gets it; give a list of its items, or a dataset that opens its "
+            "source in __iter__"
+        ) from error
