@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from nc_extension.errors import InputError, some
-from nc_extension.inputs import npz
 from nc_extension.inputs.features_file import CHOICES, MAY_BE_UNKNOWN
 from nc_extension.inputs.head_rows import UNSURE_ORDER, has_usual_order, rows_of
 from nc_extension.inputs.labels import column
+from nc_extension.inputs.npz import numbers, require
 from nc_extension.inputs.numbering import Arrays, Numbering
 from nc_extension.measure.precision import PRECISIONS, coarsest, shown_by_values
 from nc_extension.measure.samples import Samples, among
@@ -94,14 +94,6 @@ def _predicts_otherwise(snapshot: Snapshot) -> bool:
     return int(differs.sum()) > max(1, ROUNDED_OTHERWISE * len(given))
 
 
-def require(arrays: Arrays, *keys: str) -> None:
-    if missing := [key for key in keys if key not in arrays]:
-        raise InputError(
-            f"{missing[0]} is missing, among the keys {some(arrays, 8)}; add an array with that "
-            "name"
-        )
-
-
 def choice(arrays: Arrays, key: str) -> str:
     """Return the file's value for one of `CHOICES`, or the default if the file has none."""
     choices = CHOICES[key]
@@ -138,7 +130,7 @@ def as_matrix(array: np.ndarray, key: str, width: int | None = None) -> Tensor:
 
 
 def _in_range(array: np.ndarray, key: str) -> np.ndarray:
-    array, (least, most) = npz.numbers(array, key), MAGNITUDES
+    array, (least, most) = numbers(array, key), MAGNITUDES
     if (largest := _largest(array)) and not least <= largest <= most:
         raise InputError(
             f"{key}'s largest value is {largest:.3g}, outside the limits of {least:g} to {most:g}; "

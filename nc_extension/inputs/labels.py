@@ -118,7 +118,7 @@ def check_class_count(labels: np.ndarray, tasks: np.ndarray, key: str) -> None:
     """Refuse too many classes. A label counts once for each task that has it."""
     if (n_classes := len(np.unique(labels * MAX_TASKS + tasks))) > MAX_CLASSES:
         raise InputError(
-            f"the tasks in {key} have {n_classes:,} classes together, over the limit of "
+            f"{key} have {n_classes:,} classes together, over the limit of "
             f"{MAX_CLASSES:,}; check that the labels and tasks are the right ones"
         )
 
@@ -172,12 +172,13 @@ def keep_apart(labels: np.ndarray, tasks: np.ndarray, remedy: str) -> None:
         raise InputError(f"label {shared[0].item()!r} is in several tasks; {remedy}")
 
 
-def refuse_domains(labels: np.ndarray, tasks: np.ndarray, advice: str) -> None:
+def refuse_domains(labels: np.ndarray, tasks: np.ndarray) -> None:
     """Refuse tasks that all have about the same mix of classes, since that is no form of CIL."""
     classes = np.unique(labels, return_inverse=True)[1]
     each = [np.bincount(classes[tasks == t], minlength=classes.max() + 1) for t in np.unique(tasks)]
     shares = np.stack([counts / counts.sum() for counts in each])
     if (shares.max(0) <= EVEN_MIX * shares.min(0)).all():
+        advice = "give scenario='dil' or 'til' (--scenario dil or til)"
         keep_apart(labels, tasks, f"every task has the same mix of classes, so {advice}")
 
 

@@ -1,6 +1,5 @@
 """Finds which training samples a model has stored, from the stored inputs alone."""
 
-import hashlib
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -56,5 +55,4 @@ def _are_used(inputs: AnyInputs) -> list[bool]:
 def _keys(inputs: AnyInputs) -> Iterator[bytes]:
     if not isinstance(inputs, Tensor):
         return (digest(inputs[row]) for row in torch.arange(len(inputs)).split(1))
-    rows = inputs.detach().cpu().reshape(len(inputs), -1).contiguous().view(torch.uint8)
-    return (hashlib.sha256(row).digest() for row in rows.numpy())
+    return map(digest, inputs.cpu())

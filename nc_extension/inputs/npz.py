@@ -10,17 +10,9 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from nc_extension.errors import InputError
+from nc_extension.errors import InputError, some
 from nc_extension.inputs.limits import check_size
 
-OTHER_FORMATS = {
-    ".npy": "a .npy file with one unnamed array",
-    ".mat": "a MATLAB .mat file",
-    **{suffix: f"an HDF5 {suffix} file" for suffix in (".h5", ".hdf5")},
-    **{suffix: f"a {suffix} pickle" for suffix in (".pkl", ".pickle")},
-    **{suffix: f"a {suffix} table" for suffix in (".csv", ".tsv", ".parquet")},
-}
-"""Descriptions of common array formats that are not supported, by suffix."""
 _OF_A_BROKEN_ARCHIVE = (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError, RuntimeError)
 """What a broken archive raises. RuntimeError is for encryption or an unsupported compression."""
 
@@ -44,17 +36,14 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
     if not path.is_file():
         raise InputError(f"{path} is not a file; check the path")
     if path.suffix.lower() != ".npz" and not zipfile.is_zipfile(path):
-        kind = OTHER_FORMATS.get(path.suffix.lower(), "a file of another format")
         raise InputError(
-            f"{path} is {kind}, which is not supported; save named arrays as .npz (features may "
-            "also be saved as .pt or .safetensors)"
+            f"{path} is in an unsupported format ({path.suffix or 'no suffix'}); save named arrays "
+            "as .npz (features may also be saved as .pt or .safetensors)"
         )
     try:
         with zipfile.ZipFile(path) as archive:
             yield archive
-    except InputError:
-        raise
-    except PermissionError:
+    except (InputError, PermissionError):
         raise
     except _OF_A_BROKEN_ARCHIVE as error:
         raise InputError(
@@ -76,7 +65,10 @@ def _unpacked_size(archive: zipfile.ZipFile, key: str, path: Path) -> int:
 
 def require(arrays: dict[str, np.ndarray], *keys: str) -> None:
     if missing := [key for key in keys if key not in arrays]:
-        raise InputError(f"{missing[0]} is missing; give all of the keys {', '.join(keys)}")
+        raise InputError(
+            f"{missing[0]} is missing, among the keys {some(arrays, 8)}; add an array with that "
+            "name"
+        )
 
 
 def numbers(array: np.ndarray, key: str) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Maps the labels and task ids of feature files to numbers that count from 0."""
+"""Maps the labels and task ids that a user gives to numbers that count from 0."""
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ Arrays = dict[str, np.ndarray]
 
 
 class Numbering:
-    """The number of each class and task, in one features file or a series of them."""
+    """The number of each class and task, in a user's arrays, datasets or feature files."""
 
     def __init__(
         self,
@@ -22,24 +22,27 @@ class Numbering:
         ids: np.ndarray | None = None,
         *,
         may_recur: bool = False,
+        keys: tuple[str, str] = ("train_labels", "train_tasks"),
     ) -> None:
         """Number the training rows' labels and tasks. `ids` may give the tasks another order.
 
         `may_recur` lets a class be in several tasks in CIL. Set it only if the user chose CIL
-        explicitly, and not if CIL is merely the default.
+        explicitly, and not if CIL is merely the default. `keys` name the labels and the tasks in
+        errors.
         """
-        self.labels = rules.distinct_labels(labels, "train_labels")
-        self.ids = rules.distinct_tasks(tasks, "train_tasks") if ids is None else ids
+        labels_key, tasks_key = keys
+        self.labels = rules.distinct_labels(labels, labels_key)
+        self.ids = rules.distinct_tasks(tasks, tasks_key) if ids is None else ids
         labels, tasks = rules.find(labels, self.labels), rules.find(tasks, self.ids)
         if scenario == "cil" and not may_recur:
             advice = "give --scenario dil or til, or --scenario cil for classes that recur"
             rules.keep_apart(self.labels[labels], tasks, advice)
-        rules.check_class_count(labels, tasks, "train_tasks")
+        rules.check_class_count(labels, tasks, tasks_key)
         occurs = np.zeros((len(self.ids), len(self.labels)), dtype=bool)
         occurs[tasks, labels] = True
         self._shared = bool((occurs.sum(0) > 1).any())
         if scenario == "cil" and self._shared:
-            rules.refuse_domains(self.labels[labels], tasks, "give --scenario dil or til")
+            rules.refuse_domains(self.labels[labels], tasks)
         self._is_til = scenario == "til"
         self.restarts = self._shared and self._is_til
         """Whether labels start again in each task. Their numbers then continue across the tasks."""
@@ -64,6 +67,15 @@ class Numbering:
         numbers = self.numbers[: task + 1]
         return np.unique(numbers[numbers >= 0])
 
+    def numbers_of(self, labels: np.ndarray, tasks: np.ndarray) -> np.ndarray:
+        """Return each row's class number, or −1 if its task lacks its label.
+
+        `labels` and `tasks` index `self.labels` and `self.ids`, and a label may be −1. Where
+        classes recur, a task may be tested on any class that has come so far.
+        """
+        numbers = np.maximum.accumulate(self.numbers) if self.recurs else self.numbers
+        return np.where(labels < 0, -1, numbers[tasks, labels])
+
     def encode(self, arrays: Arrays, split: str, n: int) -> tuple[Tensor, Tensor]:
         """Return the class number and the task number of each of a split's `n` rows."""
         key, tasks_key = f"{split}_labels", f"{split}_tasks"
@@ -82,14 +94,13 @@ class Numbering:
             )
         else:
             tasks = self.numbers.argmax(0)[labels]
-        # Where classes recur, a task may be tested on any class that has come so far.
-        numbers = np.maximum.accumulate(self.numbers) if self.recurs else self.numbers
-        if len(astray := labels[numbers[tasks, labels] < 0]):
+        numbers = self.numbers_of(labels, tasks)
+        if len(astray := labels[numbers < 0]):
             raise InputError(
                 f"{tasks_key} puts label {some(self.labels[astray[:1]])} in another task than "
                 "train_tasks does; give each label the same task in both splits"
             )
-        return torch.from_numpy(numbers[tasks, labels]), torch.from_numpy(tasks)
+        return torch.from_numpy(numbers), torch.from_numpy(tasks)
 
     def predictions(self, arrays: Arrays, test: Samples) -> Tensor:
         """Return `test_predictions` as class numbers.

@@ -20,8 +20,9 @@ from nc_extension.inputs.features_file import (
     read_features,
     with_given,
 )
-from nc_extension.inputs.from_arrays import choice, require, to_snapshot
+from nc_extension.inputs.from_arrays import choice, to_snapshot
 from nc_extension.inputs.ignored import without_ignored
+from nc_extension.inputs.npz import require
 from nc_extension.inputs.numbering import Arrays, Numbering
 from nc_extension.measure.samples import Samples
 from nc_extension.measure.snapshot import Snapshot

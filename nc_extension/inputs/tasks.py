@@ -13,23 +13,15 @@ from nc_extension.errors import InputError, one_line, some, warn
 from nc_extension.inputs.batches import LazySplit, TaskDataset, TaskSource
 from nc_extension.inputs.ignored import IGNORE, labelled
 from nc_extension.inputs.iterables import IteratedDataset, is_iterated
-from nc_extension.inputs.labels import (
-    as_array,
-    check_class_count,
-    column,
-    distinct_tasks,
-    encode,
-    indices,
-    refuse_domains,
-)
+from nc_extension.inputs.labels import as_array, column, distinct_tasks, encode, find, indices
 from nc_extension.inputs.model_inputs import (
     AnyInputs,
     BatchFunction,
     ModelInputs,
     read_only_allowed,
 )
+from nc_extension.inputs.numbering import Numbering
 from nc_extension.inputs.stream import Split, Stream
-from nc_extension.measure.samples import Cells
 
 BLURRY = (
     "Some classes are in several tasks, so this is measured as blurry CIL: accuracy by task, and "
@@ -97,29 +89,31 @@ def stream_of(
     for name, split in zip(("train", "test"), splits, strict=True):
         if split.tasks.unique().tolist() != list(range(len(ids))):
             raise InputError(f"{name} must have samples of each task: {some(ids)}")
-    check_class_count(splits[0].labels.numpy(), splits[0].tasks.numpy(), "train")
-    cells = Cells.of(splits[0].labels, splits[0].tasks)
-    names = [str(label) for label in cells.labels.tolist()]
-    may_be_tested = cells.task_labels()
-    if scenario == "cil" and cells.share_labels:
-        advice = "give each task different labels, or give scenario='dil' or 'til'"
-        refuse_domains(splits[0].labels.numpy(), splits[0].tasks.numpy(), advice)
+    labels, tasks = splits[0].labels.numpy(), splits[0].tasks.numpy()
+    keys = "train's labels", "train's tasks"
+    numbering = Numbering(labels, tasks, scenario, may_recur=True, keys=keys)
+    numbers = [_class_numbers(split, numbering) for split in splits]
+    if numbering.restarts:
+        for split, own in zip(splits, numbers, strict=True):
+            split.labels.copy_(own)
+    _, places = np.nonzero(numbering.numbers >= 0)
+    names = [str(label) for label in numbering.labels[places]]
+    if numbering.recurs:
         warn(BLURRY)
-        names, may_be_tested = [*dict.fromkeys(names)], may_be_tested.cumsum(0) > 0
-    pairs = {tuple(pair) for pair in may_be_tested.nonzero().tolist()}
-    for task, label in zip(splits[1].tasks.tolist(), splits[1].labels.tolist(), strict=True):
-        if (task, label) not in pairs:
-            raise InputError(
-                f"test has label {label} in task {task}, but train does not; give both splits the "
-                "same labels"
-            )
-    renumbered = scenario == "til" and cells.share_labels
-    if renumbered:
-        numbers = cells.task_labels().flatten().cumsum(0).view(len(ids), -1) - 1
-        for split in splits:
-            split.labels.copy_(numbers[split.tasks, split.labels])
+        names = [*dict.fromkeys(names)]
     order = list(range(len(names)))
-    return OwnStream(*splits, order, names, renumbered=renumbered, given_train=given_train)
+    return OwnStream(*splits, order, names, renumbered=numbering.restarts, given_train=given_train)
+
+
+def _class_numbers(split: Split, numbering: Numbering) -> Tensor:
+    labels, tasks = split.labels.numpy(), split.tasks.numpy()
+    numbers = numbering.numbers_of(find(labels, numbering.labels), tasks)
+    if len(astray := np.flatnonzero(numbers < 0)):
+        raise InputError(
+            f"test has label {labels[astray[0]]} in task {tasks[astray[0]]}, but train does not; "
+            "give both splits the same labels"
+        )
+    return torch.from_numpy(numbers)
 
 
 def _labelled(split: Split) -> Split:
