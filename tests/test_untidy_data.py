@@ -162,7 +162,7 @@ def test_an_iterable_that_is_endless_or_runs_once_is_refused(monkeypatch):
 
     once = Streamed([])
     once.items = (item for item in datasets(TRAIN)[0])
-    with pytest.raises(InputError, match="could use it up.*a list of its items"):
+    with pytest.raises(InputError, match=r"could use it up.*a list of its items"):
         measured(train=[ChainDataset([once])])
     assert len(list(once)) == 40
     monkeypatch.setattr("nc_extension.inputs.iterables.MAX_SAMPLES", 500)

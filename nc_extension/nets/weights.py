@@ -1,17 +1,15 @@
 """Finds a backbone's tensors in a checkpoint, whatever wraps them or prefixes their keys."""
 
-import pickle
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from nc_extension.errors import InputError, one_line, some, warn
-from nc_extension.inputs.named_arrays import plain_data
+from nc_extension.inputs.tensor_files import load_saved
 from nc_extension.nets.spare_tensors import inside_backbone
 
 State = dict[str, Tensor]
@@ -20,6 +18,7 @@ WRAPPERS = {"module", "_orig_mod"}
 """What DataParallel and torch.compile put into keys, at any depth."""
 MAIN_COPY = {"state_dict", "model_state_dict", "model", "net", "body", "backbone", "encoder"}
 """A prefix of these words alone marks the trained network, beside an average or a teacher."""
+REMEDY = "give --weights a .safetensors file, or a .pt from torch.save(model.state_dict(), path)"
 
 
 def read_backbone(path: Path, keys: Collection[str]) -> State:
@@ -93,30 +92,15 @@ def misfit(path: Path, error: Exception) -> InputError:
 
 def holds_unwrapped(path: Path, keys: Collection[str]) -> bool:
     """Return whether the file has all these keys as they are, or as a run's checkpoint has them."""
-    saved = _load(path)
+    saved = load_saved(path, REMEDY)
     state = saved.get("state_dict", saved) if isinstance(saved, Mapping) else {}
     return all(key in state or f"net.body.{key}" in state for key in keys)
 
 
 def _read(path: Path) -> State:
-    if tensors := dict(_flattened(_load(path), ())):
+    if tensors := dict(_flattened(load_saved(path, REMEDY), ())):
         return tensors
     raise InputError(f"--weights {path} holds no named tensors; save a state dict")
-
-
-def _load(path: Path) -> Any:
-    try:
-        if path.suffix.lower() == ".safetensors":
-            return load_file(path)
-        with torch.serialization.safe_globals(plain_data()):
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # each format fails in its own way
-        refused = isinstance(error, pickle.UnpicklingError)
-        cause = "it holds more than plain data" if refused else one_line(error)[:120]
-        raise InputError(
-            f"--weights {path} is not a readable state dict ({cause}); "
-            "give a .safetensors file, or a .pt from torch.save(model.state_dict(), path)"
-        ) from error
 
 
 def _flattened(saved: Any, words: tuple[str, ...]) -> Iterator[tuple[str, Tensor]]:
