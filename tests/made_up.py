@@ -6,6 +6,7 @@ import numpy as np
 
 from nc_extension.config import resolve
 from nc_extension.config.identity import RunIdentity
+from nc_extension.store.stored import FORMAT
 
 N_TASKS, STEPS = 3, 40
 SETTINGS = {"preset": "digits", "n_classes": 9, "n_tasks": N_TASKS, "n_iters": STEPS}

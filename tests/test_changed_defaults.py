@@ -46,7 +46,7 @@ def store(command, *, settings=None):
     folder = Path("runs", run_name(described))
     folder.mkdir(parents=True)
     content = {"format": 1, "settings": settings or {}, "identity": identity(described)}
-    (folder / "config.json").write_text(json.dumps(content))
+    (folder / "config.json").write_text(json.dumps(content | {"data_digest": None}))
     return folder
 
 
@@ -73,5 +73,5 @@ def test_a_run_of_another_command_is_not_named(capsys, other):
 
 
 def test_a_run_that_chose_the_papers_probe_itself_is_not_named(capsys):
-    store("--preset digits --probe paper", settings={"model_code": None})
+    store("--preset digits --probe paper", settings={"method_settings": None, "model_code": None})
     assert located("--preset digits", capsys)[1] == []

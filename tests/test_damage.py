@@ -12,6 +12,7 @@ from nc_extension import InputError, load_runs
 from nc_extension.hosts.setup import Setup
 from nc_extension.store.checkpoint import Checkpoint
 from nc_extension.store.metrics_file import MetricsFile, by_step, read_rows, rows_before
+from nc_extension.store.releases.logs import row_count
 from nc_extension.sweep.plan import Job
 
 SHORT = {"n_classes": 4, "n_tasks": 2, "n_iters": 6, "nc_every": 2, "checkpoint_every": 0}
@@ -69,6 +70,12 @@ def notes(folder):
     return Checkpoint.load(folder / "checkpoint.safetensors").notes
 
 
+def rows_kept(log, notes, steps):
+    if "metrics_bytes" in notes:
+        notes = notes | {"metrics_rows": row_count(log, notes, steps)}
+    return rows_before(log, notes, steps)
+
+
 @pytest.mark.parametrize("form", [*LOSSLESS, "rounded"])
 @pytest.mark.parametrize("released", [False, True])
 def test_resuming_keeps_the_same_rows_however_they_were_saved(made, tmp_path, form, released):
@@ -77,7 +84,7 @@ def test_resuming_keeps_the_same_rows_however_they_were_saved(made, tmp_path, fo
     table = metrics(source)
     assert table.step.max() > notes(source)["step"]
     edit(log, LOSSLESS.get(form, ROUNDED))
-    kept = pd.DataFrame(rows_before(log, notes(source), steps))
+    kept = pd.DataFrame(rows_kept(log, notes(source), steps))
     pd.testing.assert_frame_equal(kept, table[table.step <= notes(source)["step"]], rtol=1e-8)
 
 
@@ -89,7 +96,7 @@ def test_rows_lost_before_the_checkpoint_are_refused(made, tmp_path, released):
     for left in (without_last(later + 1)(data), data[:200], data[:10], b""):
         log.write_bytes(left)
         with pytest.raises(InputError, match=r"metrics\.csv"):
-            rows_before(log, notes(source), steps)
+            rows_kept(log, notes(source), steps)
 
 
 def test_a_checkpoint_of_a_tasks_last_step_comes_before_its_rows(made):

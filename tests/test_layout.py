@@ -1,11 +1,14 @@
 """What the import rules can't see: names, and what is passed from folder to folder."""
 
 import ast
+import re
 from collections import Counter
 from copy import copy
 from dataclasses import asdict, fields
+from graphlib import TopologicalSorter
 from pathlib import Path
 
+import grimp
 import pytest
 from helpers import ROOT, config, quick
 
@@ -36,6 +39,19 @@ def test_only_a_methods_file_names_its_class(model):
     }
     naming = {path.stem for path in files}
     assert model in naming and naming <= set(OUR_MODELS)
+
+
+def test_no_file_imports_itself_through_others():
+    graph = grimp.build_graph("nc_extension", cache_dir=None)
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    assert "nc_extension.config.models" in imports["nc_extension.config.settings"]
+    TopologicalSorter(imports).prepare()  # it raises CycleError, which lists the files
+
+
+def test_only_one_module_speaks_of_earlier_releases():
+    words = re.compile(r"(earlier|first|older|that) release|release \d|\b0\.\d\.0\b", re.I)
+    folders = {path.parent for path in PACKAGE.rglob("*.py") if words.search(path.read_text())}
+    assert folders == {PACKAGE / "store" / "releases"}
 
 
 def test_the_store_needs_only_an_identity(tmp_path):

@@ -119,7 +119,9 @@ def test_they_load_as_tables(runs):
     assert (final.model, final.buffer_size, final.seed) == ("er_nc", 18, 1000)
     for name in ("head_accuracy", "corrected_accuracy", "deep_forgetting", "nc1_ratio", "snr"):
         assert final[name] == pytest.approx(logged[60, name, None])
-    np.testing.assert_allclose(curves[curves.run == final.run].value, list(logged.values()))
+    # The spread of a lone pair of classes was logged as 0, and is undefined.
+    expected = [np.nan if "cos_std" in k[1] and v < 1e-9 else v for k, v in logged.items()]
+    np.testing.assert_allclose(curves[curves.run == final.run].value, expected)
 
 
 def test_they_are_reported_and_left_as_they_were(runs, cli):

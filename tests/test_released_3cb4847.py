@@ -14,6 +14,7 @@ from test_released import assert_holds, contents, values
 from test_released_8696445 import assert_same_head
 
 import nc_extension as nc
+from nc_extension.report.runs.study import Study
 
 RELEASED = Path(__file__).parent / "released" / "3cb4847"
 KEEP = Path("runs/er_keep-digits-cil-buf18-seed1000-f0bfb0db")
@@ -91,6 +92,15 @@ def test_an_old_command_makes_a_new_run_that_the_report_keeps_apart(runs, cli):
         found = finals.loc[folder.name]
         assert found.probe == ("converged" if folder is new else "paper")
         assert found.deep_forgetting == pytest.approx(summary(folder)["deep_forgetting"])
+
+
+def test_its_corrected_readout_is_not_averaged_with_todays(runs, cli):
+    command = [*COMMANDS[FROZEN], "--probe", "paper", "--seed", 1]
+    assert cli(*command).status == 0
+    frozen = [group for group in Study.load(runs).groups if group["model"] == "frozen"]
+    assert sorted(trial.seed for group in frozen for trial in group.trials) == [1, 1000]
+    assert len(frozen) == 2
+    assert cli("report", "runs").status == 0
 
 
 def test_its_examples_run_unchanged(no_pictures):

@@ -87,7 +87,12 @@ def test_an_interrupted_run_resumes_to_the_releases_results(runs, cli, folder):
     result = cli(*COMMANDS[folder])
     assert (result.status, "from step 32" in result.err) == (0, True)
     resumed = RELEASED / "resumed" / folder.name
-    assert_holds(values(folder / "metrics.csv"), values(resumed.with_suffix(".csv")))
+    found, released = values(folder / "metrics.csv"), values(resumed.with_suffix(".csv"))
+    if folder == INTERRUPTED:  # in DIL, NC3 was of the mean of rows that are no linear head
+        of_mean_rows = [key for key in released if key[0] in (40, 60) and "nc3" in key[1]]
+        assert np.isnan([found[key] for key in of_mean_rows]).all()
+        released = {key: value for key, value in released.items() if key not in of_mean_rows}
+    assert_holds(found, released)
     assert_same_head(folder / "corrected_head.safetensors", resumed.with_suffix(".safetensors"))
 
 

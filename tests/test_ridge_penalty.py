@@ -1,6 +1,5 @@
 """The penalty of ridge regression, where a task is too small to choose it."""
 
-import copy
 from functools import partial
 
 import numpy as np
@@ -119,12 +118,12 @@ def test_a_task_of_the_published_protocols_size_always_gets_ranpacs_penalty(scal
 
 
 @each_kind
-def test_ranpacs_rule_may_be_chosen_and_continues_a_state_that_names_no_rule(kind):
-    chosen, loaded = kind(always_search=True), kind()
+def test_ranpacs_rule_may_be_chosen_and_a_state_need_not_name_a_rule(kind):
+    chosen, loaded, unnamed = kind(always_search=True), kind(), kind()
     chosen.update(*draw(range(10), 20))
-    loaded.load_state_dict({k: v for k, v in chosen.state_dict().items() if k != "always_search"})
-    pickled = copy.deepcopy(chosen)
-    del pickled.always_search
-    for classifier in (chosen, loaded, copy.deepcopy(pickled)):
+    loaded.load_state_dict(chosen.state_dict())
+    unnamed.load_state_dict({k: v for k, v in chosen.state_dict().items() if k != "always_search"})
+    first = float(chosen.penalty)
+    for classifier in (chosen, loaded, unnamed):
         classifier.update(*draw(range(10, 15), 1))
-        assert classifier.penalty == 1e8
+    assert (chosen.penalty, loaded.penalty, unnamed.penalty) == (1e8, 1e8, first)

@@ -11,8 +11,6 @@ from nc_extension.errors import InputError
 OUR_MODELS = ("er_nc", "er_keep", "frozen")
 """Our own methods, each in methods/<name>.py. Adding a name here registers it on both hosts."""
 
-CLASSIFIER_NAMES = tuple(CLASSIFIERS)
-
 
 def method_class(model: str) -> Any:
     """Import one of our methods. That loads torch, so it waits until the method is needed."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from typing import Any, Literal, get_args, get_origin
 
-from nc_extension.config.models import CLASSIFIER_NAMES
+from nc_extension.config.classifiers import CLASSIFIERS
 from nc_extension.config.presets import DATASETS, PRESETS
 from nc_extension.config.settings import OUR_BACKBONES
 
@@ -15,7 +15,7 @@ NAMED = {
     "preset": tuple(PRESETS),
     "dataset": (*DATASETS, *(f"nc-{name}" for name in DATASETS)),
     "backbone": OUR_BACKBONES,
-    "classifier": CLASSIFIER_NAMES,
+    "classifier": tuple(CLASSIFIERS),
 }
 """The settings that have known values, and accept other values too."""
 SWITCHES = {"true": "on", "yes": "on", "1": "on", "false": "off", "no": "off", "0": "off"}

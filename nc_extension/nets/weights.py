@@ -90,13 +90,6 @@ def misfit(path: Path, error: Exception) -> InputError:
     )
 
 
-def holds_unwrapped(path: Path, keys: Collection[str]) -> bool:
-    """Return whether the file has all these keys as they are, or as a run's checkpoint has them."""
-    saved = load_saved(path, REMEDY)
-    state = saved.get("state_dict", saved) if isinstance(saved, Mapping) else {}
-    return all(key in state or f"net.body.{key}" in state for key in keys)
-
-
 def _read(path: Path) -> State:
     if tensors := dict(_flattened(load_saved(path, REMEDY), ())):
         return tensors

@@ -1,7 +1,6 @@
 """Measures the checkpoints that Mammoth's --savecheck task saved, without training."""
 
 import glob
-import pickle
 import re
 from argparse import Namespace
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from nc_extension.hosts.mammoth.parsers import own_flags
 from nc_extension.hosts.mammoth.quirks import quirks
 from nc_extension.hosts.mammoth.watcher import AGREEMENT, Watcher
 from nc_extension.inputs.buffers import Stored
+from nc_extension.inputs.tensor_files import load_saved
 from nc_extension.measure.values import Undefined
 from nc_extension.methods.buffer import Buffer
 from nc_extension.monitor.provenance import Origin, about
@@ -90,14 +90,11 @@ class CheckpointSeries:
         return self.stem.with_name(f"{self.stem.name}_{task}.pt")
 
     def load(self, task: int) -> dict[str, Any]:
-        try:
-            saved = torch.load(self.path(task), "cpu", weights_only=True, mmap=True)
-            return {"buffer": None} | saved | {key: saved[key] for key in ("model", "args")}
-        except (OSError, RuntimeError, pickle.UnpicklingError, KeyError, TypeError) as error:
-            raise InputError(
-                f"can't read {self.path(task)} ({one_line(error)[:120]}); each task needs its "
-                "file, saved in Mammoth's default mode"
-            ) from error
+        path, remedy = self.path(task), "each task needs its file, saved in Mammoth's default mode"
+        saved = load_saved(path, remedy, mmap=True)
+        if not isinstance(saved, dict) or not {"model", "args"} <= saved.keys():
+            raise InputError(f"{path} is not a checkpoint of Mammoth's; {remedy}")
+        return {"buffer": None} | saved
 
     def flags_left_out(self, request: Request) -> dict[str, Any]:
         """Return the saved values of the model's own flags that this command does not give."""

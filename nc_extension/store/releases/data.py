@@ -6,6 +6,7 @@ The first release stored no digest of its data. Before 0.3.0, photos were stretc
 import math
 import os
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,8 +18,9 @@ from nc_extension.config import Settings
 from nc_extension.config.data_kind import CROPPED
 from nc_extension.data.catalog import BENCHMARKS, find_dataset, find_digest, source_folders
 from nc_extension.errors import InputError
+from nc_extension.inputs.tensor_files import load_saved
 from nc_extension.nets.pretrained import timm_body
-from nc_extension.nets.weights import holds_unwrapped
+from nc_extension.nets.weights import REMEDY
 from nc_extension.store.releases.configs import FIRST, gave_timm_a_file
 from nc_extension.store.stored import OTHER_DATA, Difference
 
@@ -51,7 +53,9 @@ def _loaded_its_weights(config: dict[str, Any], settings: Settings) -> bool:
     size = tuple(config["recipe"]["resize"])
     with torch.random.fork_rng(devices=[]):
         body = timm_body(settings.backbone.removeprefix("timm:"), "scratch", size)
-    return holds_unwrapped(Path(settings.weights), body.state_dict())
+    saved = load_saved(Path(settings.weights), REMEDY)
+    state = saved.get("state_dict", saved) if isinstance(saved, Mapping) else {}
+    return all(key in state or f"net.body.{key}" in state for key in body.state_dict())
 
 
 def _records_differ(config: dict[str, Any], settings: Settings, *, resumes: bool) -> bool:
