@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import ImageColor
 
-from nc_extension.store.board_pictures import images_of
 from nc_extension.store.colours import BLUE, GREEN, ORANGE
+from nc_extension.store.pictures import images_of
 
 
 def pixels(name, arrays):

@@ -26,7 +26,7 @@ from nc_extension.files import appending
 from nc_extension.measure.parts import PARTS
 from nc_extension.measure.values import Metrics
 from nc_extension.readouts.table import READOUTS, describe
-from nc_extension.store.board_pictures import images_of
+from nc_extension.store.pictures import images_of
 
 HEADLINES = ("head_accuracy", "probe_accuracy", "shallow_forgetting", "deep_forgetting")
 CURVES = ("nc1_ratio", "nc2_cos_mean", "nc2_cos_std", "nc3_distance", "nc4_agreement")

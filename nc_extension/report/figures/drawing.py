@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
 from nc_extension.readouts.table import describe
@@ -15,6 +16,7 @@ from nc_extension.report.runs.groups import Group
 from nc_extension.report.runs.intervals import Estimate
 from nc_extension.report.runs.study import Variant
 from nc_extension.store.colours import BLUE, GREEN, ORANGE
+from nc_extension.store.pictures import ColourScale
 
 Style = dict[str, Any]
 
@@ -64,6 +66,12 @@ def of_method(method: Variant) -> Style:
 
 def ordered_colour(index: int, count: int) -> Any:
     return colormaps["viridis"](0.88 * index / max(count - 1, 1))
+
+
+def colours_of(scale: ColourScale) -> Style:
+    """Return the arguments with which `imshow` colours a matrix as TensorBoard shows it."""
+    colour_map = LinearSegmentedColormap.from_list("scale", scale.colours)
+    return {"cmap": colour_map, "vmin": scale.low, "vmax": scale.high}
 
 
 def panels(rows: int, columns: int, width: float = 3.1, **options: Any) -> tuple[Figure, Any]:

@@ -3,11 +3,11 @@
 from matplotlib.figure import Figure
 
 from nc_extension.report.figures.accuracy import readouts_of
-from nc_extension.report.figures.drawing import key, panels, wrap, write_values
+from nc_extension.report.figures.drawing import colours_of, key, panels, wrap, write_values
 from nc_extension.report.findings.diagnosis import NOT_SPLIT, Diagnosis
 from nc_extension.report.runs.groups import Group
 from nc_extension.report.runs.study import Study
-from nc_extension.store.figures import draw_confusion
+from nc_extension.store.pictures import PERCENT_SCALE
 
 PART_COLOURS = {
     "features": "#A3265B",
@@ -56,7 +56,7 @@ def confusion(study: Study, groups: list[Group]) -> Figure | None:
             if shares is None:
                 axes.set_visible(False)
                 continue
-            image = draw_confusion(axes, shares)
+            image = axes.imshow(100 * shares, **colours_of(PERCENT_SCALE))
             write_values(axes, 100 * shares, low="black", high="white")
             title = ", ".join(filter(None, [study.describe(group, groups), readout]))
             axes.set(title=wrap(title), xlabel="Predicted task", ylabel="True task")

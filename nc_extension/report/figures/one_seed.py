@@ -1,13 +1,14 @@
 """Pictures of one seed. Class orders differ by seed, so these aren't averaged."""
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from nc_extension.report.figures.drawing import panels, wrap, wrapped_panels
+from nc_extension.report.figures.drawing import colours_of, key, panels, wrap, wrapped_panels
 from nc_extension.report.runs.groups import Group
 from nc_extension.report.runs.study import Study
 from nc_extension.report.runs.trial import Trial
-from nc_extension.store.figures import draw_boundary, draw_gram
+from nc_extension.store.pictures import BOUNDARIES, CLASS_COLOURS, gram_scale, plane
 
 
 def boundary(study: Study, groups: list[Group]) -> Figure | None:
@@ -19,15 +20,26 @@ def boundary(study: Study, groups: list[Group]) -> Figure | None:
     ]
     if not rows:
         return None
-    figure, grid = panels(len(rows), len(tasks))
+    figure, grid = panels(len(rows), len(tasks), width=2.6)
     names = {tuple(trial.first.config["class_names"][:2]) for _, trial in rows}
     classes = names.pop() if len(names) == 1 else ("0", "1")
     for row, (group, trial) in zip(grid, rows, strict=True):
         for axes, task in zip(row, tasks, strict=True):
-            draw_boundary(axes, trial.pictures(task), classes)
+            axes.imshow(plane(trial.pictures(task)))
             axes.set(title=f"After task {task}", xticks=[], yticks=[])
         row[0].set_ylabel(wrap(study.describe(group, groups)))
+    _explain_plane(grid[0, 0], classes)
     return figure
+
+
+def _explain_plane(axes: Axes, classes: tuple[str, ...]) -> None:
+    for name, colour, marker in zip(classes, CLASS_COLOURS, "o^", strict=False):
+        style = {"color": colour, "marker": marker, "linestyle": ""}
+        key(axes, f"class {name}", style | {"alpha": 0.4, "markeredgewidth": 0})
+        key(axes, f"class {name}, in the buffer", style | {"markeredgecolor": "black"})
+    for data, (colour, dashed) in BOUNDARIES.items():
+        style = {"color": colour, "marker": "", "linestyle": "--" if dashed else "-"}
+        key(axes, f"fitted to {data} data", style)
 
 
 def gram(study: Study, groups: list[Group]) -> Figure | None:
@@ -45,7 +57,7 @@ def gram(study: Study, groups: list[Group]) -> Figure | None:
         return None
     figure, grid = wrapped_panels(len(matrices))
     for axes, (title, matrix) in zip(grid, matrices, strict=True):
-        figure.colorbar(draw_gram(axes, matrix), shrink=0.7)
+        figure.colorbar(axes.imshow(matrix, **colours_of(gram_scale(matrix))), shrink=0.7)
         axes.set(title=wrap(title), xlabel="Class", ylabel="Class")
         axes.locator_params(integer=True)
     return figure

@@ -1,6 +1,10 @@
-"""Draws a task's pictures for TensorBoard. It uses PIL, since matplotlib would slow a run."""
+"""Draws a task's pictures, for TensorBoard and the report.
+
+It uses PIL, since importing matplotlib would slow a run.
+"""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw
@@ -9,12 +13,30 @@ from nc_extension.store.colours import BLUE, GREEN, ORANGE
 
 SIDE = 320
 """The side of a picture in pixels. A matrix is scaled by a whole factor to about this size."""
-_SIGNED = ("#053061", "#4393C3", "#F7F7F7", "#D6604D", "#67001F")
-_SHARE = ("#F7FBFF", "#6BAED6", "#08306B")
-"""The colours of evenly spaced values, from ColorBrewer's RdBu and Blues as in the report."""
-_FINER = 2
-"""The plane is drawn this many times as large and then reduced, to smooth its edges."""
+CLASS_COLOURS = (BLUE, ORANGE)
+BOUNDARIES = {"population": (GREEN, False), "observed": ("black", True)}
+"""For the data that a boundary was fitted to, its colour and whether it is dashed."""
+_FINER = 3
+"""The plane is drawn this many times as large, to be reduced or printed with smooth edges."""
 _CANVAS, _MARGIN, _DASH = _FINER * SIDE, 0.05, 8 * _FINER
+
+
+class ColourScale(NamedTuple):
+    """The colours of evenly spaced values, from `low` to `high`."""
+
+    low: float
+    high: float
+    colours: tuple[str, ...]
+
+
+PERCENT_SCALE = ColourScale(0, 100, ("#F7FBFF", "#6BAED6", "#08306B"))
+"""ColorBrewer's Blues, for a task confusion."""
+
+
+def gram_scale(matrix: np.ndarray) -> ColourScale:
+    """Return ColorBrewer's RdBu: red for positive, blue for negative and white for 0."""
+    limit = np.abs(matrix).max() or 1
+    return ColourScale(-limit, limit, ("#053061", "#4393C3", "#F7F7F7", "#D6604D", "#67001F"))
 
 
 def images_of(arrays: Mapping[str, np.ndarray]) -> dict[str, Image.Image]:
@@ -22,26 +44,25 @@ def images_of(arrays: Mapping[str, np.ndarray]) -> dict[str, Image.Image]:
     images = {}
     for name, matrix in arrays.items():
         if name.startswith("gram"):
-            limit = np.abs(matrix).max() or 1
-            images[name] = _cells((1 + matrix / limit) / 2, _SIGNED)
+            images[name] = _cells(matrix, gram_scale(matrix))
         elif name.startswith("confusion_"):
-            images[name] = _cells(matrix, _SHARE)
+            images[name] = _cells(100 * matrix, PERCENT_SCALE)
     if "plane_points" in arrays:
-        images["boundary"] = _plane(arrays)
+        images["boundary"] = plane(arrays).reduce(_FINER)
     return images
 
 
-def _cells(shares: np.ndarray, colours: tuple[str, ...]) -> Image.Image:
-    """Colour a matrix of values from 0 to 1, with a square for each. NaN is white."""
-    channels = np.array([ImageColor.getrgb(colour) for colour in colours]).T
-    places = np.linspace(0, 1, len(colours))
-    pixels = np.stack([np.interp(shares, places, channel) for channel in channels], axis=-1)
+def _cells(matrix: np.ndarray, scale: ColourScale) -> Image.Image:
+    """Colour a matrix, with a square for each value. NaN is white."""
+    channels = np.array([ImageColor.getrgb(colour) for colour in scale.colours]).T
+    places = np.linspace(scale.low, scale.high, len(scale.colours))
+    pixels = np.stack([np.interp(matrix, places, channel) for channel in channels], axis=-1)
     image = Image.fromarray(np.nan_to_num(pixels, nan=255).round().astype(np.uint8))
-    size = max(SIDE // len(shares), 1)
+    size = max(SIDE // len(matrix), 1)
     return image.resize((size * image.width, size * image.height), Image.Resampling.NEAREST)
 
 
-def _plane(arrays: Mapping[str, np.ndarray]) -> Image.Image:
+def plane(arrays: Mapping[str, np.ndarray]) -> Image.Image:
     """Draw two classes and their boundaries. For past classes, the buffer's samples are ringed."""
     points, observed = arrays["plane_points"].astype(float), arrays["plane_observed"]
     spans = np.ptp(points, axis=0)
@@ -58,21 +79,23 @@ def _plane(arrays: Mapping[str, np.ndarray]) -> Image.Image:
     if not observed.all():
         for (x, y), index in zip(pixels[observed].tolist(), classes[observed], strict=True):
             _mark(pen, x, y, index, is_stored=True)
-    for data, colour, dashed in (("population", GREEN, False), ("observed", "black", True)):
+    for data, (colour, dashed) in BOUNDARIES.items():
         *normal, offset = arrays[f"boundary_{data}"].astype(float)
         _line(pen, normal / scale, offset + middle @ normal, colour, dashed=dashed)
-    return image.reduce(_FINER)
+    return image
 
 
 def _mark(pen: ImageDraw.ImageDraw, x: float, y: float, index: int, *, is_stored: bool) -> None:
     """The first class has blue discs, and the second orange triangles."""
-    radius, outline = (3 * _FINER, "black") if is_stored else (2 * _FINER, None)
-    fill = (BLUE, ORANGE)[index] + ("FF" if is_stored else "66")
+    radius, outline = (4.5 * _FINER, "black") if is_stored else (2.5 * _FINER, None)
+    fill = CLASS_COLOURS[index] + ("FF" if is_stored else "66")
     if index == 0:
         pen.ellipse((x - radius, y - radius, x + radius, y + radius), fill, outline, _FINER)
     else:
         corners = [(x, y - radius), (x + radius, y + radius), (x - radius, y + radius)]
-        pen.polygon(corners, fill, outline)
+        pen.polygon(corners, fill)
+        if is_stored:
+            pen.line([*corners, corners[0]], outline, _FINER)
 
 
 def _line(
