@@ -159,10 +159,14 @@ def _report(options: argparse.Namespace) -> None:
     from nc_extension.report.build import begin_report
 
     report = begin_report(
-        options.out, options.baseline, options.summaries, one_dataset=options.one_dataset
+        options.out,
+        options.baseline,
+        options.summaries,
+        one_dataset=options.one_dataset,
+        pdf=options.pdf,
     )
     print(report.text, flush=True)
-    report.add_figures(n_workers=choose_threads(Settings()))
+    report.add_figures(most_workers=choose_threads(Settings()))
 
 
 def _demo(options: argparse.Namespace) -> None:

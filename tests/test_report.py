@@ -308,7 +308,7 @@ def test_the_page_stands_alone_and_keeps_text_as_text(cli, tmp_path):
     figures = ("overview", "accuracy-over-tasks", "accuracy-matrices")
     assert {path.name for path in (out / "report").iterdir()} == {
         *("index.html", "summary.csv", "summary.tex", "claims.csv", "claims.md", "differences.csv"),
-        *(f"{name}.{suffix}" for name in figures for suffix in ("png", "pdf")),
+        *(f"{name}.png" for name in figures),
         *("paper-table.csv", "paper-table.tex", "overview-mine.png", ".lock"),
     }
     page = (out / "report" / "index.html").read_text()

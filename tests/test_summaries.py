@@ -49,10 +49,9 @@ def test_summaries_give_the_tables_and_verdicts_of_their_runs(swept, tmp_path):
     assert_same_tables(whole, summarised)
 
 
-def test_summaries_give_the_diagnosis_and_advice_of_their_runs(swept, tmp_path, monkeypatch):
-    monkeypatch.setattr(build, "plan_figures", lambda *_: [])
-    whole = build.build_report(swept / "out").splitlines()
-    summarised = build.build_report(tmp_path / "new", summaries=swept / "kept").splitlines()
+def test_summaries_give_the_diagnosis_and_advice_of_their_runs(swept, tmp_path):
+    whole = build.begin_report(swept / "out").text.splitlines()
+    summarised = build.begin_report(tmp_path / "new", summaries=swept / "kept").text.splitlines()
     added = [line for line in summarised[:-1] if line not in whole]
     assert len(summarised) == len(whole) + 1
     assert [line[:42] for line in added] == ["4 of 4 runs are read from their summaries."]

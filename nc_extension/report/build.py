@@ -12,9 +12,7 @@ from nc_extension.errors import InputError
 from nc_extension.files import atomic, locked
 from nc_extension.report.claims import tables as claims
 from nc_extension.report.claims.judge import judge
-from nc_extension.report.figures.catalog import KINDS, OVERVIEW, Kind
-from nc_extension.report.figures.saving import FigureFiles, plan_figures
-from nc_extension.report.figures.workers import draw_all
+from nc_extension.report.figures.saving import FigureFiles, draw_all, plan_figures, signed_pdfs
 from nc_extension.report.findings import caveats, sentences
 from nc_extension.report.findings.advice import advise
 from nc_extension.report.page import rendering
@@ -45,35 +43,26 @@ class Report:
         """Return the text to show in the terminal."""
         return _terminal(self.content, self.out)
 
-    def add_figures(self, n_workers: int = 1) -> None:
-        """Draw the figures that are missing or outdated, and keep the others."""
+    def add_figures(self, most_workers: int = 1) -> None:
+        """Draw the figures, and write the page again with them."""
         with _alone_in(self.out):
-            missing = [each for each in self.figures if not (each.is_drawn and each.pdf.exists())]
-            if missing:
-                draw_all(self.content.study, missing, n_workers, self._write_final_page)
+            self.clear_figures()  # another report may have drawn its own since this one began
+            drawn = draw_all(self.content.study, self.figures, most_workers)
+            _write(self.out / "index.html", rendering.render(self.content, drawn, are_drawn=True))
 
-    def _write_final_page(self) -> None:
-        self.write_page([figure for figure in self.figures if figure.is_drawn])
+    def clear_figures(self) -> None:
+        """Remove an earlier report's figures, and write the page with a note for each new one.
 
-    def write_page(self, figures: list[FigureFiles]) -> None:
-        """Write the page, with a note in the place of each figure that is not drawn yet."""
-        shown: dict[Kind, list[rendering.SavedFigure]] = {kind: [] for kind in (OVERVIEW, *KINDS)}
-        for figure in figures:
-            plan, is_drawn = figure.plan, figure.is_drawn
-            inches = figure.inches if is_drawn else 0
-            saved = rendering.SavedFigure(plan.title, plan.groups, figure.png, inches, is_drawn)
-            shown[plan.kind].append(saved)
-        _write(self.out / "index.html", rendering.render(self.content, shown))
-
-
-def build_report(folder: Path, baseline: Sequence[str] = (), summaries: Path | None = None) -> str:
-    """Write the report, and return the text to show in the terminal.
-
-    `baseline` and `summaries` take the same values as the flags --baseline and --summaries.
-    """
-    report = begin_report(folder, baseline, summaries)
-    report.add_figures()
-    return report.text
+        The earlier page names its figures, and their PDFs are signed too, in case it was moved.
+        Any other file is the user's own.
+        """
+        page = self.out / "index.html"
+        old = page.read_text(encoding="utf-8", errors="replace") if page.exists() else ""
+        captions = " ".join(re.findall("<figcaption>([^<]*)", old))
+        named = [self.out / name for name in re.findall(r"[\w-]+\.(?:png|pdf)", captions)]
+        for path in (*named, *signed_pdfs(self.out)):
+            path.unlink(missing_ok=True)
+        _write(page, rendering.render(self.content, self.figures, are_drawn=False))
 
 
 def begin_report(
@@ -82,6 +71,7 @@ def begin_report(
     summaries: Path | None = None,
     *,
     one_dataset: bool = False,
+    pdf: bool = False,
 ) -> Report:
     """Write the tables and the page, but not yet the figures, which take far longer."""
     folder = folder.expanduser()
@@ -112,15 +102,15 @@ def begin_report(
         published=published_table(study),
     )
     out = folder / "report"
-    figures = plan_figures(study, out)
-    report = Report(content, out, figures)
+    report = Report(content, out, plan_figures(study, out, pdf))
     try:
         out.mkdir(parents=True, exist_ok=True)
         with _alone_in(out):
-            _remove_old(out, kept={figure.png for figure in figures if figure.is_drawn})
+            for name in ("differences.csv", "published.csv"):  # not every report has these
+                (out / name).unlink(missing_ok=True)
             for name, text in _tables(content, pairs).items():
                 _write(out / name, text)
-            report.write_page(figures)
+            report.clear_figures()
     except OSError as error:
         raise InputError(
             f"can't write {out} ({error}); put links to the runs into a folder that you can write "
@@ -131,18 +121,6 @@ def begin_report(
 
 def _alone_in(out: Path) -> AbstractContextManager[bool]:
     return locked(out / ".lock", f"Waiting for another report, which is writing {out}.")
-
-
-def _remove_old(out: Path, kept: set[Path]) -> None:
-    """Remove the outdated figures that the previous page names. A user's own files are kept."""
-    for name in ("differences.csv", "published.csv"):
-        (out / name).unlink(missing_ok=True)
-    if (out / "index.html").exists():
-        old = (out / "index.html").read_text(encoding="utf-8", errors="replace")
-        named = {out / name for name in re.findall(r"<figcaption>([\w-]+\.png)", old)}
-        for png in named - kept:
-            png.unlink(missing_ok=True)
-            png.with_suffix(".pdf").unlink(missing_ok=True)
 
 
 def _write(path: Path, text: str) -> None:

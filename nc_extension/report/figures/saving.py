@@ -1,99 +1,87 @@
-"""A figure's files. Each PNG records what it was drawn from, so that a later report can keep it."""
+"""Drawing a report's figures into their files, on several cores if there are many."""
 
-import hashlib
+import os
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 import matplotlib
+from joblib import Parallel, delayed
+from joblib.externals.loky import BrokenProcessPool
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from PIL import Image
+from tqdm import tqdm
 
+from nc_extension.errors import RunError
 from nc_extension.files import atomic
 from nc_extension.report.figures.catalog import KINDS, OVERVIEW, Plan
 from nc_extension.report.figures.drawing import DPI, STYLE
 from nc_extension.report.runs.study import Study
 
-_DRAWN_FROM = "Drawn from"
-"""The key of the PNG's text that holds the fingerprint."""
+FIGURES_PER_WORKER = 10
+"""A worker has to import torch, which takes about as long as drawing half this many figures."""
+PRINT_DPI = 400
+"""The resolution of the images within a PDF. Its lines and text are vectors."""
 
 
 @dataclass(frozen=True)
 class FigureFiles:
     plan: Plan
     png: Path
-    fingerprint: str
-    """A digest of all that decides what the figure shows, and how."""
+    pdf: Path | None
 
-    @property
-    def pdf(self) -> Path:
-        return self.png.with_suffix(".pdf")
-
-    @property
-    def is_drawn(self) -> bool:
-        """Whether the PNG is intact and up to date."""
-        try:
-            with Image.open(self.png) as image:
-                drawn_from = image.info.get(_DRAWN_FROM)
-                image.verify()
-        except (OSError, SyntaxError):  # Pillow raises the second for a wrong checksum
-            return False
-        return drawn_from == self.fingerprint
-
-    @property
-    def inches(self) -> float:
-        with Image.open(self.png) as image:
-            return image.width / DPI
-
-    def write_png(self, study: Study) -> Figure | None:
-        """Write the PNG and return its figure, or return None if the runs have nothing to show."""
+    def write(self, study: Study) -> bool:
+        """Draw the figure into its files, or return False if the runs have nothing to show."""
         with matplotlib.rc_context(STYLE):
-            if figure := self.plan.draw(study):
-                _lay_out_once(figure)
-                self.pdf.unlink(missing_ok=True)  # so that a PDF is never older than its PNG
-                with atomic(self.png) as file:
-                    notes = {_DRAWN_FROM: self.fingerprint}
-                    figure.savefig(file, format="png", dpi=DPI, metadata=notes)
-        return figure
+            figure = self.plan.draw(study)
+            if figure is None:
+                return False
+            _lay_out_once(figure)
+            with atomic(self.png) as file:
+                figure.savefig(file, format="png", dpi=DPI)
+            if self.pdf:
+                with atomic(self.pdf) as file:
+                    notes = {"Creator": _signature(self.pdf)}
+                    figure.savefig(file, format="pdf", dpi=PRINT_DPI, metadata=notes)
+        return True
 
-    def write_pdf(self, figure: Figure) -> None:
-        with matplotlib.rc_context(STYLE), atomic(self.pdf) as file:
-            figure.savefig(file, format="pdf")
 
-
-def plan_figures(study: Study, out: Path) -> list[FigureFiles]:
+def plan_figures(study: Study, out: Path, pdf: bool) -> list[FigureFiles]:
     """Name the files of every figure that the runs may allow. Nothing is drawn."""
-    style = {key: value for key, value in dict.items(matplotlib.rcParams) if key != "backend"}
-    software = _digest([_source_digest(), matplotlib.__version__, style])
     planned: list[FigureFiles] = []
     for kind in (OVERVIEW, *KINDS):
         for number, plan in enumerate(kind.plans(study), start=1):
             png = out / f"{plan.name}.png"
             if any(png == other.png for other in planned):  # titles that differ in no Latin letter
                 png = png.with_stem(f"{plan.name}-{number}")
-            planned.append(FigureFiles(plan, png, _digest([software, _subject(study, plan)])))
+            planned.append(FigureFiles(plan, png, png.with_suffix(".pdf") if pdf else None))
     return planned
 
 
-def _subject(study: Study, plan: Plan) -> list[object]:
-    """List what a figure takes from the study: its title, and each group's name and runs."""
-    groups = [
-        (study.method(group), [[run.digest for run in trial.runs] for trial in group.trials])
-        for group in plan.groups
-    ]
-    return [plan.kind.name, plan.title, groups]
+def draw_all(study: Study, figures: list[FigureFiles], most_workers: int) -> list[FigureFiles]:
+    """Write the figures' files, and return the figures that had something to show."""
+    n_workers = max(min(most_workers, len(figures) // FIGURES_PER_WORKER), 1)
+    jobs = (delayed(files.write)(study.part(files.plan.groups)) for files in figures)
+    try:
+        results = Parallel(n_workers, return_as="generator", max_nbytes=None)(jobs)
+        progress = tqdm(
+            results, "Drawing", len(figures), leave=False, unit=" figures", delay=2, mininterval=1
+        )
+        return [files for files, is_drawn in zip(figures, progress, strict=True) if is_drawn]
+    except BrokenProcessPool as error:
+        raise RunError(
+            "a process that drew figures was killed, perhaps because memory ran out. The tables "
+            "are kept; run the report again with OMP_NUM_THREADS=1, which draws in one process"
+        ) from error
 
 
-@cache
-def _source_digest() -> str:
-    """Digest the whole package, since figures use its formulas too."""
-    files = sorted(Path(__file__).parents[2].rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+def signed_pdfs(out: Path) -> list[Path]:
+    """Find the PDFs that a report wrote. A copy under another name is the user's own."""
+    pdfs = (path for path in out.glob("*.pdf") if path.is_file())
+    return [pdf for pdf in pdfs if os.fsencode(_signature(pdf)) in pdf.read_bytes()]
 
 
-def _digest(parts: list[object]) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+def _signature(pdf: Path) -> str:
+    return f"nc-extension report, as {pdf.name}"
 
 
 def _lay_out_once(figure: Figure) -> None:

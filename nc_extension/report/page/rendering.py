@@ -1,20 +1,23 @@
 """The report as one HTML page that needs no other file. page.html is its template."""
 
 from base64 import b64encode
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from PIL import Image
 
 from nc_extension.report.claims import table_4
 from nc_extension.report.claims.judge import TERMINAL_LOSS, Findings
 from nc_extension.report.claims.tables import tally
-from nc_extension.report.figures.catalog import OVERVIEW, Kind
-from nc_extension.report.figures.drawing import colour
+from nc_extension.report.figures.catalog import KINDS, OVERVIEW
+from nc_extension.report.figures.drawing import DPI, colour
 from nc_extension.report.figures.forgetting import PART_COLOURS
+from nc_extension.report.figures.saving import FigureFiles
 from nc_extension.report.findings.diagnosis import NOT_SPLIT
 from nc_extension.report.findings.opening import BarScale, opening_rows
+from nc_extension.report.runs.facts import split
 from nc_extension.report.runs.groups import Group
 from nc_extension.report.runs.intervals import number
 from nc_extension.report.runs.study import Study
@@ -33,23 +36,10 @@ class Content:
     differences: dict[str, pd.DataFrame]
     findings: Findings
     notes: list[str]
-    published: pd.DataFrame = field(default_factory=pd.DataFrame)
+    published: pd.DataFrame
 
 
-@dataclass(frozen=True)
-class SavedFigure:
-    title: str
-    groups: list[Group]
-    png: Path
-    inches: float
-    is_drawn: bool = True
-
-    @property
-    def source(self) -> str:
-        return f"data:image/png;base64,{b64encode(self.png.read_bytes()).decode()}"
-
-
-def render(content: Content, drawn: dict[Kind, list[SavedFigure]]) -> str:
+def render(content: Content, figures: list[FigureFiles], *, are_drawn: bool) -> str:
     study = content.study
     environment = Environment(
         loader=PackageLoader(__package__, "."),
@@ -58,21 +48,24 @@ def render(content: Content, drawn: dict[Kind, list[SavedFigure]]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    kinds = {kind: saved for kind, saved in drawn.items() if kind is not OVERVIEW}
+    by_kind = split(figures, lambda files: files.plan.kind)
+    overviews = by_kind.pop(OVERVIEW, [])
     return environment.get_template("page.html").render(
         **vars(content),
         opening=opening_rows(study),
         scenarios={group.scenario for group in study.groups},
         paper_tables=paper_tables(study),
-        overviews={study.title(saved.groups[0]): saved for saved in drawn[OVERVIEW]},
-        drawn={kind: saved for kind, saved in kinds.items() if saved},
-        missing=[kind for kind, saved in kinds.items() if not saved],
+        overviews={study.title(files.plan.groups[0]): files for files in overviews},
+        drawn=by_kind,
+        missing=[kind for kind in KINDS if kind not in by_kind],
+        are_drawn=are_drawn,
+        embedded=_embedded,
         colours={method.name: colour(method.index) for method in study.by_method(study.groups)},
         part_colours=PART_COLOURS,
         not_split=NOT_SPLIT,
         scale_of=BarScale.of,
         paper_headings=HEADINGS,
-        not_drawn=lambda saved: _not_drawn(study, saved),
+        not_drawn=lambda figures: _not_drawn(study, figures),
         tally=tally(content.findings),
         terminal_loss=TERMINAL_LOSS,
         table_4=table_4,
@@ -81,7 +74,14 @@ def render(content: Content, drawn: dict[Kind, list[SavedFigure]]) -> str:
     )
 
 
-def _not_drawn(study: Study, saved: list[SavedFigure]) -> list[str]:
+def _embedded(png: Path) -> tuple[str, int]:
+    """Return a PNG as an address that holds its data, and its width on the page in CSS pixels."""
+    with Image.open(png) as image:
+        width = 96 * image.width // DPI
+    return f"data:image/png;base64,{b64encode(png.read_bytes()).decode()}", width
+
+
+def _not_drawn(study: Study, figures: list[FigureFiles]) -> list[str]:
     """List the methods that appear in none of these figures."""
-    shown = {study.method(group) for each in saved for group in each.groups}
+    shown = {study.method(group) for files in figures for group in files.plan.groups}
     return [method.name for method in study.by_method(study.groups) if method not in shown]

@@ -75,6 +75,13 @@ class Study:
         groups, repeats = group_by_seed(usable, datasets)
         return cls(groups, left_out + repeats, datasets)
 
+    def part(self, groups: list[Group]) -> "Study":
+        """Return a study of these groups alone, in which they keep their names and colours."""
+        part = Study(groups, [])
+        part._titles = {group: self.title(group) for group in groups}
+        part._methods = {group: self.method(group) for group in groups}
+        return part
+
     def method(self, group: Group) -> Variant:
         return self._methods[group]
 

@@ -36,9 +36,6 @@ class SummarisedRun(RunRecord):
     def pictures(self, task: int) -> dict[str, np.ndarray]:
         return self.kept.pictures.get(task, {})
 
-    def _files(self) -> list[Path]:
-        return [self.path]
-
     @cached_property
     def _state(self) -> tuple[str, str]:
         return "complete", ""
