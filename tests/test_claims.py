@@ -14,6 +14,7 @@ from scipy import stats
 
 import nc_extension as nc
 from nc_extension.report.claims import table_4
+from nc_extension.report.claims.effects import rank_bound
 from nc_extension.report.claims.judge import judge
 from nc_extension.report.claims.paper import CLAIMS
 from nc_extension.report.claims.rule import Region
@@ -264,6 +265,13 @@ def test_the_terminal_phase_is_asked_of_every_task_of_every_run(tmp_path, losses
     write_run(tmp_path / "a", {"snr": 1, "train_loss": losses}, buffer_percent=0)
     write_run(tmp_path / "b", {"snr": 2, "train_loss": 0.01}, buffer_percent=5)
     assert table_of(tmp_path).loc["replay-snr"].terminal_phase == answer
+
+
+def test_the_rank_bound_follows_a_larger_first_task(tmp_path):
+    sizes = {"classes_per_task": [5, 2, 2]}
+    write_run(tmp_path / "a", config=sizes, scenario="til", first_task_classes=5)
+    (group,) = Study.load(tmp_path).groups
+    assert rank_bound(group.trials[0]).tolist() == [4, 5, 6]
 
 
 def test_table_4_stands_beside_runs_with_its_settings(tmp_path):

@@ -63,8 +63,7 @@ def during_first_task(metric: str) -> OfOne:
 
 def classes_in_a_head(trial: Trial, replay: bool = True) -> np.ndarray:
     """Return K, the number of classes in one head, during each task. The shape is (n_tasks,)."""
-    blocks = np.array_split(trial.first.config["class_order"], trial.n_tasks)
-    sizes = np.array([len(block) for block in blocks])
+    sizes = np.diff(trial.classes_seen, prepend=0)
     return sizes.cumsum() if replay and trial.first.settings["scenario"] == "cil" else sizes
 
 
@@ -124,7 +123,7 @@ def lost_pattern(trial: Trial) -> float:
     """Return the first task's spread of cosines minus the second's, after the second task."""
     arrays = trial.pictures(1)
     if "gram" in arrays:
-        size = len(np.array_split(trial.first.config["class_order"], trial.n_tasks)[0])
+        size = trial.classes_seen[0]
         past, current = arrays["gram"][:size, :size], arrays["gram"][size:, size:]
     elif "gram_task1" in arrays:
         past, current = arrays["gram_task0"], arrays["gram_task1"]
