@@ -22,6 +22,7 @@ from nc_extension.report.runs.baseline import against_baseline
 from nc_extension.report.runs.study import Study
 from nc_extension.report.tables import latex
 from nc_extension.report.tables.final_values import difference_table, headline_table
+from nc_extension.store.pictures import plane
 
 KIND = {kind.name: kind for kind in (OVERVIEW, *KINDS)}
 ODD = r"<b>$x_$ & 50% \ {é} [α] 雪"
@@ -30,8 +31,9 @@ PROBES = {"er_nc": 60, "der": 61}
 
 
 def draw(name, folder):
+    study = Study.load(folder)
     with rc_context(STYLE):
-        return [drawing.figure for drawing in KIND[name].drawings(Study.load(folder))]
+        return [figure for plan in KIND[name].plans(study) if (figure := plan.draw(study))]
 
 
 def legend(figure):
@@ -78,7 +80,6 @@ SHOWN = {
     "accuracy-over-tasks": ("5", "head_accuracy probe_accuracy"),
     "accuracy-matrices": ("5", "head_accuracy/0 probe_accuracy/1"),
     "forgetting-by-depth": ("5", "deep_forgetting deep_forgetting@body.1"),
-    "boundary": ("5", "plane_points"),
     "collapse": ("5", f"{CURVES} nc1_ratio/0"),
     "collapse-by-method": ("narrow", CURVES),
     "collapse-by-buffer": ("100", CURVES),
@@ -113,7 +114,7 @@ def stored_numbers(folder, name):
     return [rows[(rows.metric == metric) & (rows.task == int(task or -1))].value.iloc[-1]]
 
 
-@pytest.mark.parametrize("name", KIND)
+@pytest.mark.parametrize("name", [name for name in KIND if name != "boundary"])
 def test_every_kind_of_figure_shows_the_values_of_real_runs(trained, name):
     figure, (folder, quantities) = draw(name, trained)[0], SHOWN[name]
     drawn = drawn_numbers(figure)
@@ -121,6 +122,16 @@ def test_every_kind_of_figure_shows_the_values_of_real_runs(trained, name):
         for value in stored_numbers(trained / folder, quantity):
             length = abs(value) if name == "forgetting-parts" else value  # a gain points left
             assert np.isclose(drawn, length, rtol=1e-5).any(), quantity
+    assert "digits" in figure.get_suptitle()
+
+
+def test_the_boundary_figure_shows_each_tasks_plane_and_names_its_marks(trained):
+    (figure,) = draw("boundary", trained)
+    for task, axes in enumerate(figure.axes[:3]):
+        stored = plane(np.load(trained / "5" / f"pictures-task{task}.npz"))
+        assert np.array_equal(axes.images[0].get_array(), stored)
+    assert legend(figure)["fitted to observed data"].get_linestyle() == "--"
+    assert sum(name.endswith("in the buffer") for name in legend(figure)) == 2
     assert "digits" in figure.get_suptitle()
 
 

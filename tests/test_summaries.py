@@ -68,7 +68,7 @@ def test_summaries_keep_what_every_claim_reads(tmp_path):
 
 def test_figures_of_curves_are_not_drawn_from_summaries(swept, tmp_path):
     study = Study.load(tmp_path, swept / "kept")
-    drawn = {kind.name for kind in KINDS if next(kind.drawings(study), None)}
+    drawn = {kind.name for kind in KINDS if any(plan.draw(study) for plan in kind.plans(study))}
     assert drawn == {"forgetting-parts", "forgetting", "accuracy", "separability"}
 
 

@@ -14,7 +14,7 @@ from nc_extension.report.claims import tables as claims
 from nc_extension.report.claims.judge import judge
 from nc_extension.report.figures.saving import FigureFiles, draw_all, plan_figures, signed_pdfs
 from nc_extension.report.findings import caveats, sentences
-from nc_extension.report.findings.advice import advise
+from nc_extension.report.findings.opening import opening_rows
 from nc_extension.report.page import rendering
 from nc_extension.report.runs.baseline import Pair, against_baseline
 from nc_extension.report.runs.facts import split
@@ -82,7 +82,7 @@ def begin_report(
         name=folder.resolve().name,
         study=study,
         rankings=sentences.rankings(study, pairs),
-        losses=sentences.losses(study),
+        opening=opening_rows(study),
         tables={
             t: final_values.headline_table(study, groups) for t, groups in study.benchmarks.items()
         },
@@ -90,6 +90,7 @@ def begin_report(
             title: final_values.difference_table(study, own)
             for title, own in split(pairs, lambda pair: study.title(pair.group)).items()
         },
+        paper_tables=paper_table.paper_tables(study),
         findings=judge(study),
         notes=[
             *caveats.other_datasets(study),
@@ -136,12 +137,11 @@ def _tables(content: rendering.Content, pairs: list[Pair]) -> dict[str, str]:
         f"{title}. Differences from the baseline in points, paired by seed. {INTERVALS}": table
         for title, table in content.differences.items()
     }
-    for_papers = paper_table.paper_tables(study)
     files = {
         "summary.csv": final_values.as_csv(final_values.full_table(study)),
         "summary.tex": latex.document(captioned),
-        "paper-table.csv": final_values.as_csv(paper_table.as_frame(for_papers)),
-        "paper-table.tex": latex.paper_document(for_papers),
+        "paper-table.csv": final_values.as_csv(paper_table.as_frame(content.paper_tables)),
+        "paper-table.tex": latex.paper_document(content.paper_tables),
         "claims.csv": final_values.as_csv(claims.full_table(study, findings)),
         "claims.md": claims.markdown(study, findings),
     }
@@ -167,8 +167,9 @@ def _terminal(content: rendering.Content, out: Path) -> str:
             f"Accuracy (%) on all test samples so far, beside the published values:\n{table}"
         )
     diagnoses = [
-        f"{content.study.method(group).name} {sentence}\n  Advice: {advise(group).text}"
-        for group, sentence in content.losses
+        f"{row.method} ({row.setting}) {row.diagnosis.sentence}\n  Advice: {row.advice.text}"
+        for row in content.opening
+        if row.leads
     ]
     closing = [claims.tally(content.findings), *content.notes, f"Report: {out / 'index.html'}"]
     paragraphs = [[COLUMNS_EXPLAINED, INTERVALS], diagnoses, content.rankings, closing]

@@ -10,10 +10,13 @@ from nc_extension.report.figures.drawing import (
     Style,
     dodge,
     key,
+    name_rows,
     numbered,
+    of_group,
     of_method,
     panels,
     points,
+    scenario_panels,
     within_percent,
     wrap,
     wrapped_panels,
@@ -40,9 +43,8 @@ def overview(study: Study, groups: list[Group]) -> Figure:
         style = numbered(study.method(group).index)
         _row(accuracy, row, group, {name: f"{name}_accuracy" for name in readouts}, style)
         _row(forgetting, row, group, {name: FORGETTING[name] for name in readouts}, style)
-    names = [study.describe(group, groups) or study.method(group).name for group in groups]
-    accuracy.set_yticks(range(len(groups)), [wrap(name, 40) for name in names], fontsize=8)
-    accuracy.set(title="Final accuracy, %", ylim=(len(groups) - 0.4, -0.6))
+    name_rows(accuracy, study, groups)
+    accuracy.set(title="Final accuracy, %")
     forgetting.set(title="Forgetting, points")
     forgetting.axvline(0, color="0.6", linewidth=0.8, zorder=0)
     for axes in (accuracy, forgetting):
@@ -66,22 +68,18 @@ def _row(axes: Axes, row: int, group: Group, metrics: dict[str, str], style: Sty
 def accuracy_over_tasks(study: Study, groups: list[Group]) -> Figure | None:
     if groups[0]["n_tasks"] < 2:
         return None
-    scenarios = split(groups, lambda group: group.scenario)
-    figure, grid = panels(1, len(scenarios), sharey=True)
-    for axes, (scenario, members) in zip(grid[0], scenarios.items(), strict=True):
-        for index, group in enumerate(members):
-            places = np.arange(group["n_tasks"]) + dodge(index, len(members))
-            style = numbered(study.method(group).index)
-            key(axes, line_name(study, group, groups), style)
-            for name in readouts_of([group]):
-                values = group.at_ends(f"{name}_accuracy")
-                points(axes, list(places), values, **style | READOUT_STYLES[name])
-        axes.set(title=scenario, xlabel="After task")
-        axes.locator_params(axis="x", integer=True)
+    figure, placed = scenario_panels(groups, "Accuracy on the tasks so far, %")
+    for group, axes in placed.items():
+        members = [other for other in groups if placed[other] is axes]
+        places = np.arange(group["n_tasks"]) + dodge(members.index(group), len(members))
+        style = of_group(study, group, groups)
+        key(axes, style.pop("label"), style)
+        for name in readouts_of([group]):
+            values = group.at_ends(f"{name}_accuracy")
+            points(axes, list(places), values, **style | READOUT_STYLES[name])
     for name in readouts_of(groups):
-        key(grid[0, -1], READOUT_NAMES[name], READOUT_STYLES[name])
-    grid[0, 0].set_ylabel("Accuracy on the tasks so far, %")
-    within_percent(grid[0, 0])
+        key(figure.axes[-1], READOUT_NAMES[name], READOUT_STYLES[name])
+    within_percent(figure.axes[0])
     return figure
 
 
@@ -89,34 +87,25 @@ def accuracy_by_classes(study: Study, groups: list[Group]) -> Figure | None:
     """Draw the figure of class-incremental papers: one line for each method's own prediction."""
     if groups[0]["n_tasks"] < 2:
         return None
-    scenarios = split(groups, lambda group: group.scenario)
-    figure, grid = panels(1, len(scenarios), sharey=True)
-    for axes, (scenario, members) in zip(grid[0], scenarios.items(), strict=True):
-        for group in members:
-            style = numbered(study.method(group).index) | {"label": line_name(study, group, groups)}
-            trials = [trial for trial in group.trials if trial.pooled_accuracies]
-            if not trials:
-                key(axes, f"{style['label']} (not recorded)", {"linestyle": "none"})
-                continue
-            if scenario == "DIL":  # every task has the same labels
-                places = np.arange(1, group["n_tasks"] + 1)
-            else:
-                places = np.mean([trial.classes_seen for trial in trials], axis=0)
-            by_task_end = np.column_stack([trial.pooled_accuracies for trial in trials])
-            points(axes, list(places), [Estimate.of(seeds) for seeds in by_task_end], **style)
-        axes.set(title=scenario, xlabel="Domains seen" if scenario == "DIL" else "Classes seen")
-        axes.locator_params(axis="x", integer=True, steps=[1, 2, 5, 10])
+    figure, placed = scenario_panels(groups, "Accuracy, %")
+    for group, axes in placed.items():
+        is_dil = group.scenario == "DIL"
+        axes.set(xlabel="Domains seen" if is_dil else "Classes seen", axisbelow=True)
+        axes.locator_params(axis="x", steps=[1, 2, 5, 10])
         axes.grid(color="0.92")
-        axes.set_axisbelow(True)
-    grid[0, 0].set_ylabel("Accuracy, %")
-    within_percent(grid[0, 0])
+        style = of_group(study, group, groups)
+        trials = [trial for trial in group.trials if trial.pooled_accuracies]
+        if not trials:
+            key(axes, f"{style['label']} (not recorded)", {"linestyle": "none"})
+            continue
+        if is_dil:  # every task has the same labels
+            places = np.arange(1, group["n_tasks"] + 1)
+        else:
+            places = np.mean([trial.classes_seen for trial in trials], axis=0)
+        by_task_end = np.column_stack([trial.pooled_accuracies for trial in trials])
+        points(axes, list(places), [Estimate.of(seeds) for seeds in by_task_end], **style)
+    within_percent(figure.axes[0])
     return figure
-
-
-def line_name(study: Study, group: Group, groups: list[Group]) -> str:
-    """Name a group's line by its method, and by its buffer too if the figure has several."""
-    name = study.method(group).name
-    return f"{name}, buffer {group.buffer.label}" if len({g.buffer for g in groups}) > 1 else name
 
 
 def accuracy_matrices(study: Study, groups: list[Group]) -> Figure | None:

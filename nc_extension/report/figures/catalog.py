@@ -52,20 +52,12 @@ _WANTS: dict[Choice, str] = {
 
 
 @dataclass(frozen=True)
-class Drawing:
-    name: str
-    """The name of the figure's file, without the suffix."""
-    title: str
-    groups: list[Group]
-    figure: Figure
-
-
-@dataclass(frozen=True)
 class Plan:
     """A figure that is still to be drawn."""
 
     kind: "Kind"
     name: str
+    """The name of the figure's file, without the suffix."""
     title: str
     groups: list[Group]
 
@@ -97,11 +89,6 @@ class Kind:
     def wants(self) -> str:
         """Name what a method lacks if this kind of figure leaves it out."""
         return _WANTS.get(self.choose, "these measurements")
-
-    def drawings(self, study: Study) -> Iterator[Drawing]:
-        for plan in self.plans(study):
-            if figure := plan.draw(study):
-                yield Drawing(plan.name, plan.title, plan.groups, figure)
 
     def plans(self, study: Study) -> Iterator[Plan]:
         for benchmark, groups in study.benchmarks.items():

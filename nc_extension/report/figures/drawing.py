@@ -12,9 +12,10 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
 from nc_extension.readouts.table import describe
+from nc_extension.report.runs.facts import split
 from nc_extension.report.runs.groups import Group
 from nc_extension.report.runs.intervals import Estimate
-from nc_extension.report.runs.study import Variant
+from nc_extension.report.runs.study import Study, Variant
 from nc_extension.store.colours import BLUE, GREEN, ORANGE
 from nc_extension.store.pictures import ColourScale
 
@@ -64,6 +65,14 @@ def of_method(method: Variant) -> Style:
     return numbered(method.index) | {"label": method.name}
 
 
+def of_group(study: Study, group: Group, among: list[Group]) -> Style:
+    """Style a group's line, and name its buffer too if the figure has several."""
+    style = of_method(study.method(group))
+    if len({other.buffer for other in among}) > 1:
+        style["label"] += f", buffer {group.buffer.label}"
+    return style
+
+
 def ordered_colour(index: int, count: int) -> Any:
     return colormaps["viridis"](0.88 * index / max(count - 1, 1))
 
@@ -86,6 +95,26 @@ def wrapped_panels(count: int, **options: Any) -> tuple[Figure, list[Axes]]:
     for spare in grid.flat[count:]:
         spare.remove()
     return figure, list(grid.flat[:count])
+
+
+def scenario_panels(groups: list[Group], quantity: str) -> tuple[Figure, dict[Group, Axes]]:
+    """Make a panel per scenario, with tasks on the x axis, and give each group its panel."""
+    scenarios = split(groups, lambda group: group.scenario)
+    figure, (row,) = panels(1, len(scenarios), sharey=True)
+    placed: dict[Group, Axes] = {}
+    for axes, (scenario, members) in zip(row, scenarios.items(), strict=True):
+        axes.set(title=scenario, xlabel="After task")
+        axes.locator_params(axis="x", integer=True)
+        placed |= dict.fromkeys(members, axes)
+    row[0].set_ylabel(quantity)
+    return figure, placed
+
+
+def name_rows(axes: Axes, study: Study, groups: list[Group]) -> None:
+    """Give each group a row, from the top down."""
+    names = [study.describe(group, groups) or study.method(group).name for group in groups]
+    axes.set_yticks(range(len(groups)), [wrap(name, 40) for name in names], fontsize=8)
+    axes.set_ylim(len(groups) - 0.4, -0.6)
 
 
 def wrap(text: str, width: int = 30) -> str:

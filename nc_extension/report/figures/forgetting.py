@@ -3,7 +3,14 @@
 from matplotlib.figure import Figure
 
 from nc_extension.report.figures.accuracy import readouts_of
-from nc_extension.report.figures.drawing import colours_of, key, panels, wrap, write_values
+from nc_extension.report.figures.drawing import (
+    colours_of,
+    key,
+    name_rows,
+    panels,
+    wrap,
+    write_values,
+)
 from nc_extension.report.findings.diagnosis import NOT_SPLIT, Diagnosis
 from nc_extension.report.runs.groups import Group
 from nc_extension.report.runs.study import Study
@@ -32,10 +39,9 @@ def parts(study: Study, groups: list[Group]) -> Figure | None:
             axes.plot([total.low, total.high], [row, row], color="black", linewidth=1)
         axes.plot(total.mean, row, "D", color="black", markerfacecolor="white")
     key(axes, "their sum", {"marker": "D", "color": "black", "markerfacecolor": "white"})
-    names = [study.describe(group, groups) or study.method(group).name for group in groups]
-    axes.set_yticks(range(len(groups)), [wrap(name, 40) for name in names], fontsize=8)
+    name_rows(axes, study, groups)
     axes.use_sticky_edges = False
-    axes.set(xlabel="Forgetting, points", ylim=(len(groups) - 0.4, -0.6))
+    axes.set(xlabel="Forgetting, points")
     axes.axvline(0, color="0.6", linewidth=0.8)
     axes.tick_params(axis="y", length=0)
     return figure

@@ -9,7 +9,6 @@ from matplotlib.figure import Figure
 from nc_extension.measure import theory
 from nc_extension.measure.collapse import welch_floor
 from nc_extension.report.claims.effects import classes_in_a_head, rank_bound
-from nc_extension.report.figures.accuracy import line_name
 from nc_extension.report.figures.against_buffer import decay_factor
 from nc_extension.report.figures.drawing import (
     HOLLOW,
@@ -20,12 +19,13 @@ from nc_extension.report.figures.drawing import (
     dodge,
     key,
     label,
-    numbered,
+    of_group,
     ordered_colour,
     over_time,
     panels,
     points,
     scaled_to,
+    scenario_panels,
     time_axis,
     wrap,
     wrapped_panels,
@@ -61,7 +61,7 @@ def collapse(study: Study, groups: list[Group]) -> Figure | None:
 def collapse_by_method(study: Study, groups: list[Group]) -> Figure | None:
     scenarios = split(groups, lambda group: (group.scenario, group.trials[0].counts_steps))
     rows = [(scenario, members) for (scenario, _), members in scenarios.items() if len(members) > 1]
-    return _compared(rows, lambda group: _line(study, group, groups))
+    return _compared(rows, lambda group: of_group(study, group, groups))
 
 
 def collapse_by_buffer(study: Study, groups: list[Group]) -> Figure | None:
@@ -104,9 +104,9 @@ def projection(study: Study, groups: list[Group]) -> Figure | None:
 def snr_decay(study: Study, groups: list[Group]) -> Figure | None:
     if groups[0]["n_tasks"] < 3:
         return None
-    figure, placed = _by_scenario(groups, "SNR of task 0")
-    for axes, group in placed:
-        style, trial = _line(study, group, groups), group.trials[0]
+    figure, placed = scenario_panels(groups, "SNR of task 0")
+    for group, axes in placed.items():
+        style, trial = of_group(study, group, groups), group.trials[0]
         measured, tasks = group.at_ends("snr", 0), np.arange(trial.n_tasks)
         points(axes, list(tasks), measured, **style)
         if (v := decay_factor(trial)) is not None:
@@ -124,9 +124,9 @@ def rank(study: Study, groups: list[Group]) -> Figure | None:
     groups = [group for group in groups if group.buffer.percent > 0]
     if not groups:
         return None
-    figure, placed = _by_scenario(groups, label("means_rank"))
-    for axes, group in placed:
-        style, tasks = _line(study, group, groups), list(range(group["n_tasks"]))
+    figure, placed = scenario_panels(groups, label("means_rank"))
+    for group, axes in placed.items():
+        style, tasks = of_group(study, group, groups), list(range(group["n_tasks"]))
         points(axes, tasks, group.at_ends("means_rank"), **style)
         if group.scenario == "TIL":
             points(axes, tasks, group.at_ends("means_rank_global"), **_unnamed(style) | HOLLOW)
@@ -140,32 +140,15 @@ def rank(study: Study, groups: list[Group]) -> Figure | None:
 def norm_growth(study: Study, groups: list[Group]) -> Figure | None:
     if groups[0]["n_tasks"] < 2:
         return None
-    figure, placed = _by_scenario(groups, "Norm of centred means")
-    for index, (axes, group) in enumerate(placed):
-        style = _line(study, group, groups)
+    figure, placed = scenario_panels(groups, "Norm of centred means")
+    for index, (group, axes) in enumerate(placed.items()):
+        style = of_group(study, group, groups)
         tasks = list(np.arange(group["n_tasks"]) + dodge(index, len(placed)))
         points(axes, tasks, group.at_ends("mean_norm_observed"), **style)
         points(axes, tasks, group.at_ends("mean_norm_population"), **_unnamed(style) | HOLLOW)
     key(figure.axes[-1], "observed", SOLID)
     key(figure.axes[-1], "population", HOLLOW)
     return figure
-
-
-def _by_scenario(groups: list[Group], quantity: str) -> tuple[Figure, list[tuple[Axes, Group]]]:
-    """Make a panel per scenario, with tasks on the x axis, and pair each group with its panel."""
-    scenarios = split(groups, lambda group: group.scenario)
-    figure, grid = panels(1, len(scenarios), sharey=True)
-    placed = []
-    for axes, (scenario, members) in zip(grid[0], scenarios.items(), strict=True):
-        axes.set(title=scenario, xlabel="After task")
-        axes.locator_params(axis="x", integer=True)
-        placed += [(axes, group) for group in members]
-    grid[0, 0].set_ylabel(quantity)
-    return figure, placed
-
-
-def _line(study: Study, group: Group, groups: list[Group]) -> Style:
-    return numbered(study.method(group).index) | {"label": line_name(study, group, groups)}
 
 
 def _unnamed(style: Style) -> Style:

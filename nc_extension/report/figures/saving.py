@@ -18,7 +18,7 @@ from nc_extension.report.figures.drawing import DPI, STYLE
 from nc_extension.report.runs.study import Study
 
 FIGURES_PER_WORKER = 10
-"""A worker has to import torch, which takes about as long as drawing half this many figures."""
+"""A worker takes seconds to import torch, so it only saves time if it draws this many figures."""
 PRINT_DPI = 400
 """The resolution of the images within a PDF. Its lines and text are vectors."""
 

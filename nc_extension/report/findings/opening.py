@@ -50,7 +50,7 @@ def opening_rows(study: Study) -> list[OpeningRow]:
         for group in groups:
             row = OpeningRow(
                 method=study.method(group).name,
-                setting=setting_of(study, group),
+                setting=_setting_of(study, group),
                 diagnosis=Diagnosis.of(group),
                 advice=advise(group),
                 leads=group in leading,
@@ -60,7 +60,7 @@ def opening_rows(study: Study) -> list[OpeningRow]:
     return rows
 
 
-def setting_of(study: Study, group: Group) -> str:
+def _setting_of(study: Study, group: Group) -> str:
     """Name a group's scenario and buffer, after its benchmark if the report has several."""
     words = [study.title(group)] if len(study.benchmarks) > 1 else []
     words.append(group.scenario)

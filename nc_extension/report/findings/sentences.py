@@ -1,9 +1,7 @@
-"""The sentences that say which method is better, why, and where each one forgets."""
+"""The sentences that say which method is better, and why."""
 
 import math
 
-from nc_extension.report.findings.diagnosis import Diagnosis
-from nc_extension.report.findings.opening import setting_of
 from nc_extension.report.runs.baseline import Pair
 from nc_extension.report.runs.facts import split
 from nc_extension.report.runs.groups import Group
@@ -113,15 +111,6 @@ def _elsewhere(study: Study, pair: Pair, groups: list[Group]) -> str:
     ahead = sum(_difference(each, "head_accuracy").mean > 0 for each in shared)
     name = study.method(pair.group).name
     return f"Of the {len(shared)} buffer sizes that both were run with, {name} is ahead at {ahead}."
-
-
-def losses(study: Study) -> list[tuple[Group, str]]:
-    """Say where each method forgets, at the buffer size that the methods are compared at."""
-    return [
-        (group, f"({setting_of(study, group)}) {Diagnosis.of(group).sentence}")
-        for groups in study.benchmarks.values()
-        for group in study.at_one_buffer(groups)
-    ]
 
 
 def _signed(value: float) -> str:

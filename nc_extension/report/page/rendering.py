@@ -16,12 +16,11 @@ from nc_extension.report.figures.drawing import DPI, colour
 from nc_extension.report.figures.forgetting import PART_COLOURS
 from nc_extension.report.figures.saving import FigureFiles
 from nc_extension.report.findings.diagnosis import NOT_SPLIT
-from nc_extension.report.findings.opening import BarScale, opening_rows
+from nc_extension.report.findings.opening import BarScale, OpeningRow
 from nc_extension.report.runs.facts import split
-from nc_extension.report.runs.groups import Group
 from nc_extension.report.runs.intervals import number
 from nc_extension.report.runs.study import Study
-from nc_extension.report.tables.paper_table import HEADINGS, paper_tables
+from nc_extension.report.tables.paper_table import HEADINGS, PaperTable
 
 
 @dataclass(frozen=True)
@@ -31,9 +30,10 @@ class Content:
     name: str
     study: Study
     rankings: list[str]
-    losses: list[tuple[Group, str]]
+    opening: list[OpeningRow]
     tables: dict[str, pd.DataFrame]
     differences: dict[str, pd.DataFrame]
+    paper_tables: list[PaperTable]
     findings: Findings
     notes: list[str]
     published: pd.DataFrame
@@ -52,9 +52,7 @@ def render(content: Content, figures: list[FigureFiles], *, are_drawn: bool) -> 
     overviews = by_kind.pop(OVERVIEW, [])
     return environment.get_template("page.html").render(
         **vars(content),
-        opening=opening_rows(study),
         scenarios={group.scenario for group in study.groups},
-        paper_tables=paper_tables(study),
         overviews={study.title(files.plan.groups[0]): files for files in overviews},
         drawn=by_kind,
         missing=[kind for kind in KINDS if kind not in by_kind],

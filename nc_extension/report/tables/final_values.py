@@ -36,11 +36,11 @@ def cell(estimate: Estimate, n_seeds: int) -> str:
     return f"{estimate} (n = {estimate.n})" if 0 < estimate.n < n_seeds else str(estimate)
 
 
-def row_names(study: Study, group: Group) -> dict[str, str]:
+def _row_names(study: Study, group: Group) -> dict[tuple[str, str], str]:
     return {
-        "Method": study.method(group).name,
-        "Scenario": group.scenario,
-        "Buffer": group.buffer.label,
+        ("", "Method"): study.method(group).name,
+        ("", "Scenario"): group.scenario,
+        ("", "Buffer"): group.buffer.label,
     }
 
 
@@ -48,7 +48,7 @@ def headline_table(study: Study, groups: list[Group]) -> pd.DataFrame:
     """Build the table of final accuracy and forgetting, as text under two rows of headings."""
     columns = headline_columns(groups)
     return _table(
-        {("", key): name for key, name in row_names(study, group).items()}
+        _row_names(study, group)
         | {("", "Seeds"): str(len(group.trials))}
         | {
             heading: cell(group.final(metric), len(group.trials)) if metric in group.metrics else ""
@@ -61,7 +61,7 @@ def headline_table(study: Study, groups: list[Group]) -> pd.DataFrame:
 def difference_table(study: Study, pairs: list[Pair]) -> pd.DataFrame:
     columns = headline_columns([pair.group for pair in pairs])
     return _table(
-        {("", key): name for key, name in row_names(study, pair.group).items()}
+        _row_names(study, pair.group)
         | {("", "Baseline"): study.describe(pair.baseline, [pair.group, pair.baseline])}
         | {("", "Seeds"): str(pair.n_seeds)}
         | {

@@ -10,6 +10,7 @@ from nc_extension.report.runs.facts import split
 from nc_extension.report.runs.groups import Group
 from nc_extension.report.runs.intervals import Estimate
 from nc_extension.report.runs.study import Study
+from nc_extension.report.tables.final_values import cell
 from nc_extension.report.tables.joint import joint_bounds
 
 HEADINGS = {"last": "Last ↑", "avg": "Avg ↑", "forgetting": "Forgetting ↓"}
@@ -25,7 +26,7 @@ class Entry:
     group: Group
     name: str
     values: dict[str, Estimate]
-    """The values by column. A run that an earlier release stored has no Last and no Avg."""
+    """The values by column. A column that the runs did not log is absent."""
     is_bound: bool = False
     """True for a joint upper bound, which has only a Last and is never marked as the best."""
 
@@ -37,10 +38,8 @@ class Entry:
         """Return a cell as its mean and what follows it, since only the mean may be bold."""
         if column not in self.values:
             return NOT_APPLICABLE if self.is_bound else NOT_RECORDED, ""
-        value = self.values[column]
-        mean, sign, margin = str(value).partition(" ± ")
-        fewer_seeds = f" (n = {value.n})" if 0 < value.n < len(self.group.trials) else ""
-        return mean, sign + margin + fewer_seeds
+        mean, space, rest = cell(self.values[column], len(self.group.trials)).partition(" ")
+        return mean, space + rest
 
 
 @dataclass(frozen=True)
