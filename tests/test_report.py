@@ -312,7 +312,7 @@ def test_the_page_stands_alone_and_keeps_text_as_text(cli, tmp_path):
             write_run(out / f"{tag == 1}-{seed}", {"deep_forgetting": deep}, own=own)
     (out / "report").mkdir()
     (out / "report" / "index.html").write_text("<figcaption>collapse-2.png, collapse-2.pdf")
-    for name in ("collapse-2.png", "overview-mine.png"):
+    for name in ("collapse-2.png", "collapse-2.pdf", "overview-mine.png"):
         (out / "report" / name).touch()
     result = cli("report", out, "--baseline", "kind=1")
     assert result.status == 0, result.err

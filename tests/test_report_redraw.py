@@ -55,10 +55,10 @@ def test_the_tables_come_first_and_no_old_figure_stays_beside_them(runs):
     assert "<img" not in page(runs) and not figures(runs)
 
 
-def test_an_old_pdf_is_removed_even_if_its_page_was_moved(runs):
+def test_old_figures_are_removed_even_if_their_page_was_moved(runs):
     (runs / "report" / "index.html").rename(runs / "sent.html")
-    begin_report(runs).add_figures()
-    assert figures(runs) == PNGS
+    begin_report(runs)
+    assert not figures(runs)
 
 
 def test_a_report_in_between_leaves_no_pdf_behind(runs):
@@ -74,8 +74,9 @@ def test_a_users_own_files_are_kept(runs):
     shutil.copy(out / "overview-digits.png", out / "mine.png")
     begin_report(runs)
     (out / "overview-digits.pdf").write_text("converted from the PNG")
-    begin_report(runs)
-    assert figures(runs) == own
+    begin_report(runs, pdf=True)  # it is stopped before it draws
+    begin_report(runs).add_figures()
+    assert figures(runs) == own | PNGS
 
 
 def test_a_figure_alone_keeps_the_name_and_colour_of_its_method(runs):

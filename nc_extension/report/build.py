@@ -12,7 +12,7 @@ from nc_extension.errors import InputError
 from nc_extension.files import atomic, locked
 from nc_extension.report.claims import tables as claims
 from nc_extension.report.claims.judge import judge
-from nc_extension.report.figures.saving import FigureFiles, draw_all, plan_figures, signed_pdfs
+from nc_extension.report.figures.saving import FigureFiles, draw_all, plan_figures, signed_figures
 from nc_extension.report.findings import caveats, sentences
 from nc_extension.report.findings.opening import opening_rows
 from nc_extension.report.page import rendering
@@ -53,14 +53,14 @@ class Report:
     def clear_figures(self) -> None:
         """Remove an earlier report's figures, and write the page with a note for each new one.
 
-        The earlier page names its figures, and their PDFs are signed too, in case it was moved.
-        Any other file is the user's own.
+        A figure is a file that is signed, or that the earlier page shows. Any other file is the
+        user's own.
         """
         page = self.out / "index.html"
         old = page.read_text(encoding="utf-8", errors="replace") if page.exists() else ""
         captions = " ".join(re.findall("<figcaption>([^<]*)", old))
         named = [self.out / name for name in re.findall(r"[\w-]+\.(?:png|pdf)", captions)]
-        for path in (*named, *signed_pdfs(self.out)):
+        for path in (*named, *signed_figures(self.out)):
             path.unlink(missing_ok=True)
         _write(page, rendering.render(self.content, self.figures, are_drawn=False))
 

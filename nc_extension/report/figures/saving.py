@@ -37,7 +37,8 @@ class FigureFiles:
                 return False
             _lay_out_once(figure)
             with atomic(self.png) as file:
-                figure.savefig(file, format="png", dpi=DPI)
+                notes = {"Software": _signature(self.png)}
+                figure.savefig(file, format="png", dpi=DPI, metadata=notes)
             if self.pdf:
                 with atomic(self.pdf) as file:
                     notes = {"Creator": _signature(self.pdf)}
@@ -74,14 +75,14 @@ def draw_all(study: Study, figures: list[FigureFiles], most_workers: int) -> lis
         ) from error
 
 
-def signed_pdfs(out: Path) -> list[Path]:
-    """Find the PDFs that a report wrote. A copy under another name is the user's own."""
-    pdfs = (path for path in out.glob("*.pdf") if path.is_file())
-    return [pdf for pdf in pdfs if os.fsencode(_signature(pdf)) in pdf.read_bytes()]
+def signed_figures(out: Path) -> list[Path]:
+    """Find the figures that a report wrote. A copy under another name is the user's own."""
+    paths = (path for path in out.iterdir() if path.suffix in (".png", ".pdf") and path.is_file())
+    return [path for path in paths if os.fsencode(_signature(path)) in path.read_bytes()]
 
 
-def _signature(pdf: Path) -> str:
-    return f"nc-extension report, as {pdf.name}"
+def _signature(path: Path) -> str:
+    return f"nc-extension report, as {path.name}"
 
 
 def _lay_out_once(figure: Figure) -> None:
