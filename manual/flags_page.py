@@ -60,7 +60,7 @@ def _train_sections() -> Iterator[str]:
 def _settings_table(settings: Iterable[Field[Any]]) -> str:
     rows = []
     for item in settings:
-        shown = item.metadata["shown_default"]
+        shown = None if item.metadata["chosen"] else item.default
         default = "" if shown is None else f"`{as_typed(shown)}`"
         meaning = _marked_up(item.metadata["help"])
         rows.append((f"`--{item.name}`", _allowed_values(item), default, meaning))

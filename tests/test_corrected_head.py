@@ -101,7 +101,7 @@ def test_er_keep_blends_in_its_trained_head_only_outside_cil(
     monkeypatch.setattr("nc_extension.classifiers.corrected.HANDOVER", (-2, -1))  # at any error
     options = {"model": "er_keep", "bottleneck_dim": 2, "n_tasks": 2, "measure": False}
     head = load_model(run(tmp_path, scenario=scenario, **options)).net.classifier
-    assert torch.allclose(head.weight, head.trained_rows[:, :-1]) == blends
+    assert torch.allclose(head.weight, head.predictor.trained_head()[0]) == blends
 
 
 @pytest.mark.parametrize("options", [{"corrected_head": True}, {"model": "er_keep"}])

@@ -51,7 +51,7 @@ def test_the_defaults():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"classifier": "svm"}, "choose from ncm, ridge, ranpac, gaussian, corrected"),
+        ({"classifier": "svm"}, "choose from corrected, ncm, ridge, ranpac, gaussian"),
         ({"model": "der", "classifier": "ncm"}, "--readouts ncm"),
         ({"precision": "auto"}, "is for a frozen backbone"),
         ({"model": "frozen", "bottleneck_dim": 3}, "would stay random"),

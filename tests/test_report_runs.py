@@ -50,7 +50,7 @@ def drop_last_rows(count):
         ("summary.json", lambda data: b'{"status": "complete"}'),
         ("summary.json", None),
         ("config.json", lambda data: data[:40]),
-        ("config.json", lambda data: data.replace(b'"format": 1', b'"format": 2')),
+        ("config.json", lambda data: data.replace(b'"format": 2', b'"format": 3')),
         ("config.json", lambda data: data.replace(b'"n_train"', b'"other"')),
         ("config.json", None),
     ],
@@ -145,7 +145,7 @@ def test_other_images_under_one_name_are_never_averaged(tmp_path):
 def test_cropped_photos_are_another_method_and_undigested_ones_other_data(tmp_path):
     (tmp_path / "photos").mkdir()
     for seed, digest in enumerate(["aaaa", "aaaa-cropped", None]):
-        config = {"data_digest": digest} if digest else {}
+        config = {"data_digest": digest} if digest else {"format": 1}
         settings = {"preset": "custom", "data_path": str(tmp_path / "photos"), "seed": seed}
         write_run(tmp_path / "runs" / str(seed), config=config, **settings)
     study = Study.load(tmp_path / "runs")
@@ -227,7 +227,7 @@ def test_a_tag_named_seed_is_the_seed_and_a_gap_in_one_seed_keeps_the_curve(tmp_
 
 def test_a_released_loop_that_counted_no_steps(tmp_path):
     values = {"snr": [1, 2, 3], "nc2_cos_std": [0, 0.2, 0.1]}
-    folder = write_run(tmp_path / "run", values, lr=0.5, config={"host": "attached"})
+    folder = write_run(tmp_path / "run", values, lr=0.5, config={"host": "attached", "format": 1})
     config = json.loads((folder / "config.json").read_text())
     config["settings"].pop("tags", None)
     (folder / "config.json").write_text(json.dumps(config))

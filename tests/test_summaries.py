@@ -122,7 +122,7 @@ def edited(text, change):
 DAMAGE = {
     "can't be read (Expecting": lambda text: f"<<<<<<< HEAD\n{text}",
     "can't be read (": lambda text: text[: len(text) // 2],
-    "has format 2, from a later release": lambda text: text.replace('"format":1', '"format":2'),
+    "has format 3, from a later release": lambda text: text.replace('"format":2', '"format":3'),
     "has no final": lambda text: edited(text, lambda content: content.pop("final")),
     "has no identity": lambda text: text.replace('"identity"', '"other"'),
     "can't be read (zip": lambda text: edited(text, lambda content: content["curve_steps"].pop()),

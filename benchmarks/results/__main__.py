@@ -15,8 +15,11 @@ def draw_forgetting(collapse: Study) -> None:
     groups = [group for group in collapse.groups if plain(group) and group["optim_wd"]]
     (kind,) = (kind for kind in KINDS if kind.name == "forgetting")
     with rc_context(STYLE):
-        (drawing,) = kind.drawings(Study(groups, []))
-        drawing.figure.savefig(PAGE.parent / "images" / "forgetting.png", dpi=DPI)
+        study = Study(groups, [])
+        (plan,) = kind.plans(study)
+        figure = plan.draw(study)
+        assert figure is not None
+        figure.savefig(PAGE.parent / "images" / "forgetting.png", dpi=DPI)
 
 
 if __name__ == "__main__":

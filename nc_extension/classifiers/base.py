@@ -86,6 +86,8 @@ class Classifier(nn.Module, ABC):
                 kind of device, the fit runs on the CPU.
         """
         observed, previous = self._checked_update(features, labels, previous, tasks)
+        if previous is not None and torch.equal(previous, observed.features):
+            previous = None
         generator = generator or torch.Generator().manual_seed(int(observed.tasks.max()))
         with self._all_or_nothing(generator):
             self._update(observed, previous, generator, fitting_device(device or features.device))

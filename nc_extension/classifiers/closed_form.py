@@ -33,7 +33,7 @@ class ClosedFormClassifier(Classifier):
     ) -> None:
         task = int(observed.tasks.max())
         is_stored = observed.tasks < task
-        if task > 0 and previous is not None and not torch.equal(previous, observed.features):
+        if task > 0 and previous is not None:
             self._follow_drift(previous, observed.features, is_stored)
         self._add(observed[~is_stored], generator, device)
 

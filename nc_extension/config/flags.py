@@ -130,9 +130,9 @@ def help_text(item: Field[Any]) -> str:
     text = item.metadata["help"]
     if item.name == "preset":
         return f"{text} The presets are {', '.join(PRESETS)}."
-    if (default := item.metadata["shown_default"]) is None:
+    if item.default is None or item.metadata["chosen"]:
         return text
-    return f"{text} Default: {as_typed(default)}."
+    return f"{text} Default: {as_typed(item.default)}."
 
 
 def as_typed(value: Any) -> str:

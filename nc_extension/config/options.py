@@ -43,7 +43,7 @@ def option(
     in_identity = identity and role is not Role.HARDWARE
     about = {"help": text, "role": role, "identity": in_identity, "scores": scores}
     about |= {"least": least, "most": most, "unnamed": default if unnamed is MISSING else unnamed}
-    about["shown_default"] = None if chosen else default
+    about["chosen"] = chosen
     return field(default=default, metadata=about)
 
 

@@ -11,7 +11,6 @@ from nc_extension.readouts import classifiers, knn, lda, probes
 from nc_extension.readouts.base import Readout
 
 PROBE = Readout("probe", "probe", probes.fit, ("probed",), "deep_forgetting", iterative=True)
-CLOSED_FORM = {k: v.label for k, v in CLASSIFIERS.items() if k != "corrected"}
 
 # fmt: off
 READOUTS = (

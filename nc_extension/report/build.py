@@ -98,7 +98,7 @@ def begin_report(
             *caveats.summarised(study),
             *caveats.unconverged(study),
             *caveats.short_buffers(study),
-            *caveats.outdated_corrections(study),
+            *caveats.of_stored_runs(study),
         ],
         published=published_table(study),
     )

@@ -1,6 +1,8 @@
 """Drawing a report's figures into their files, on several cores if there are many."""
 
 import os
+import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,7 +65,8 @@ def draw_all(study: Study, figures: list[FigureFiles], most_workers: int) -> lis
     n_workers = max(min(most_workers, len(figures) // FIGURES_PER_WORKER), 1)
     jobs = (delayed(files.write)(study.part(files.plan.groups)) for files in figures)
     try:
-        results = Parallel(n_workers, return_as="generator", max_nbytes=None)(jobs)
+        watching = {"initializer": _end_with, "initargs": (os.getpid(),)}
+        results = Parallel(n_workers, return_as="generator", max_nbytes=None, **watching)(jobs)
         progress = tqdm(
             results, "Drawing", len(figures), leave=False, unit=" figures", delay=2, mininterval=1
         )
@@ -73,6 +76,17 @@ def draw_all(study: Study, figures: list[FigureFiles], most_workers: int) -> lis
             "a process that drew figures was killed, perhaps because memory ran out. The tables "
             "are kept; run the report again with OMP_NUM_THREADS=1, which draws in one process"
         ) from error
+
+
+def _end_with(parent: int) -> None:
+    """End this worker once its report has gone. joblib's workers outlive a killed parent."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def signed_figures(out: Path) -> list[Path]:

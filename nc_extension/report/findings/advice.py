@@ -13,8 +13,8 @@ from typing import Literal, Self
 
 import numpy as np
 
+from nc_extension.config.classifiers import CLASSIFIERS
 from nc_extension.config.models import OUR_MODELS, method_class
-from nc_extension.readouts.table import CLOSED_FORM
 from nc_extension.report.runs.groups import Group
 from nc_extension.report.runs.intervals import Estimate, number
 
@@ -252,7 +252,7 @@ def _corrected_head(found: Evidence) -> str:
 
 def _other_classifiers(group: Group) -> str:
     """Say what the best of a frozen run's other classifiers gained, or how to run them."""
-    others = [name for name in CLOSED_FORM if name != group["classifier"]]
+    others = [name for name in CLASSIFIERS if name != group["classifier"]]
     gains = {name: _gain(group, name) for name in others if group.has(f"{name}_accuracy")}
     if not gains:
         return "To compare other classifiers, add --readouts ridge,ranpac,gaussian to a new run."

@@ -100,7 +100,7 @@ def short_buffers(study: Study) -> list[str]:
     return notes
 
 
-def outdated_corrections(study: Study) -> list[str]:
+def of_stored_runs(study: Study) -> list[str]:
     """Give each caveat that the store has about some runs once, with the names of those runs."""
     runs = [run for group in study.groups for run in group.runs]
     return [

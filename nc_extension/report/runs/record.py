@@ -1,6 +1,5 @@
 """One run folder, read and checked: a value is final only if all of the run's files agree."""
 
-import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -128,20 +127,8 @@ class RunRecord:
     def broken_pictures(self) -> list[str]:
         return [path.name for path in broken_pictures(self.path)]
 
-    @cached_property
-    def digest(self) -> str:
-        """A digest of every file that a report reads of this run."""
-        digest = hashlib.sha256()
-        for path in self._files():
-            digest.update(path.name.encode(errors="replace") + path.read_bytes())
-        return digest.hexdigest()
-
     def _read_rows(self) -> list[Row]:
         return logs.upgraded(read_rows(self.path / "metrics.csv"), self.config)
-
-    def _files(self) -> list[Path]:
-        files = [self.path / name for name in ("config.json", "summary.json", "metrics.csv")]
-        return files + ([] if self.broken_pictures else sorted(self.path.glob("pictures-*.npz")))
 
     def pictures(self, task: int) -> dict[str, np.ndarray]:
         path = self.path / f"pictures-task{task}.npz"

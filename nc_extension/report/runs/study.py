@@ -9,7 +9,8 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from nc_extension.config.recipes import RECIPE_2, RECIPE_2_OWN, muon_rate
+from nc_extension.config.models import method_fields
+from nc_extension.config.presets import chosen_values
 from nc_extension.report.runs.datasets import Datasets
 from nc_extension.report.runs.facts import (
     BENCHMARK,
@@ -190,29 +191,40 @@ def _variants(groups: list[Group], names_network: bool) -> Iterator[tuple[Any, s
     recipes = [without(_recipe(variant[0]), ["model_code"]) for variant in variants]
     distinct = [recipe for index, recipe in enumerate(recipes) if recipe not in recipes[:index]]
     always = {"backbone"} if names_network and groups[0].first.trained_here else set()
-    keys = sorted({*differing(recipes), *always, "classifier", "recipe", *RECIPE_2, *RECIPE_2_OWN})
+    implied = {key for recipe in recipes for key in _implied(model, recipe)}
+    keys = sorted({*differing(recipes), *always, "classifier", *implied})
     for variant, recipe in zip(variants, recipes, strict=True):
-        shown = [key for key in keys if key in always or _is_named(key, recipe, distinct)]
+        shown = [key for key in keys if key in always or _is_named(key, model, recipe, distinct)]
         if recipes.count(recipe) > 1:
             shown.append("model_code")
         first = variant[0].first
-        values = {"recipe": 1} | first.method_settings | dict(variant[0].facts)
+        values = _versions(model, recipe) | first.method_settings | dict(variant[0].facts)
         words = [phrase(key, values.get(key), first) for key in shown]
         is_later = first.paper_role != "replay"
         place = is_later, model, len(shown), [sort_key(recipe.get(key)) for key in keys]
         yield place, ", ".join([model, *words]), variant
 
 
-def _is_named(key: str, recipe: Facts, recipes: list[Facts]) -> bool:
+def _versions(model: str, recipe: Facts) -> dict[str, Any]:
+    """Return the method's own settings that it chooses unless it is told, such as its `recipe`."""
+    declared = method_fields(model).values()
+    return {f.name: recipe.get(f.name, f.default) for f in declared if f.metadata["chosen"]}
+
+
+def _implied(model: str, recipe: Facts) -> dict[str, Any]:
+    """Return the values that this version of the method stands for."""
+    network = {key: recipe.get(key) for key in ("backbone", "weights")}
+    return chosen_values({"model": model} | network | _versions(model, recipe), ())
+
+
+def _is_named(key: str, model: str, recipe: Facts, recipes: list[Facts]) -> bool:
     """Say whether a variant's name needs this setting, in which the model's variants differ."""
-    if key == "recipe":
+    if key in _versions(model, recipe):
         return key in differing(recipes)
-    rate = muon_rate(recipe.get("weights"), recipe.get("backbone"))
-    defaults = RECIPE_2 | RECIPE_2_OWN | {"lr": rate}
-    if key in defaults:  # "recipe 2" stands for these values
-        if recipe.get("recipe") == 2:
-            return recipe.get(key) != defaults[key]
-        recipes = [other for other in recipes if other.get("recipe") != 2]
+    if key in (implied := _implied(model, recipe)):
+        return recipe.get(key) != implied[key]
+    if any(key in _implied(model, other) for other in recipes):
+        recipes = [other for other in recipes if key not in _implied(model, other)]
         if key not in differing(recipes):
             return False
     if is_methods_own(key) or key == "classifier":  # a variant that lacks it has the default

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from nc_extension.readouts.table import CLOSED_FORM, FORGETTING
+from nc_extension.config.classifiers import CLASSIFIERS
+from nc_extension.readouts.table import FORGETTING
 from nc_extension.report.runs.facts import split
 from nc_extension.report.runs.groups import Group
 from nc_extension.report.runs.intervals import Estimate
@@ -15,7 +16,6 @@ from nc_extension.report.tables.joint import joint_bounds
 
 HEADINGS = {"last": "Last ↑", "avg": "Avg ↑", "forgetting": "Forgetting ↓"}
 NOT_RECORDED, NOT_APPLICABLE = "not recorded", "n/a"
-CLASSIFIERS = {"corrected": "corrected head"} | CLOSED_FORM
 """The readouts that see no more than the method does, and so could take its head's place."""
 
 
@@ -124,9 +124,9 @@ def paper_tables(study: Study) -> list[PaperTable]:
 
 def _entries(study: Study, group: Group) -> Iterator[Entry]:
     names = {"head": study.method(group).name}
-    for readout, label in CLASSIFIERS.items():
+    for readout, row in CLASSIFIERS.items():
         if group.has(f"{readout}_accuracy"):
-            names[readout] = f"{names['head']} + {label}"
+            names[readout] = f"{names['head']} + {row.label}"
     for readout, name in names.items():
         metrics = {
             "last": f"{readout}_pooled_accuracy",
