@@ -29,7 +29,7 @@ from nc_extension import metrics
 SECTIONS = {
     "Measuring your own loop": ("attach", "hosts.attached.AttachedMonitor"),
     "Measuring saved features": ("analyze", "analyze_tasks"),
-    "Reducing forgetting in your own loop": ("CorrectedClassifier", "RecoveryLoss"),
+    "Reducing forgetting in your own loop": ("classifiers.base.Classifier", "CorrectedClassifier", "RecoveryLoss"),
     "Closed-form classifiers": (
         "NearestMeanClassifier",
         "RidgeClassifier",
@@ -86,7 +86,9 @@ def _entry(name: str, item: Any) -> Iterator[str]:
     yield from _description(item)
     if item.is_class:
         if any(base.name == "ClosedFormClassifier" for base in item.resolved_bases):
-            yield "Its `update` and `forward` are those of `ClosedFormClassifier`, below."
+            yield "It has the `update` of `Classifier` and the `forward` of `ClosedFormClassifier`."
+        elif any(base.name == "Classifier" for base in item.resolved_bases):
+            yield "It has the `update` of `Classifier`."
         for method in _documented_methods(item):
             yield f"#### `{item.name}.{method.name}`"
             if method.is_function:

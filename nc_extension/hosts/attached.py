@@ -202,8 +202,8 @@ class AttachedMonitor:
         """The corrected head, as a `CorrectedClassifier` that each `end_task` updates.
 
         It needs `attach(..., corrected_head=True)`. It takes the (n, d) input of the model's head,
-        and in TIL also each sample's task, counted from 0. It predicts your own labels. Changing
-        it does not change what the run measures.
+        and in TIL also each sample's task, counted from 0. It predicts your own labels, and keeps
+        its statistics in float64. Changing it does not change what the run measures.
         """
         if "corrected" not in self._recorder.settings.further_readouts:
             raise InputError("this run has no corrected head; give attach corrected_head=True")
@@ -320,6 +320,7 @@ class AttachedMonitor:
     def _copy_corrected(self) -> None:
         """Copy the run's corrected head. It gets the user's labels, if TIL's were renumbered."""
         self._corrected.load_state_dict(self._recorder.classifier("corrected").state_dict())
+        self._corrected.double()
         statistics = self._corrected.statistics
         stream = self._recorder.stream
         if len(statistics) and isinstance(stream, OwnStream) and stream.renumbered:
