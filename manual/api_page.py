@@ -29,7 +29,11 @@ from nc_extension import metrics
 SECTIONS = {
     "Measuring your own loop": ("attach", "hosts.attached.AttachedMonitor"),
     "Measuring saved features": ("analyze", "analyze_tasks"),
-    "Reducing forgetting in your own loop": ("classifiers.base.Classifier", "CorrectedClassifier", "RecoveryLoss"),
+    "Reducing forgetting in your own loop": (
+        "classifiers.base.Classifier",
+        "CorrectedClassifier",
+        "RecoveryLoss",
+    ),
     "Closed-form classifiers": (
         "NearestMeanClassifier",
         "RidgeClassifier",

@@ -49,6 +49,8 @@ def write_run(folder, values=None, *, config=None, own=None, **settings):
         about = {"host": "attached", "settings": known, "identity": known}
     classes = list(range(chosen.n_classes or 100))
     about |= {"format": FORMAT, "n_train": 1000, "class_order": classes, "class_names": classes}
+    if own is None:
+        about["classes_per_task"] = [len(block) for block in np.array_split(classes, n_tasks)]
     summary = {"format": FORMAT, "status": "complete", "accuracy": accuracy, "undefined": {}}
     summary |= {name: values[name] for name in FORGETTING.values()}
     folder.mkdir(parents=True)

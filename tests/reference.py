@@ -591,11 +591,13 @@ def cka(cases):
 
 
 def corrected_statistics(cases):
-    """Return the corrected head's cell means and shared covariance, as docs/er-keep.md has them.
+    """Return the corrected head's means, shared covariance and shapes, as docs/er-keep.md has them.
 
-    The cases hold the features of the same samples at the end of each task.
+    The cases hold the features of the same samples at the end of each task. A cell's shape is the
+    part of its covariance that lies along its 16 principal axes.
     """
     means, covariance, missed = np.zeros((0, cases[0].x.shape[1])), 0, 0
+    shapes = []
     for task, case in enumerate(cases):
         if task:
             current, stored = case.t == task, case.is_observed & (case.t < task)
@@ -606,6 +608,7 @@ def corrected_statistics(cases):
             matrix, error = np.eye(len(drift.coef_)) + drift.coef_, new - old - drift.predict(old)
             means = means + drift.predict(means)
             covariance = matrix @ covariance @ matrix.T
+            shapes = [matrix @ shape @ matrix.T for shape in shapes]
             residual = np.cov(error.T, aweights=weights, bias=True)
             covariance += residual / 2
             missed = max(missed, residual.trace() / new[current | stored].var(0).sum())
@@ -613,10 +616,14 @@ def corrected_statistics(cases):
                 pairs = sorted(set(zip(case.t[stored], case.y[stored], strict=True)))
                 means += [error[stored & (case.t == t) & (case.y == y)].mean(0) for t, y in pairs]
         cells = case.cells([task])
-        own = np.average([c.covariance for c in cells], 0, [len(c.samples) for c in cells])
+        for cell in cells:
+            values, vectors = np.linalg.eigh(cell.covariance)
+            shapes.append(vectors[:, -16:] * values[-16:] @ vectors[:, -16:].T)
+        rests = [c.covariance - shape for c, shape in zip(cells, shapes[len(means) :], strict=True)]
+        own = np.average(rests, 0, [len(c.samples) for c in cells])
         covariance = (len(means) * covariance + len(cells) * own) / (len(means) + len(cells))
         means = np.vstack([means, *(c.mean for c in cells)])
-    return means, covariance
+    return means, covariance, np.array(shapes)
 
 
 # All of them, by (name, task), where the task is None for an overall value

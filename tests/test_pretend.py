@@ -14,7 +14,7 @@ import nc_extension as nc
 from nc_extension.hosts.setup import Setup
 from nc_extension.methods.er_nc import ErNc
 from nc_extension.metrics import snr as snr_of
-from nc_extension.monitor import measurer
+from nc_extension.monitor.task_end import TaskEnd
 
 SHORT = {"n_classes": 4, "n_tasks": 2, "n_iters": 6, "nc_every": 4, "fast_kernels": "off"}
 EVERYTHING = SHORT | {
@@ -92,13 +92,13 @@ def test_it_finds_a_fault_planted_in_a_run(tmp_path, monkeypatch):
 @pytest.fixture
 def homes(monkeypatch):
     """For each task's end, whether its features were on the device."""
-    found, task_end = [], measurer.TaskEnd
+    found, measure = [], TaskEnd.measure
 
-    def noting(snapshot, *rest, **options):
-        found.append(is_on_device(snapshot.train.features))
-        return task_end(snapshot, *rest, **options)
+    def noting(end, *rest, **options):
+        found.append(is_on_device(end.snapshot.train.features))
+        return measure(end, *rest, **options)
 
-    monkeypatch.setattr(measurer, "TaskEnd", noting)
+    monkeypatch.setattr(TaskEnd, "measure", noting)
     return found
 
 

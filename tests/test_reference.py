@@ -163,9 +163,11 @@ def test_a_run_logs_the_reference_values_of_its_own_features(scenario, tmp_path)
     for name in ("shallow_forgetting", "deep_forgetting", "corrected_forgetting"):
         assert summary[name] == pytest.approx(expected[name, None])
     saved = load_file(folder / "checkpoint.safetensors")
-    means, covariance = reference.corrected_statistics(cases)
-    np.testing.assert_allclose(saved["memory.means"], means, atol=1e-5)
-    np.testing.assert_allclose(saved["memory.covariance"], covariance, atol=1e-4 * covariance.max())
+    means, covariance, shapes = reference.corrected_statistics(cases)
+    axes, slack = saved["corrected.axes"], 1e-4 * shapes.max()
+    np.testing.assert_allclose(saved["corrected.means"], means, atol=1e-5)
+    np.testing.assert_allclose(saved["corrected.covariance"], covariance, atol=slack)
+    np.testing.assert_allclose(axes.mT @ axes, shapes, atol=slack)
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)

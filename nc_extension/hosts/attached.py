@@ -319,8 +319,9 @@ class AttachedMonitor:
 
     def _copy_corrected(self) -> None:
         """Copy the run's corrected head. It gets the user's labels, if TIL's were renumbered."""
-        self._corrected.load_state_dict(self._recorder.classifier("corrected").state_dict())
-        self._corrected.double()
+        if (learned := self._recorder.classifier("corrected")).n_labels:
+            self._corrected.load_state_dict(learned.state_dict())
+            self._corrected.double()
         statistics = self._corrected.statistics
         stream = self._recorder.stream
         if len(statistics) and isinstance(stream, OwnStream) and stream.renumbered:
