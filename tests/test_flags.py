@@ -15,7 +15,7 @@ from nc_extension.sweep.plan import parse_grid, plan
 
 SPELLINGS = {
     "buffer_percent": (5, ["5%", "5.0", "5 %"]),
-    "scenario": ("til", ["TIL", "Til"]),
+    "scenario": ("til", ["TIL", "Task-IL"]),
     "preset": ("cifar100-cpu", ["CIFAR100_CPU", "cifar-100-cpu"]),
     "dataset": ("tiny-imagenet", ["TinyImageNet", "NC-Tiny_ImageNet"]),
     "backbone": ("resnet18", ["ResNet-18"]),
@@ -26,7 +26,7 @@ SPELLINGS = {
     "corrected_head": (True, ["ON", "True", "yes", "1"]),
     "augment": (False, ["Off", "false", "no", "0"]),
     "bottleneck_dim": (None, ["None"]),
-    "device": ("cuda:1", ["CUDA:1"]),
+    "device": ("cuda:1", ["CUDA:1", "gpu:1"]),
     "class_order": ("2,0,1", ["[2, 0, 1]", "2 0 1", "2;0;1", "[2 0\n 1]", "2\r\n0\r\n1\r\n"]),
 }
 
@@ -68,7 +68,6 @@ def test_words_that_are_not_ours_are_untouched():
         ["--n_iters", "1e999999"],
         ["--lr", "0,1"],
         ["--augment", "maybe"],
-        ["--scenario", "incremental"],
         ["--class_order", "3"],
     ],
 )

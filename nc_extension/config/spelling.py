@@ -18,7 +18,9 @@ NAMED = {
     "classifier": tuple(CLASSIFIERS),
 }
 """The settings that have known values, and accept other values too."""
-SWITCHES = {"true": "on", "yes": "on", "1": "on", "false": "off", "no": "off", "0": "off"}
+SYNONYMS = {"classil": "cil", "taskil": "til", "domainil": "dil", "float32": "fp32"}
+SYNONYMS |= {"bfloat16": "bf16"} | dict.fromkeys(("true", "yes", "1"), "on")
+SYNONYMS |= dict.fromkeys(("false", "no", "0"), "off")
 
 
 def respelled(name: str, annotation: Any, text: str) -> str:
@@ -36,7 +38,7 @@ def respelled(name: str, annotation: Any, text: str) -> str:
     if name in PERCENTAGES:
         return text.strip().removesuffix("%").strip()
     if name in ("model", "device"):
-        return text.strip().lower()
+        return re.sub("^gpu", "cuda", text.strip().lower())
     if name in ("readouts", "ablate"):
         return text.lower().replace("-", "_")
     if name == "weights" and text.lower() in ("pretrained", "scratch"):
@@ -50,7 +52,7 @@ def _one_of(choices: Iterable[str], text: str) -> str:
     def plain(word: str) -> str:
         return re.sub(r"[-_\s]", "", word.lower())
 
-    meant = (plain(text), SWITCHES.get(plain(text)))
+    meant = (plain(text), SYNONYMS.get(plain(text)))
     return next((choice for choice in choices if plain(choice) in meant), text)
 
 
