@@ -41,7 +41,9 @@ def test_apples_gpu_is_chosen_where_there_is_one(monkeypatch):
 
 
 def exhaust_a_gpu(_):
-    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has\n…")
+    raise torch.cuda.OutOfMemoryError(
+        "CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has\n…"
+    )
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import pytest
 import timm
 import torch
 from helpers import (
+    flags,
     quick,
     run,
     same_tensors,
@@ -74,6 +75,13 @@ def test_timm_weights_from_a_file_with_their_own_normalisation(name, file):
     )
     with pytest.raises(InputError, match=file):
         Setup.load(quick(backbone="timm:test_convnext", weights=file)).network()
+
+
+def test_only_a_timm_backbone_needs_a_recent_timm(cli, monkeypatch):
+    monkeypatch.delattr(timm.models, "PretrainedCfg")  # timm 0.6 has none
+    assert cli("train", *flags(n_iters=1, measure=False)).status == 0
+    refused = cli("train", *flags(backbone="timm:resnet18"))
+    assert (refused.status, "needs timm 0.9 or newer" in refused.err) == (2, True)
 
 
 def test_a_runs_checkpoint_serves_as_weights(tmp_path):

@@ -45,9 +45,7 @@ def full_precision() -> Iterator[None]:
 
     TF32 and autocast round them to 10 bits or fewer, which makes low-rank features look full-rank.
     """
-    backends: Any = torch.backends
-    switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-    switches += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
+    switches = _newer_switches()
     lowered = [switch for switch in switches if switch.fp32_precision in ("tf32", "bf16")]
     with ExitStack() as stack:
         for switch in switches:
@@ -57,6 +55,15 @@ def full_precision() -> Iterator[None]:
             switch.fp32_precision = "ieee"
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             yield
+
+
+def _newer_switches() -> list[Any]:
+    """Return the objects that have an `fp32_precision`, which came with torch 2.9."""
+    backends: Any = torch.backends
+    if not hasattr(backends, "fp32_precision"):
+        return []
+    on_gpu = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    return [*on_gpu, backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
 
 
 def _raise_older_switches(stack: ExitStack) -> None:

@@ -4,12 +4,12 @@ torch's Muon does not take convolution weights. Both it and timm's also compute 
 is very slow on a processor that has no instructions for it.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
-from torch.optim.optimizer import ParamsT
 
 from nc_extension.measure.device import full_precision
 
@@ -34,7 +34,11 @@ class Muon(torch.optim.Optimizer):
     """
 
     def __init__(
-        self, parameters: ParamsT, lr: float, weight_decay: float = 0.0, fused: bool | None = None
+        self,
+        parameters: Iterable[Any],
+        lr: float,
+        weight_decay: float = 0.0,
+        fused: bool | None = None,
     ) -> None:
         defaults = {"lr": lr, "weight_decay": weight_decay, "fused": fused, "hidden": True}
         super().__init__(parameters, defaults)

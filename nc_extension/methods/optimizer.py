@@ -16,6 +16,8 @@ OPTIMIZERS: dict[str, Any] = {
     "adamw": torch.optim.AdamW,
     "muon": Muon,
 }
+CAN_FUSE = torch.__version__ >= "2.4"
+"""Whether torch has a fused form of each optimiser, also on a CPU."""
 
 
 def build_optimizer(
@@ -31,6 +33,7 @@ def build_optimizer(
         hidden = [weight for weight in parameters if weight in of_features]
         others = [weight for weight in parameters if weight not in of_features]
         groups = [{"params": hidden}, {"params": others, "hidden": False}]
-    fused = fast_kernels(settings, net.classifier.weight.device) or None
-    kind = OPTIMIZERS[settings.optimizer]
-    return kind(groups, lr=settings.lr, weight_decay=settings.optim_wd, fused=fused)
+    options = {"lr": settings.lr, "weight_decay": settings.optim_wd}
+    if CAN_FUSE and fast_kernels(settings, net.classifier.weight.device):
+        options["fused"] = True
+    return OPTIMIZERS[settings.optimizer](groups, **options)

@@ -110,8 +110,9 @@ def _number_in(variable: str) -> int | None:
 def has_bfloat16(device: torch.device) -> bool:
     """Tell whether the device has bfloat16 instructions. Without them, float32 is faster."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    can_tell = hasattr(torch.cpu, "_is_avx512_bf16_supported")  # an older torch can't
+    return device.type == "cpu" and can_tell and torch.cpu._is_avx512_bf16_supported()
 
 
 def fast_kernels(settings: Settings, device: torch.device) -> bool:

@@ -19,6 +19,11 @@ def timm_config(name: str) -> Any:
     """Return timm's record of a model's input size and normalisation."""
     import timm
 
+    if not hasattr(timm.models, "PretrainedCfg"):
+        raise InputError(
+            f"--backbone timm:{name} needs timm 0.9 or newer, and {timm.__version__} is installed; "
+            "run pip install --upgrade timm, or choose another --backbone"
+        )
     try:
         config = timm.models.get_pretrained_cfg(name) if timm.is_model(name) else None
     except RuntimeError as error:  # a known model with an unknown tag
@@ -62,6 +67,7 @@ def timm_body(name: str, weights: str, size: tuple[int, int]) -> nn.Module:
 
 def fetch_weights(name: str) -> None:
     """Download pretrained weights into the hub's cache, where runs on offline nodes find them."""
+    timm_config(name)  # it refuses an unknown name, and a timm that is too old
     _create(name, "pretrained", {"num_classes": 0})
 
 

@@ -1,7 +1,8 @@
 """Runs a model for measuring, without affecting its training."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +29,7 @@ def undisturbed(net: nn.Module, device: torch.device) -> Iterator[None]:
         torch.no_grad(),
         full_precision(),
         torch.autocast(device.type, enabled=False),
-        torch.compiler.set_stance("force_eager"),  # compiled code would skip our hooks
+        _uncompiled(),
     ):
         try:
             net.eval()
@@ -42,6 +43,13 @@ def undisturbed(net: nn.Module, device: torch.device) -> Iterator[None]:
             for tensor, value in kept:
                 if tensor.shape == value.shape and all(tensor.stride()):
                     tensor.data.copy_(value)
+
+
+def _uncompiled() -> AbstractContextManager[Any]:
+    """Bypass compiled code, which would skip our hooks. torch can do that from version 2.6."""
+    if hasattr(torch.compiler, "set_stance"):
+        return torch.compiler.set_stance("force_eager")
+    return nullcontext()
 
 
 def reading_batch_size(n_values: int, device: torch.device) -> int:
