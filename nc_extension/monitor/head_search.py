@@ -1,4 +1,4 @@
-"""Finds the head of a user's model, by watching a few samples pass through the model."""
+"""Finds the head of any model, by watching a few samples pass through the model."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -58,7 +58,7 @@ class ForwardPass:
             if isinstance(output, Tensor):
                 formats.add(output.dtype)
 
-        with undisturbed(subject.net, device), ExitStack() as hooks:
+        with subject.guard(), undisturbed(subject.net, device), ExitStack() as hooks:
             for name, module in subject.net.named_modules():
                 if name and not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_hook(partial(note, name)))

@@ -1,16 +1,17 @@
-"""Finds a Mammoth model's head, by watching two samples pass through the model."""
+"""Decides whether a Mammoth model's head is reached by calling the model or its network."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from nc_extension.errors import InputError, one_line
+from nc_extension.monitor.head_search import ForwardPass, find_head
 from nc_extension.monitor.layers import find_module
 from nc_extension.monitor.subject import Subject
-from nc_extension.nets.undisturbed import undisturbed
+from nc_extension.nets.undisturbed import NotFinite
 
 USUAL_HEAD = "net.classifier"
 
@@ -35,68 +36,70 @@ def whole(model: Any) -> nn.Module:
 def wire(subject: Subject, inputs: Tensor, named: str | None) -> None:
     """Set the subject's head, and how to reach it. Call this whenever the model may have changed.
 
-    The head is the last module with weights that takes a vector for each sample. If the model's
-    own forward bypasses it, as a nearest-mean classifier does, the network is called instead.
+    The head is the network's, unless the model has one of its own. If the model's forward bypasses
+    the head, as a nearest-mean classifier does, the network is called instead.
     """
     model, net = subject.net, subject.backbone
-    by_model, failure = _trace(subject, model, inputs)
-    by_net, _ = _trace(subject, net, inputs)
+    by_model, by_net = _Trial.of(subject, model, inputs), _Trial.of(subject, net, inputs)
     if named is not None:
-        in_net = f"net.{named}" in dict(model.named_modules(remove_duplicate=False))
-        target = find_module(net if in_net else model, named, "its head")
-        head = next(name for name, module in model.named_modules() if module is target)
-        used = [name for name in (*by_model, *by_net) if head in (name, name.rpartition(".")[0])]
-        if not used:
+        head = _full_name(subject, named)
+        if not by_model.reaches(head) and not by_net.reaches(head):
             raise InputError(
                 f"--head_module {named} gets no vector of features; name the module that does"
             )
-        direct = used[0] in by_model
-    elif by_model or by_net:
-        head, direct = _likely_head(by_model, by_net)
+    elif by_model.head and not (by_net.head and by_net.reaches(by_model.head)):
+        head = by_model.head
+    elif by_net.head:
+        head = by_net.head
+    elif isinstance(by_model.failure, NotFinite):
+        raise by_model.failure
     else:
-        cause = one_line(failure)[:160] if failure else "no module takes a vector for each sample"
         raise InputError(
-            f"can't find the model's features on this dataset and backbone ({cause}); change "
-            "--dataset or --backbone, or give --head_module"
+            "can't find the model's features on this dataset and backbone "
+            f"({by_model.cause}); change --dataset or --backbone, or give --head_module"
         )
+    is_direct = by_model.reaches(head)
     subject.head_name = head
-    subject.call = None if direct else lambda inputs, _tasks: net(inputs)
-    subject.own_classifier = None if direct else model
+    subject.call = None if is_direct else lambda inputs, _tasks: net(inputs)
+    subject.own_classifier = None if is_direct else model
 
 
-def _likely_head(by_model: list[str], by_net: list[str]) -> tuple[str, bool]:
-    """Choose among the modules that each call reached, and say whether the model's call does."""
-    if not by_net:
-        return by_model[-1], True
-    nets_head = USUAL_HEAD if USUAL_HEAD in by_net else by_net[-1]
-    if not by_model:
-        return nets_head, False
-    reaches_nets_head, has_its_own_head = nets_head in by_model, by_model[-1] not in by_net
-    if reaches_nets_head or has_its_own_head:
-        return by_model[-1], True
-    return nets_head, False
+def _full_name(subject: Subject, named: str) -> str:
+    """Name a module within the model. The user may have named it within the network."""
+    model = subject.net
+    is_in_net = f"net.{named}" in dict(model.named_modules(remove_duplicate=False))
+    target = find_module(subject.backbone if is_in_net else model, named, "its head")
+    return next(name for name, module in model.named_modules() if module is target)
 
 
-def _trace(
-    subject: Subject, call: Callable[[Tensor], Any], inputs: Tensor
-) -> tuple[list[str], Exception | None]:
-    """Return the modules with weights that took an (n, d) input, and the call's error if any.
+@dataclass
+class _Trial:
+    """What one way of calling the model shows."""
 
-    The modules are in the order in which they returned.
-    """
-    names: list[str] = []
+    ran: list[str] = field(default_factory=list)
+    """The names of the modules that were called."""
+    head: str | None = None
+    failure: Exception | None = None
+    """Why no head was found."""
 
-    def note(name: str, _module: nn.Module, arguments: tuple[Any, ...], _output: Any) -> None:
-        first = next(iter(arguments), None)
-        if isinstance(first, Tensor) and first.ndim == 2 and len(first) == len(inputs):
-            names.append(name)
-
-    with subject.guard(), undisturbed(subject.net, subject.device), ExitStack() as hooks:
-        for name, module in subject.net.named_modules():
-            if any(weight.ndim > 1 for weight in module.parameters()):
-                hooks.enter_context(module.register_forward_hook(partial(note, name)))
+    @classmethod
+    def of(cls, subject: Subject, call: Callable[[Tensor], Any], inputs: Tensor) -> "_Trial":
+        subject = replace(subject, preprocess=nn.Identity(), call=lambda x, _tasks: call(x))
+        trial, batch = cls(), (inputs, torch.zeros(len(inputs), dtype=torch.long))
         try:
-            call(inputs)
+            seen = ForwardPass.of(subject, batch)
+            trial.ran = [each.name for each in seen.calls]
+            trial.head = find_head(subject, seen, [batch], n_labels=2)
         except Exception as error:  # a model's own classifier may not exist before it has trained
-            return [], error
-    return names, None
+            trial.failure = error
+        return trial
+
+    @property
+    def cause(self) -> str:
+        """The failure in one line, without its advice."""
+        assert self.failure is not None
+        return one_line(self.failure).partition("; ")[0][:160]
+
+    def reaches(self, head: str) -> bool:
+        """Tell whether this module ran, or one of the heads that it lists."""
+        return any(head in (name, name.rpartition(".")[0]) for name in self.ran)
