@@ -97,7 +97,12 @@ class Request:
         name = self.settings.backbone
         if self.native:
             return "backbone" in self.given and name in ("small-cnn", "mlp")
-        return name in OUR_BACKBONES or name.startswith("timm:")
+        return is_built_here(name)
+
+
+def is_built_here(backbone: str) -> bool:
+    """Return whether a backbone is one of ours or timm's, and not one of Mammoth's."""
+    return backbone in OUR_BACKBONES or backbone.startswith("timm:")
 
 
 def asks_for_us(argv: list[str]) -> bool:

@@ -11,11 +11,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from nc_extension.config import OUR_BACKBONES, Settings
+from nc_extension.config import Settings
 from nc_extension.config.identity import identity, run_name
 from nc_extension.config.presets import DATASETS
 from nc_extension.errors import InputError
 from nc_extension.files import remembered
+from nc_extension.hosts.mammoth.command import is_built_here
 from nc_extension.store.stored import read_config
 from nc_extension.store.summaries import SUFFIX, read_run_summary
 
@@ -29,8 +30,8 @@ def model_code(mammoth: Path, settings: Settings) -> str | None:
     if settings.is_ours:
         return None
     dataset = None if settings.dataset in DATASETS else settings.dataset
-    is_built_here = settings.backbone in OUR_BACKBONES or settings.backbone.startswith("timm:")
-    return _digest(mammoth, settings.model, dataset, bool(dataset) or not is_built_here)
+    with_backbones = bool(dataset) or not is_built_here(settings.backbone)
+    return _digest(mammoth, settings.model, dataset, with_backbones)
 
 
 def runs_of_other_code(settings: Settings, parent: Path) -> list[Path]:

@@ -57,13 +57,15 @@ def start(mammoth: Path) -> None:
 
 
 def _anchored(settings: Settings, home: Path) -> Settings:
+    from nc_extension.data.catalog import data_root  # slow, and an ordinary run needs none
+
     def absolute(path: str | None) -> str | None:
         return path and str(home / Path(path).expanduser())
 
     is_file = settings.weights not in ("scratch", "pretrained")
     return replace(
         settings,
-        data_root=absolute(settings.data_root or os.environ.get("NC_DATA_ROOT") or "data"),
+        data_root=str(home / data_root(settings)),
         run_dir=absolute(settings.run_dir),
         weights=str(absolute(settings.weights)) if is_file else settings.weights,
     )
