@@ -100,10 +100,9 @@ def _refitted(observed: Samples) -> Linear:
 
 
 def _extra_bytes(run: RunRecord) -> int:
+    """Count the classifier's state, and one copy of the network, from which the drift follows."""
     parts = Checkpoint.load(run.path / "checkpoint.safetensors").parts
-    return sum(
-        tensor.nbytes for name in ("corrected", "previous") for tensor in parts[name].values()
-    )
+    return sum(tensor.nbytes for name in ("corrected", "net") for tensor in parts[name].values())
 
 
 def _extra_images(run: RunRecord) -> int:

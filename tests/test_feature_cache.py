@@ -261,14 +261,14 @@ def test_a_damaged_trial_of_bfloat16_is_repeated(fast_processor, content):
 
 
 def test_a_run_resumes_in_the_precision_it_began_in(fast_processor, monkeypatch, tmp_path):
-    whole, save = run(tmp_path / "whole", **OWN), Recorder.save_checkpoint
+    whole, save = run(tmp_path / "whole", **OWN), Recorder.save_state
 
     def save_and_stop(*arguments):
         save(*arguments)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Recorder, "save_checkpoint", save_and_stop)
+        patch.setattr(Recorder, "save_state", save_and_stop)
         run(tmp_path / "broken", **OWN)
     monkeypatch.setattr(extraction, "has_bfloat16", lambda device: False)
     assert same_run(whole, run(tmp_path / "broken", **OWN))

@@ -436,6 +436,11 @@ class Settings:
         return self.model in OUR_MODELS
 
     @property
+    def backbone_is_ours(self) -> bool:
+        """Whether we build the backbone, ourselves or with timm, and Mammoth or a user does not."""
+        return self.backbone in OUR_BACKBONES or self.backbone.startswith("timm:")
+
+    @property
     def further_readouts(self) -> tuple[str, ...]:
         return (*listed_names(self.readouts), *(["corrected"] if self.corrected_head else []))
 

@@ -8,8 +8,9 @@ import numpy as np
 from nc_extension.data.images import Images, content_digest
 from nc_extension.errors import InputError
 from nc_extension.inputs.features_file import read_features
-from nc_extension.inputs.from_arrays import IN_FLOAT32, choice, require, to_snapshot
+from nc_extension.inputs.from_arrays import IN_FLOAT32, choice, to_snapshot
 from nc_extension.inputs.ignored import without_ignored
+from nc_extension.inputs.npz import require
 from nc_extension.inputs.numbering import Numbering
 from nc_extension.measure.samples import Samples
 

@@ -24,7 +24,6 @@ from nc_extension.inputs.stream import Stream
 from nc_extension.methods.base import Method
 from nc_extension.methods.trainer import Trainer
 from nc_extension.monitor.provenance import Origin
-from nc_extension.nets.bodies import BODIES
 from nc_extension.nets.device import choose_device, choose_threads, fast_kernels
 from nc_extension.nets.memory import save_memory
 from nc_extension.nets.network import Network, build_network, fit_recipe
@@ -101,8 +100,8 @@ class Setup:
         """Check a frozen run's settings now, and not after an hour of computing features."""
         settings = self.settings
         chosen(settings.further_readouts)
-        is_built_here = settings.backbone in BODIES or settings.backbone.startswith("timm:")
-        if is_built_here and settings.weights == "scratch" and settings.backbone != "none":
+        has_weights = settings.backbone_is_ours and settings.backbone != "none"
+        if has_weights and settings.weights == "scratch":
             warn(
                 f"The frozen {settings.backbone} has random weights. "
                 "Use --weights to load trained ones."

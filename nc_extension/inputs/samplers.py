@@ -5,7 +5,7 @@ from itertools import chain, islice
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Generator, Tensor
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -73,7 +73,12 @@ def batches_drawn(loader: DataLoader) -> list[list[int]] | None:
 
 def copy_of(sampler: Any, loader: DataLoader) -> Any:
     """Copy a sampler with its generator and epoch count, but not the dataset that it refers to."""
-    return deepcopy(sampler, {id(loader.dataset): loader.dataset})
+    copies: dict[int, Any] = {id(loader.dataset): loader.dataset}
+    for holder in (sampler, getattr(sampler, "sampler", None)):
+        own = getattr(holder, "generator", None)
+        if isinstance(own, Generator):  # deepcopy fails on one under torch 2.1
+            copies[id(own)] = Generator(own.device).set_state(own.get_state())
+    return deepcopy(sampler, copies)
 
 
 def _unsharded(loader: DataLoader) -> Any:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nc_extension.classifiers.task_samples import checked_features
-from nc_extension.config import OUR_BACKBONES, Settings
+from nc_extension.config import Settings
 from nc_extension.config.models import method_class, method_options
 from nc_extension.data.catalog import BENCHMARKS
 from nc_extension.data.decode import fit_all
@@ -170,8 +170,8 @@ def load_model(run_dir: str | Path, device: str = "cpu") -> TrainedModel:
             "the head that load_corrected_head returns"
         )
     settings = replace(Settings(**config["settings"]), weights="scratch")
-    ours = settings.backbone in OUR_BACKBONES or settings.backbone.startswith("timm:")
-    if not ours or (settings.dataset.startswith("seq-") and settings.backbone == "resnet18"):
+    is_mammoths_resnet = settings.dataset.startswith("seq-") and settings.backbone == "resnet18"
+    if is_mammoths_resnet or not settings.backbone_is_ours:
         raise InputError(
             f"load_model can't rebuild this run's backbone, {settings.backbone}; rebuild it "
             "yourself, and give its features to the head that load_corrected_head returns"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nc_extension.config import OUR_BACKBONES, OUR_MODELS, Settings, resolve
+from nc_extension.config import OUR_MODELS, Settings, resolve
 from nc_extension.config.flags import FLAGS, parse_known
 from nc_extension.config.models import check_trained_by_us, published, trains
 from nc_extension.config.presets import DATASETS
@@ -97,12 +97,7 @@ class Request:
         name = self.settings.backbone
         if self.native:
             return "backbone" in self.given and name in ("small-cnn", "mlp")
-        return is_built_here(name)
-
-
-def is_built_here(backbone: str) -> bool:
-    """Return whether a backbone is one of ours or timm's, and not one of Mammoth's."""
-    return backbone in OUR_BACKBONES or backbone.startswith("timm:")
+        return self.settings.backbone_is_ours
 
 
 def asks_for_us(argv: list[str]) -> bool:

@@ -16,7 +16,6 @@ from nc_extension.config.identity import identity, run_name
 from nc_extension.config.presets import DATASETS
 from nc_extension.errors import InputError
 from nc_extension.files import remembered
-from nc_extension.hosts.mammoth.command import is_built_here
 from nc_extension.store.stored import read_config
 from nc_extension.store.summaries import SUFFIX, read_run_summary
 
@@ -30,7 +29,7 @@ def model_code(mammoth: Path, settings: Settings) -> str | None:
     if settings.is_ours:
         return None
     dataset = None if settings.dataset in DATASETS else settings.dataset
-    with_backbones = bool(dataset) or not is_built_here(settings.backbone)
+    with_backbones = bool(dataset) or not settings.backbone_is_ours
     return _digest(mammoth, settings.model, dataset, with_backbones)
 
 
