@@ -86,6 +86,11 @@ class RunIdentity:
         return self.settings | dict.fromkeys(self.unknown)
 
 
+def differing_settings(one: dict[str, Any], other: dict[str, Any]) -> set[str]:
+    """Return the names of the settings in which two identities differ."""
+    return {name for name in one.keys() | other.keys() if one.get(name) != other.get(name)}
+
+
 def run_name(settings: Settings) -> str:
     buffer = settings.buffer_size or 0
     if settings.buffer_percent is not None:

@@ -11,7 +11,7 @@ import numpy as np
 from filelock import Timeout
 from torch import Tensor
 
-from nc_extension.config.identity import RunIdentity
+from nc_extension.config.identity import RunIdentity, differing_settings
 from nc_extension.errors import InputError, warn
 from nc_extension.files import acquire, atomic, file_lock, write_json
 from nc_extension.measure.snapshot import Snapshot
@@ -199,8 +199,7 @@ class RunFolder:
                 raise InputError(f"{self.path} is in use and is not a run folder; {remedy}")
             return
         ours, theirs = self.identity.values, read_config(self.path)["identity"]
-        keys = ours.keys() | theirs.keys()
-        differing = {key for key in keys if ours.get(key) != theirs.get(key)}
+        differing = differing_settings(ours, theirs)
         if "model_code" in ours and "model_code" in theirs:
             differing.discard("model_code")  # `claim` moves such a run aside
         if differing:

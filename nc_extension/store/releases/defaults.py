@@ -9,7 +9,7 @@ from typing import Any
 
 from nc_extension.config import PRESETS, Settings
 from nc_extension.config.flags import as_typed
-from nc_extension.config.identity import identity, run_name, run_path
+from nc_extension.config.identity import differing_settings, identity, run_name, run_path
 from nc_extension.config.presets import MUON_RATE, PRETRAINED_MUON_RATE
 from nc_extension.errors import InputError, warn
 from nc_extension.store.releases.configs import FOURTH
@@ -22,7 +22,12 @@ def point_to_earlier_run(settings: Settings, parent: Path) -> None:
     If that run is in `run_dir`, the command is refused. Otherwise it gets a folder of its own.
     """
     if settings.run_dir:
-        if values := _values_that_continue(folder := run_path(settings), settings):
+        if _lacks_only_its_code(folder := run_path(settings), settings):
+            raise InputError(
+                f"{folder} holds a run that did not record its model's code, so it can't stand "
+                "for this one; give another --run_dir"
+            )
+        if values := _values_that_continue(folder, settings):
             raise InputError(
                 f"{folder} holds a run that was made under an earlier release's defaults; to "
                 f"continue it, add {_spelled(values)}, or give another --run_dir"
@@ -36,6 +41,15 @@ def point_to_earlier_run(settings: Settings, parent: Path) -> None:
                 "run is left as it is, and today's defaults get a folder of their own. To "
                 f"continue the earlier run instead, add {_spelled(values)}."
             )
+
+
+def _lacks_only_its_code(folder: Path, settings: Settings) -> bool:
+    """Say whether `folder` holds this command's run of a Mammoth model from before 0.3.0."""
+    try:
+        then, now = read_config(folder)["identity"], identity(settings)
+    except InputError:  # no run, or a damaged one
+        return False
+    return "model_code" not in then and differing_settings(then, now) - {"probe"} == {"model_code"}
 
 
 def _values_that_continue(folder: Path, settings: Settings) -> dict[str, Any]:
@@ -57,7 +71,7 @@ def _values_that_continue(folder: Path, settings: Settings) -> dict[str, Any]:
     elif now.get("recipe") == 2 and gains_muon and "lr" in preset:
         values["optimizer"] = "sgd"  # recipe 2 left SGD to a preset that has its own rate
 
-    differing = {key for key in then.keys() | now.keys() if then.get(key) != now.get(key)}
+    differing = differing_settings(then, now)
     if "recipe" in values:  # what recipe 2 fills in goes with it
         filled_in = {"recovery_weight": 6.0, "optimizer": "muon"}
         differing -= {k for k, v in filled_in.items() if k not in then and now.get(k) == v}
