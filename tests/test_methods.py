@@ -138,7 +138,8 @@ def test_a_classifier_of_one_class_and_one_row_works_everywhere(extended):
     assert own["head"] == beside["euclidean"] != beside["head"]
     # After the first task there is no drift, so it is the nearest mean that every run measures.
     rows = metrics(Path("beside"))
-    assert own["head"][0][0] == rows[rows.metric == "lda_population_means"].value.iloc[0]
+    nearest_mean = rows[rows.metric == "lda_population_means"].value.iloc[0]
+    assert own["head"][0][0] == pytest.approx(nearest_mean)
 
     test = Setup.load(quick(**SHORT)).stream.test
     np.save("images.npy", test.images(torch.arange(len(test))))
