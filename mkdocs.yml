@@ -44,39 +44,28 @@ nav:
   - Home: index.md
   - Tutorial: tutorial.md
   - Concepts: concepts.md
-  - Recipes:
-      - All recipes: recipes/README.md
-      - My Mammoth model: recipes/mammoth-model.md
-      - My own loop: recipes/own-loop.md
-      - PyCIL, PILOT and FACIL: recipes/toolboxes.md
-      - Transformers: recipes/transformers.md
-      - Saved features: recipes/saved-features.md
-      - My own images: recipes/own-images.md
-      - Pretrained baselines: recipes/pretrained-baselines.md
-      - A table for my paper: recipes/paper-table.md
-      - A SLURM cluster: recipes/slurm.md
-      - Resuming: recipes/resuming.md
-  - Reference:
-      - Settings: settings.md
-      - Flags and presets: flags.md
-      - Metrics: metrics.md
-      - The report: report.md
-      - Sweeps: sweeps.md
-      - Data: data.md
-      - Files: formats.md
-      - Using it from Python: api.md
-      - API reference: api-reference.md
-      - Measuring your own loop: own-loop.md
-      - Running under Mammoth: mammoth.md
-      - Mammoth's models: models.md
+  - Diagnose your method:
+      - Your own loop: own-loop.md
+      - Mammoth: mammoth.md
       - Integrations: integrations.md
+      - Saved features: saved-features.md
+      - The report: report.md
+  - Run experiments:
+      - Settings: settings.md
+      - Data: data.md
+      - Sweeps: sweeps.md
+      - Using it from Python: api.md
   - Methods and results:
       - The paper's protocol: method.md
       - The paper's claims, tested: results.md
       - er_keep and the corrected head: er-keep.md
       - What er_keep gains: er-keep-results.md
-      - er_keep and its rivals: rivals.md
       - Frozen backbones: frozen.md
       - Performance: performance.md
+  - Reference:
+      - Metrics: metrics.md
+      - Flags and presets: flags.md
+      - API reference: api-reference.md
+      - The run folder: formats.md
   - Development: development.md
   - Changelog: CHANGELOG.md

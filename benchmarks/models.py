@@ -1,11 +1,19 @@
-"""python -m benchmarks.models [NAME ...]: the table of docs/models.md, from running each model.
+"""python -m benchmarks.models [NAME ...]: print models.csv, by running each of Mammoth's models.
 
-Each runs on digits with measuring on and off, and its head accuracy and final weights are
-compared. Nothing is downloaded, so a model that needs pretrained weights is refused.
+Each learns six digits in three short tasks, with measuring on and off. That shows whether it can be
+measured, and says nothing of its accuracy. Nothing is downloaded, so a model that needs pretrained
+weights is refused. `gem` and the casper models need `pip install xitorch quadprog`.
+
+statistics            whether it is measured; "population only" means that no buffer was found
+head                  the module whose input is taken as the features
+past_images           the distinct samples of past tasks that it held during the last task
+accuracy_is_mammoths  whether our head accuracy equals the one that Mammoth prints, after each task
+weights_unchanged     whether the final weights are exactly the same with --measure off
 """
 
 import argparse
 import ast
+import csv
 import json
 import multiprocessing
 import os
@@ -37,6 +45,7 @@ FLAGS = {
     r"twf": "--der_alpha 0.3 --der_beta 0.5 --lambda_fp 0.01",
 }
 """The flags that models require or that keep them short, by the start of a model's name."""
+CHECKS = ("accuracy_is_mammoths", "weights_unchanged")
 PRELOAD = ["torch._dynamo", "timm", "kornia", "sklearn.datasets", "nc_extension.methods.trainer"]
 
 
@@ -47,13 +56,12 @@ def main() -> None:
     options = parser.parse_args()
     files = sorted(path.stem for path in (MAMMOTH / "models").glob("[!_]*.py"))
     multiprocessing.set_forkserver_preload(PRELOAD)
-    checks = "Accuracy is Mammoth's | Weights unchanged"
-    print(f"| Model | Statistics | Head | Past images | {checks} | Note |")
-    print("|---" * 7 + "|", flush=True)
+    output = csv.writer(sys.stdout, lineterminator="\n")
+    output.writerow(["model", "statistics", "head", "past_images", *CHECKS, "note"])
     for name in options.names or files:
         with tempfile.TemporaryDirectory() as scratch:
-            cells = _row(name, options.scenario, Path(scratch))
-        print(f"| `{name}` | {' | '.join(cell.replace('|', '/') for cell in cells)} |", flush=True)
+            output.writerow([name, *_row(name, options.scenario, Path(scratch))])
+        sys.stdout.flush()
 
 
 def _row(name: str, scenario: str, scratch: Path) -> list[str]:
@@ -66,7 +74,7 @@ def _row(name: str, scenario: str, scratch: Path) -> list[str]:
         line = re.split(r" by running| Please run|; (?:install|change|LOG_LEVEL)", line)[0]
         line = re.sub(r"\((Missing keys|An error happened while).*", _shortened, line)
         line += ")" if line.count("(") > line.count(")") else ""
-        return ["**traceback**" if "Traceback" in log else "refused", "", "", "", "", line]
+        return ["traceback" if "Traceback" in log else "refused", "", "", "", "", line]
     summary = json.loads((scratch / "on" / "summary.json").read_text())
     column = {"cil": "Class-IL", "til": "Task-IL", "dil": "Domain-IL"}[scenario]
     theirs = re.findall(rf"Raw accuracy.*?{column} (\[.*?\])", log)
@@ -86,9 +94,9 @@ def _row(name: str, scenario: str, scratch: Path) -> list[str]:
     ]
     head = re.findall(r"the input of (\S+)\. ", log)[0]
     statistics = "population only" if "nc1_ratio" in summary["undefined"] else "yes"
-    checks = ["yes" if holds else "**no**" for holds in (agrees, same)]
+    checks = ["yes" if holds else "no" for holds in (agrees, same)]
     held = _past_images(scratch / "on" / "features.npz") if statistics == "yes" else ""
-    return [statistics, f"`{head}`", held, *checks, ". ".join(notes[:1] + notes[2:])]
+    return [statistics, head, held, *checks, ". ".join(notes[:1] + notes[2:])]
 
 
 def _past_images(path: Path) -> str:

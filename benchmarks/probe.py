@@ -1,4 +1,10 @@
-"""The converged probe against scikit-learn run to convergence, on the same objective."""
+"""The converged probe against scikit-learn run to convergence, on the same objective.
+
+For real features in place of synthetic ones, give the benchmark --features RUN/features.npz after:
+
+nc-extension train --preset cifar100 --backbone timm:resnet18.a1_in1k --image_size 32 \\
+    --n_tasks 1 --n_iters 1 --lr 0 --save_features final --run_dir RUN
+"""
 
 import statistics
 from bisect import bisect_left

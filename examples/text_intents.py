@@ -5,6 +5,13 @@ python examples/text_intents.py oos-eval/data/data_full.json
 
 The data is by Larson et al. (2019), under CC BY 3.0: https://github.com/clinc/oos-eval
 Its out-of-scope queries are not used.
+
+A run takes about half an hour on one core. These are its final test accuracies, untuned and from
+seed 0. The features survive, and nearly all of the loss is in the head.
+
+    --kept    head    corrected head    probe
+    2         53.8    75.5              89.5
+    0         19.0    25.0              85.2
 """
 
 import argparse

@@ -7,7 +7,7 @@ Each page runs from top to bottom in an empty folder of its own, as a reader wou
 - A `text` block shows part of the last command's output, and is compared with the real output.
 - A comment `<!-- needs: WHAT -->` before a block leaves it out, and this script prints why.
   The blocks that need Mammoth do run if Mammoth is checked out.
-- A comment `<!-- excerpt: PAGE -->` marks lines that are taken from a script on another page.
+- A comment `<!-- excerpt: FILE -->` marks lines that are taken from a script or another page.
 """
 
 import os
@@ -22,7 +22,11 @@ from tempfile import TemporaryDirectory
 
 from manual import DOCS, ROOT
 
-PAGES = (ROOT / "README.md", DOCS / "tutorial.md", *sorted(DOCS.glob("recipes/*.md")))
+GUIDES = (
+    *("tutorial", "own-loop", "mammoth", "integrations", "saved-features"),
+    *("data", "frozen", "sweeps", "report"),
+)
+PAGES = (ROOT / "README.md", *(DOCS / f"{name}.md" for name in GUIDES))
 LINKED = (".venv", "examples", "patches", "pyproject.toml", "requirements.txt", "results", "run.sh")
 """What the commands use of the checkout."""
 
@@ -120,7 +124,7 @@ def _provide(need: str | None, folder: Path) -> bool:
 
 
 def _check_excerpt(code: str, source: Path) -> None:
-    lines = {line.strip() for block in blocks_of(source) for line in block.code.splitlines()}
+    lines = {line.strip() for line in source.read_text(encoding="utf-8").splitlines()}
     for line in map(str.strip, code.splitlines()):
         if line not in lines and not line.startswith("..."):
             raise ManualError(f"{source.name} has no such line: {line}")

@@ -5,12 +5,16 @@ import re
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from latex2mathml.converter import convert
 from mkdocs.structure.files import File, Files
 
 ARITHMATEX = re.compile(r'<div class="arithmatex">\s*\\\[(.*?)\\\]\s*</div>', re.DOTALL)
-LINK_TO_CODE = re.compile(r"\]\(((?:\.\./)*)(examples/\w+\.py|benchmarks/\w+\.csv|CITATION\.cff)\)")
-LANGUAGES = {".py": "python", ".cff": "yaml", ".csv": "text"}
+LINK_TO_CODE = re.compile(
+    r"\]\(((?:\.\./)*)(examples/\w+\.py|benchmarks/[\w/]+\.(?:csv|md)|CITATION\.cff)\)"
+)
+LINKED = ("examples/*.py", "benchmarks/**/*.csv", "benchmarks/**/*.md", "CITATION.cff")
+LANGUAGES = {".py": "python", ".cff": "yaml"}
 
 
 def on_files(files: Files, config: Any) -> Files:
@@ -19,12 +23,24 @@ def on_files(files: Files, config: Any) -> Files:
     for source, name in (("README.md", "index.md"), ("CHANGELOG.md", "CHANGELOG.md")):
         text = (root / source).read_text(encoding="utf-8")
         files.append(File.generated(config, name, content=text.replace("](docs/", "](")))
-    linked = (*root.glob("examples/*.py"), *root.glob("benchmarks/*.csv"), root / "CITATION.cff")
-    for path in sorted(linked):
-        name, language = path.relative_to(root).as_posix(), LANGUAGES[path.suffix]
-        page = f"# `{name}`\n\n```{language}\n{path.read_text(encoding='utf-8')}```\n"
-        files.append(File.generated(config, f"{name}.md", content=page))
+    for path in sorted(path for pattern in LINKED for path in root.glob(pattern)):
+        name = path.relative_to(root).as_posix()
+        files.append(File.generated(config, f"{name}.md", content=_as_page(path, name)))
     return files
+
+
+def _as_page(path: Path, name: str) -> str:
+    text = path.read_text(encoding="utf-8")
+    if path.suffix == ".md":
+        return text.replace("../docs/", "../")
+    if path.suffix == ".csv":
+        cells = pd.read_csv(path, dtype=str, keep_default_na=False)
+        table = cells.to_html(index=False, border=0, justify="left")
+        unstyled = table.replace(
+            ' class="dataframe"', "", 1
+        )  # the theme skips a table with a class
+        return f"# `{name}`\n\n{unstyled}\n"
+    return f"# `{name}`\n\n```{LANGUAGES[path.suffix]}\n{text}```\n"
 
 
 def on_page_markdown(markdown: str, **_: Any) -> str:

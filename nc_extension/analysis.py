@@ -30,7 +30,7 @@ def analyze(
 
     It reports whatever the given keys allow. `train_features` and `train_labels` are required.
     Accuracies also need `test_features` and `test_labels`, the head's metrics need `head_weight`,
-    and values per task need `train_tasks`. docs/formats.md lists all of the keys with their shapes,
+    and values per task need `train_tasks`. docs/saved-features.md lists all of the keys,
     and docs/metrics.md the metrics. To measure forgetting, use `analyze_tasks`.
 
     Args:

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # er_keep against er_nc and Mammoth's methods, in CIL. Needs the Mammoth checkout.
-# The figure is report/accuracy.png. docs/er-keep-results.md says how the flags were chosen,
+# The figure is report/accuracy.png. The flags were chosen in benchmarks/replay/search.csv,
 # on cifar100-cpu: search them again for another preset.
 set -euo pipefail
 # shellcheck source=sweeps/common.bash

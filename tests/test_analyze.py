@@ -217,7 +217,7 @@ def test_a_stray_key_is_named_with_the_nearest(cli):
     assert result.err.splitlines() == [
         "f.npz has the key 'train_task', which is ignored. Did you mean 'train_tasks'?",
         "f.npz has the key 'buffer', which is ignored. Did you mean 'observed'?",
-        "f.npz has the key 'epoch', which is ignored. docs/formats.md lists the keys.",
+        "f.npz has the key 'epoch', which is ignored. docs/saved-features.md lists the keys.",
     ]
 
 

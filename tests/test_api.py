@@ -2,24 +2,18 @@ import re
 
 import pytest
 import torch
-from helpers import ROOT, metrics, summary
+from helpers import ROOT, summary
 
 from nc_extension import InputError, attach
 
 
-def test_the_examples_in_the_docs(cli, tmp_path):
+def test_the_examples_in_the_docs(cli):
     names = {}
     for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "api.md").read_text(), re.S):
         exec(example, names)
-    folder = tmp_path / "runs" / "my-loop"
-    found = summary(folder)
-    assert found["status"] == "complete"
-    assert found["shallow_forgetting"] > found["deep_forgetting"]
-    rows = metrics(folder)
-    assert rows[(rows.metric == "nc1_ratio") & rows.task.isna()].step.tolist() == list(
-        range(100, 1001, 100)
-    )
-    assert cli("report", folder).status == 0
+    assert names["ridge"](names["x"]).argmax(1).eq(names["y"]).float().mean() > 0.9
+    assert names["finals"].probe_accuracy.item() > 90
+    assert cli("report", names["run"].path).status == 0
 
 
 DATA = (torch.eye(4), torch.arange(4), torch.tensor([0, 0, 1, 1]))

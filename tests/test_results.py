@@ -1,4 +1,4 @@
-"""docs/results.md against the summaries in results/, and those against sweeps/results.sh."""
+"""The manual's results against the stored runs, and those against sweeps/results.sh."""
 
 import json
 import os
@@ -11,12 +11,15 @@ import pytest
 from helpers import ROOT
 from made_up import write_run
 
+from benchmarks.replay import tables as replay
 from benchmarks.results import measurements, verdicts
-from benchmarks.results.page import PAGE, PLACE, SUMMARIES, tables, with_tables
-from benchmarks.results.studies import Studies
+from benchmarks.results.pages import PAGES, PLACE, SUMMARIES, files
+from benchmarks.results.studies import Studies, whole_study
 from nc_extension import InputError
 from nc_extension.report.claims.paper import CLAIMS
+from nc_extension.report.runs.facts import split
 from nc_extension.report.runs.study import Study
+from nc_extension.report.runs.summarised import read_summaries
 
 STORED = sorted(SUMMARIES.iterdir())
 
@@ -26,11 +29,36 @@ def studies():
     return Studies.load(SUMMARIES)
 
 
-def test_the_page_shows_the_stored_runs(studies):
-    """If this fails, run `python -m benchmarks.results`, and read the page's sentences again."""
-    page = PAGE.read_text(encoding="utf-8")
-    assert with_tables(page, studies) == page
-    assert set(PLACE.findall(page)) == set(tables(studies))
+def test_the_readme_and_the_pages_show_the_stored_runs(studies):
+    """If this fails, run `python -m benchmarks.results`, and read the pages' sentences again."""
+    made = files(studies)
+    assert all(PLACE.search(made[page]) for page in PAGES)
+    assert [path for path, text in made.items() if path.read_text(encoding="utf-8") != text] == []
+
+
+def test_the_readmes_sentences_follow_from_the_verdicts(studies):
+    found = verdicts.judge_studies(studies)["CIFAR-100"]
+    by_claim = split([finding for _, finding in found], lambda finding: finding.claim.name)
+    for name in ("gap", "gap-other-methods", "forgotten-as-unseen"):
+        assert {finding.verdict for finding in by_claim[name]} == {"holds"}
+    assert {finding.verdict for finding in by_claim["small-buffer-deep"]} == {"fails", "unclear"}
+    assert "about a third of the current task's projection" in (ROOT / "README.md").read_text()
+    for finding in by_claim["forgotten-orthogonal"]:
+        assert finding.verdict == "fails"
+        assert finding.effect.mean == pytest.approx(100 / 3, abs=3)
+
+
+def test_every_row_with_a_buffer_has_the_three_seeds():
+    groups = whole_study(*read_summaries(replay.SUMMARIES)).groups
+    assert {tuple(sorted(t.seed for t in group.trials)) for group in groups} == {(1000, 2000, 3000)}
+
+
+def test_the_corrected_heads_row_follows_from_the_stored_accuracies():
+    stored = [json.loads(path.read_text()) for path in replay.SUMMARIES.glob("er_nc-*-1pct-*")]
+    final = [run["results"]["accuracy"]["corrected"][-1] for run in stored]
+    (row,) = re.findall(r"\| 1% \| `er_nc`, corrected head \| (\S+)", replay.tables()["replay"])
+    assert len(final) == 3
+    assert row == f"{np.mean(final):.1f}"
 
 
 def test_every_claim_has_a_verdict_on_cifar_100(studies):
@@ -48,11 +76,7 @@ def test_the_reduced_table_4_follows_from_the_stored_accuracies(studies):
     header, _, *lines = measurements.table_4(studies.table4).splitlines()
     shown = {line.split("|")[1].strip(): line.split("|")[2:-1] for line in lines}
     assert [group.scenario for group in studies.table4.groups] == ["CIL", "TIL", "DIL"]
-    rows = {
-        "head": "Shallow forgetting, here",
-        "probe": "Deep forgetting, here, by the `paper` probe",
-        "probe_authors": "Deep forgetting, here, by the `authors` probe",
-    }
+    rows = {"head": "Shallow forgetting, here", "probe_authors": "Deep forgetting, here"}
     for column, group in enumerate(studies.table4.groups):
         assert header.split("|")[2 + column].strip() == group.scenario
         stored = [json.loads(run.path.read_text())["results"]["accuracy"] for run in group.runs]
@@ -65,8 +89,7 @@ def test_a_rate_is_chosen_by_its_heads_accuracy(tmp_path):
     for lr, head, probe in ((0.03, 20, 60), (0.1, 30, 50), (0.3, 25, 55)):
         values = {"head_accuracy": head, "probe_accuracy": probe}
         write_run(tmp_path / str(lr), values, model="der", lr=lr, holdout=10)
-    table = measurements.rate_search(Study.load(tmp_path))
-    assert table.endswith("| `der` | 0.03: 20.0; 0.1: 30.0; 0.3: 25.0 | 0.1 |")
+    assert measurements.chosen_rates(Study.load(tmp_path)) == {"der": 0.1}
 
 
 def test_the_summaries_stay_under_2_mb():

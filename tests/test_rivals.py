@@ -10,7 +10,8 @@ from helpers import ROOT, summary
 from pytest import approx
 
 from benchmarks.rivals import __main__ as command
-from benchmarks.rivals.tables import RESULTS, tables
+from benchmarks.rivals.tables import comparison
+from benchmarks.rivals.tables import tested as on_the_test_set
 from nc_extension import InputError
 
 TOOLBOXES = Path(os.environ.get("NC_TOOLBOXES", ROOT / "toolboxes")).absolute()
@@ -60,7 +61,7 @@ def test_a_run_that_its_row_would_misdescribe_is_refused(monkeypatch, words, mes
 )
 def test_a_rival_runs_from_its_own_checkout(checkout, words):
     if not (TOOLBOXES / checkout).is_dir() or not (DATA / "cifar100").is_dir():
-        pytest.skip(f"needs {checkout} and CIFAR-100's image folders: see docs/development.md")
+        pytest.skip(f"needs {checkout} and CIFAR-100's image folders: see test_toolboxes.py")
     line = [sys.executable, "-m", "benchmarks.rivals", *words.split(), *TINY]
     line += ["--preset=cifar100-cpu", f"--data_root={DATA}"]
     paths = {"PYTHONPATH": f"{ROOT}{os.pathsep}{TOOLBOXES / 'packages'}"}
@@ -80,12 +81,5 @@ def test_the_tables_pair_by_seed_and_keep_the_search_out():
     rows = [row("recipe-2", "model=er_keep recipe=2", seed, 10 * seed) for seed in (1, 2, 3)]
     rows += [row("recipe-1", "model=er_keep recipe=1", seed, 9 * seed) for seed in (3, 1, 2)]
     rows += [row("recipe-1", "model=er_keep recipe=1", 1, 77, 10), row("recipe-1", "lr=1", 1, 88)]
-    comparison, search = tables(pd.DataFrame(rows))
-    expected = "| 3 | 18.0 ± 22.4 | 2.0 ± 2.5 | 50.0 | −1.0 | 2.0 | 3.0 | 1.50 | 1,234 |"
-    assert comparison.endswith(expected)
-    assert search.endswith("`model=er_keep recipe=1` | 77.0 | Yes |")
-
-
-def test_the_page_shows_the_stored_results():
-    page = (ROOT / "docs" / "rivals.md").read_text()
-    assert [table for table in tables(pd.read_csv(RESULTS)) if table not in page] == []
+    table = comparison(on_the_test_set(pd.DataFrame(rows), "p"))
+    assert table.endswith("| 18.0 ± 22.4 | 2.0 ± 2.5 | 50.0 | 1.50 | 1,234 |")

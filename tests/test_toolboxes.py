@@ -1,6 +1,13 @@
 """The real toolboxes on a small subset of CIFAR-100, each run with the monitor and without it.
 
-docs/development.md says where to put them. They are never imitated: without them, these skip.
+They are never imitated: without them, these skip. To run them:
+
+- Put the checkouts, at the commits that docs/integrations.md gives, into toolboxes/ or
+  $NC_TOOLBOXES, as PyCIL, LAMDA-PILOT and FACIL. test_rivals.py also takes AdaGauss there.
+- Install timm 0.6.13, POT, torchmetrics and lightning-utilities into that folder's packages/,
+  with `pip install --no-deps --target`.
+- Put CIFAR-100, as image folders, into $NC_DATA_ROOT/cifar100.
+- For Avalanche, install the extra `avalanche`.
 """
 
 import os
@@ -28,7 +35,7 @@ PRINTED = re.compile(r"CNN top1 curve: .*|>>> Test on .*|Top1_Acc_Exp.* = .*|Ran
 def launch_in(toolbox, method, runs, *settings):
     is_there = find_spec("avalanche") if toolbox == "avalanche" else (TOOLBOXES / toolbox).is_dir()
     if not is_there or not (CIFAR / "train").is_dir():
-        pytest.skip(f"needs {toolbox} and CIFAR-100's image folders: see docs/development.md")
+        pytest.skip(f"needs {toolbox} and CIFAR-100's image folders: see the top of this file")
     script = [sys.executable, ROOT / "tests" / "toolbox_script.py", TOOLBOXES / toolbox, CIFAR]
     environment = os.environ | {"PYTHONPATH": str(TOOLBOXES / "packages")}  # PILOT's old timm
     done = subprocess.run(

@@ -1,1 +1,1 @@
-"""The tables and figures of docs/results.md, from the summaries in results/."""
+"""The manual's tables and figure of results, from the stored runs."""

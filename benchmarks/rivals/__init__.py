@@ -1,1 +1,1 @@
-"""er_keep against its rivals, with no buffer. docs/rivals.md has the method and the results."""
+"""er_keep against its rivals, with no buffer. See docs/er-keep-results.md."""

@@ -2,6 +2,9 @@
 
 python -m benchmarks.rivals lwf --preset cifar100-long --seed 1000
 python -m benchmarks.rivals lwf lamda=10 --preset cifar100-cpu --seed 1 --holdout 10
+
+`lwf` and `adagauss` need LAMDA-CL/PyCIL at f3509b8 and grypesc/AdaGauss at 2487d07, in toolboxes/
+or $NC_TOOLBOXES. AdaGauss also needs torchmetrics.
 """
 
 import argparse

@@ -1,6 +1,11 @@
 """AdaGauss, from its authors' checkout, with our network, tasks and augmentation.
 
 Their `Appr` does all of the learning and the scoring. It is measured through `facil.attach`.
+
+It takes whole epochs. Its first task has four times our steps, since it adds rotated images as
+classes, and each later one also trains an adapter. Its network is ours with a linear layer to `S`
+features, which its probe reads. Its batch must be larger than `S`, so it has 32 features here. Its
+authors use a batch of 256, `S=64` and a stronger augmentation.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,10 @@
 """LwF, from PyCIL's checkout, with our network, tasks and augmentation.
 
 Its learner does all of the training and the scoring. It is measured through `pycil.attach`.
+
+It takes whole epochs, so its steps are within 3% of ours. It keeps PyCIL's momentum, weight decay
+and schedule. Mammoth's LwF is not used, since it takes its targets from images that are not
+normalised, and scores far lower.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""python -m benchmarks.rivals.tables: the tables of docs/rivals.md, from results.csv."""
+"""The tables of the comparison with no buffer, from results.csv."""
 
 from pathlib import Path
 
@@ -6,59 +6,58 @@ import pandas as pd
 
 from benchmarks.markdown import table
 from benchmarks.rivals.contenders import CONTENDERS
-from nc_extension.measure.parts import PARTS
 from nc_extension.report.runs.intervals import Estimate, number
 
 RESULTS = Path(__file__).with_name("results.csv")
 OURS = "recipe-2"
+PRESETS = {"cifar100-cpu": "50 classes in 5 tasks", "cifar100-long": "100 classes in 20 tasks"}
+HEADLINES = {
+    "recipe-2": ("**`er_keep`**", "None"),
+    "adagauss": ("AdaGauss", "None"),
+    "lwf": ("LwF", "None"),
+    "frozen": ("Features frozen after one task", "None"),
+    "replay-20": ("Replay (`er_nc`)", "20%"),
+    "replay-20-muon": ("Replay with Muon, the optimiser of `er_keep`", "20%"),
+    "replay-100": ("Replay (`er_nc`)", "100%"),
+}
+"""The README's rows, each with its method and its buffer."""
+
+BySeed = dict[str, pd.DataFrame]
+"""Each contender's runs on one preset's test set, indexed by their seeds."""
 
 
-def tables(results: pd.DataFrame) -> list[str]:
-    """Return each preset's comparison on the test set, and then the searches on held-out data."""
-    results = results.fillna({"flags": ""})
-    # A run that was repeated counts by its last row.
-    results = results.drop_duplicates(
-        ["preset", "contender", "flags", "holdout", "seed"], keep="last"
-    )
-    tested = results[results.holdout == 0].groupby("preset")
-    return [*(_comparison(runs) for _, runs in tested), _searches(results[results.holdout > 0])]
+def tables(results: pd.DataFrame) -> dict[str, str]:
+    """Return each preset's comparison, and the README's table."""
+    runs = {preset: tested(results, preset) for preset in PRESETS}
+    headlines = [
+        [*cells, *(number(by_seed[name].accuracy.mean()) for by_seed in runs.values())]
+        for name, cells in HEADLINES.items()
+    ]
+    comparisons = {preset: comparison(by_seed) for preset, by_seed in runs.items()}
+    return comparisons | {"headlines": table(["Method", "Buffer", *PRESETS.values()], headlines)}
 
 
-def _comparison(runs: pd.DataFrame) -> str:
-    by_seed = {
+def tested(results: pd.DataFrame, preset: str) -> BySeed:
+    """Select the runs with the chosen flags. A run that was repeated counts by its last row."""
+    runs = results[(results.preset == preset) & (results.holdout == 0)].fillna({"flags": ""})
+    runs = runs.drop_duplicates(["contender", "flags", "seed"], keep="last")
+    return {
         name: runs[(runs.contender == name) & (runs["flags"] == entry.spelled())].set_index("seed")
         for name, entry in CONTENDERS.items()
     }
-    header = ["Method", "Seeds", "Accuracy", "Recipe 2's lead", "Probe"]
-    header += [*(part.capitalize() for part in PARTS), "Time", "Stored kB"]
+
+
+def comparison(by_seed: BySeed) -> str:
     rows = [
         [
             CONTENDERS[name].title,
-            str(len(own)),
             str(Estimate.of(own.accuracy)),
             "" if name == OURS else str(Estimate.of(by_seed[OURS].accuracy - own.accuracy)),
-            *(number(own[column].mean(skipna=False)) for column in ("probe", *PARTS.values())),
+            number(own.probe.mean(skipna=False)),
             f"{(own.seconds / own.er_nc_seconds).median():.2f}",
             f"{own.stored_bytes.max() // 1000:,}",
         ]
         for name, own in by_seed.items()
         if len(own)
     ]
-    return table(header, rows)
-
-
-def _searches(runs: pd.DataFrame) -> str:
-    rows = []
-    for (name, preset, held, flags), own in runs.groupby(
-        ["contender", "preset", "holdout", "flags"]
-    ):
-        entry = CONTENDERS[str(name)]
-        shown = f"`{flags}`" if flags else "Its defaults"
-        chosen = "Yes" if flags == entry.spelled() else ""
-        data = f"`{preset}`, {held:g}%"
-        rows.append([entry.title, data, shown, str(Estimate.of(own.accuracy)), chosen])
-    return table(["Method", "Held out from", "Flags", "Accuracy", "Chosen"], rows)
-
-
-if __name__ == "__main__":
-    print(*tables(pd.read_csv(RESULTS)), sep="\n\n")
+    return table(["Method", "Accuracy", "`er_keep`'s lead", "Probe", "Time", "Stored kB"], rows)

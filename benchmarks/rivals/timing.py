@@ -1,4 +1,8 @@
-"""How long a run spends on learning, as a multiple of er_nc's time for the same steps."""
+"""How long a run spends on learning, as a multiple of er_nc's time for the same steps.
+
+This is a little unfair to the rivals. LwF and AdaGauss load one image at a time and their own
+evaluation is counted, and the frozen baseline trains a head that its classifier never uses.
+"""
 
 import time
 from collections.abc import Iterator

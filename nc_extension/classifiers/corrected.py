@@ -35,7 +35,8 @@ UNRELIABLE = 0.25
 HANDOVER, LATE_HANDOVER = (0.1, 0.4), (0.44, 0.45)
 """Between these shares of missed variance, the trained head's part in `blend_with` grows from 0
 to 1. LATE_HANDOVER is for a head that has forgotten the old classes, since a blend with it would
-lose them too."""
+lose them too. All the limits on the missed variance were chosen on held-out training data of
+`digits`, `fashion-mnist` and `cifar100-cpu`."""
 
 
 class CorrectedClassifier(Classifier):

@@ -8,7 +8,8 @@ from torch import Tensor
 RIDGE = 1e-3
 """The pull of the drift map towards the identity, relative to the mean feature variance."""
 BUFFER_WEIGHT, HALF_TRUST = 1.5, 300
-"""A buffer of n samples weighs 1.5 · n / (n + 300) against the current task's 1."""
+"""A buffer of n samples weighs 1.5 · n / (n + 300) against the current task's 1. A small
+buffer is overfitted, and drifts unlike the rest of its classes."""
 RESIDUAL_SHARE = 0.5
 """This share of the drift map's residual covariance is added to a corrected covariance."""
 

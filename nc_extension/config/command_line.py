@@ -67,7 +67,7 @@ def make_parser(argv: list[str]) -> Parser:
         "analyze",
         "Measure features that you saved from any model.",
         "One file gives that moment's statistics. One file per task, with --run_dir, gives "
-        "forgetting too. docs/formats.md lists the keys of a file.",
+        "forgetting too. docs/saved-features.md lists the keys of a file.",
     )
     _add_analyze_flags(analyze)
 

@@ -79,6 +79,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "n_iters": 2000,
     },
     "custom": _SMALL | {"dataset": "custom", "backbone": "small-cnn", "n_iters": 1000},
+    # Its network is the largest whose training loss reaches 0 in 90 minutes of one core.
     "cifar100-bottleneck-cpu": {
         "dataset": "cifar100",
         "n_tasks": 4,

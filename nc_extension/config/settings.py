@@ -95,7 +95,8 @@ class Settings:
     class_order: str | None = option(
         None,
         "The order in which the classes are learned: a list of names or ids, `natural`, or "
-        "`numpy:SEED` as in `numpy:1993`. By default --seed shuffles them.",
+        "`numpy:SEED` as in `numpy:1993`. By default --seed shuffles them. The ids of your own "
+        "classes are their positions among the sorted names.",
         DATA,
     )
 

@@ -67,8 +67,14 @@ def attach(
     that holds them. Labels must index the logits. Tasks are numbered from 0 in the order of their
     ids. In TIL with a list of heads, or with `logits`, the labels may start again in each task.
 
+    An item is (input, label), or a mapping whose `labels` or `label` is the label and whose other
+    keys go to the model. Samples with the label −100 are left out. Of a `DataLoader`, the samples
+    that its sampler draws are measured, each once, with its `collate_fn` and workers. With a
+    `DistributedSampler`, those are the samples of all the processes. An `IterableDataset` is read
+    once, into a temporary file. Samplers and iterables are copied first, so they stay as they were.
+
     To measure a run that has already finished, load each task's weights and call `end_task`.
-    docs/own-loop.md covers the forms that data may have, the self-check and resuming.
+    docs/own-loop.md has a whole script, and covers the self-check and resuming.
 
     Args:
         model: Any `nn.Module`, also one wrapped by `torch.compile`, `DataParallel` or
@@ -95,7 +101,8 @@ def attach(
         start_task: The task from which to continue an unfinished run, counted from 0. The results
             of the earlier tasks are kept.
         on_metrics: A function such as `wandb.log`. It is called with each measurement's values,
-            as a flat dictionary.
+            as a flat dictionary of `step`, `trained_task`, each metric's name, and names such as
+            `head_accuracy/0` for a task's value. Undefined values are left out.
         **settings: Any flag of `train` in docs/flags.md but a method's own, such as `scenario`
             (`"cil"`, `"til"` or `"dil"`), `nc_every`, `probe`, `readouts` or `corrected_head=True`.
             Your loop's `seed`, `lr` and `buffer_size` are recorded only if you give them.
@@ -201,9 +208,10 @@ class AttachedMonitor:
     def corrected(self) -> CorrectedClassifier:
         """The corrected head, as a `CorrectedClassifier` that each `end_task` updates.
 
-        It needs `attach(..., corrected_head=True)`. It takes the (n, d) input of the model's head,
-        and in TIL also each sample's task, counted from 0. It predicts your own labels, and keeps
-        its statistics in float64. Changing it does not change what the run measures.
+        It needs `attach(..., corrected_head=True)`, and has `recipe=1`. It takes the (n, d) input
+        of the model's head, and in TIL also each sample's task, counted from 0. It predicts your
+        own labels, and keeps its statistics in float64. Changing it does not change what the run
+        measures.
         """
         if "corrected" not in self._recorder.settings.further_readouts:
             raise InputError("this run has no corrected head; give attach corrected_head=True")
@@ -276,6 +284,8 @@ class AttachedMonitor:
         Args:
             buffer: The samples of earlier tasks that were replayed during this task. Give indices
                 into `train`, a mask over it, the stored inputs, or a dataset of the stored items.
+                Indices count through all the tasks, with any samples labelled −100. Of a loader
+                with a sampler, they count the samples that it draws, in ascending order.
                 If it is left out, the metrics that need it are undefined, unless `attach` was
                 given `buffer_size=0`. The corrected head then learns from each task's own samples
                 alone. `None` means unknown, and makes the corrected head undefined too.

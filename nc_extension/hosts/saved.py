@@ -43,7 +43,7 @@ def analyze_tasks(
 
     Args:
         files: One entry per task, in the order of training. Each is the path of a features file,
-            or a dictionary with the same keys, which docs/formats.md lists. Entry i holds
+            or a dictionary with the same keys, which docs/saved-features.md lists. Entry i holds
             `train_features` (n, d), `train_labels` (n,), `test_features` (m, d) and `test_labels`
             (m,) for tasks 0 to i, computed at the end of task i.
         run_dir: The run folder to write. It must not hold the files or a complete run.

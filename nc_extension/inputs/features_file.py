@@ -103,4 +103,4 @@ def _meant(key: object, cutoff: float) -> str | None:
 
 def _nearest(key: object) -> str:
     meant = _meant(key, cutoff=0.7)
-    return f"Did you mean {meant!r}?" if meant else "docs/formats.md lists the keys."
+    return f"Did you mean {meant!r}?" if meant else "docs/saved-features.md lists the keys."

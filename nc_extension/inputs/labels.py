@@ -1,4 +1,4 @@
-"""The rules for labels and task ids from any source. docs/formats.md describes them."""
+"""The rules for labels and task ids from any source. docs/saved-features.md gives the main ones."""
 
 import re
 from collections.abc import Iterable

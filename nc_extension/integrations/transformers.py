@@ -35,6 +35,12 @@ class ForgettingCallback(StagedRun, TrainerCallback):
     is a stream. The `Trainer`'s hyperparameters become the run's tags, and batches are made by its
     collator. In a distributed job, the first process measures.
 
+    Where tasks share labels and the inputs are augmented, the data may not show their task, and
+    each call then counts as one. For a decoder such as GPT-2, the features are those of the token
+    whose scores the model returns. A schedule-free optimiser is measured at its evaluation weights.
+    The run's seed is that of `set_seed`, or the `Trainer`'s if you chose one. If you chose two
+    different ones, it is 100,000 × the first + the second.
+
     Args:
         train: One training dataset per task, in the form that a `Trainer` takes.
         test: One test dataset per task, in the same form.

@@ -28,6 +28,8 @@ def tolerance(uncentred: Tensor, precision: torch.dtype = torch.float32) -> floa
 def centred_rank(points: Tensor, precision: torch.dtype = torch.float32) -> int:
     """Return the rank of the points' covariance, from the SVD of the centred points themselves.
 
+    Forming the covariance would square the small singular values, and lose them to rounding.
+
     >>> centred_rank(torch.eye(3) + 100)
     2
     """

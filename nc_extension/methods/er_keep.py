@@ -22,7 +22,11 @@ from nc_extension.methods import keep_warnings
 from nc_extension.methods.er_nc import ErNc
 
 RECIPE_2 = {"optimizer": "muon", "recovery_weight": 6.0}
-"""The defaults of recipe 2. benchmarks/keep_recipes.csv has the held-out accuracies behind them."""
+"""The defaults of recipe 2. benchmarks/keep_recipes.csv has the held-out accuracies behind them.
+
+The recipe's changes need each other. On held-out `cifar100-long`, leaving one out costs 7.1 points
+for Muon, 1.8 for the quadratic head, 1.2 for the stronger recovery loss and 0.6 for masking.
+"""
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ class CheckResult:
 
 
 class SelfCheck:
-    """The self-check of one run. docs/own-loop.md lists what it asks."""
+    """The self-check of one run. docs/own-loop.md lists the main faults that it finds."""
 
     def __init__(self, monitor: Monitor, *, finds_head: bool) -> None:
         stream, self._monitor, self._finds_head = monitor.stream, monitor, finds_head

@@ -1,7 +1,17 @@
 """A finished run in one small file, which can be committed and merged across machines.
 
 It holds what the report's tables, advice and verdicts read: every final value, and the earlier
-values of a few metrics.
+values of a few metrics. It is JSON, in which null is undefined and `snr/0` is `snr` on task 0.
+
+format               2
+config               part of config.json, with the settings that differ from their defaults;
+                     a missing probe means paper
+results              from summary.json: status, accuracy, refits_converged, warnings and undefined
+task_ends            the step at which each task ended
+final                every overall value after the last task, each task's three parts, and snr/0
+at_earlier_ends      the values at the other tasks' ends that the report needs
+curve_steps, curves  the metrics of CURVES, at every step at which they were logged
+pictures             the last task confusions, and without replay the second task's Gram matrices
 """
 
 import json

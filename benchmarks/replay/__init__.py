@@ -1,0 +1,1 @@
+"""er_keep against replay methods, and without each of its parts. See docs/er-keep-results.md."""

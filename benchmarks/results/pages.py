@@ -1,0 +1,39 @@
+"""Every file that holds a table of stored results, as it should read."""
+
+import re
+from pathlib import Path
+
+import pandas as pd
+
+from benchmarks.replay import tables as replay
+from benchmarks.results import measurements, verdicts
+from benchmarks.results.studies import Studies
+from benchmarks.rivals import tables as rivals
+
+HERE, ROOT = Path(__file__).parent, Path(__file__).parents[2]
+SUMMARIES = ROOT / "results"
+PAGES = (ROOT / "README.md", ROOT / "docs/results.md", ROOT / "docs/er-keep-results.md")
+
+PLACE = re.compile(r"<!-- table: ([\w-]+) -->\n.*?<!-- end -->", re.DOTALL)
+"""The comments between which a page holds a table."""
+
+
+def files(studies: Studies) -> dict[Path, str]:
+    """Return the text of each page with its tables made again, and of each generated file."""
+    judged = verdicts.judge_studies(studies)
+    tables = {
+        "collapse": measurements.forgetting(studies.collapse),
+        "table4": measurements.table_4(studies.table4),
+        "tally": verdicts.tally(judged),
+        **rivals.tables(pd.read_csv(rivals.RESULTS)),
+        **replay.tables(),
+    }
+
+    def filled(place: re.Match[str]) -> str:
+        return f"<!-- table: {place[1]} -->\n\n{tables[place[1]]}\n\n<!-- end -->"
+
+    pages = {page: PLACE.sub(filled, page.read_text(encoding="utf-8")) for page in PAGES}
+    return pages | {
+        HERE / "verdicts.md": verdicts.page(judged),
+        HERE / "settings.csv": measurements.every_setting(studies),
+    }
