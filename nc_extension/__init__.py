@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from nc_extension.classifiers.nearest_mean import NearestMeanClassifier
     from nc_extension.classifiers.recovery import RecoveryLoss
     from nc_extension.classifiers.ridge import RandomProjectionClassifier, RidgeClassifier
+    from nc_extension.comparison.compare import compare
     from nc_extension.errors import InputError
     from nc_extension.hosts.attached import attach
     from nc_extension.hosts.saved import analyze_tasks
@@ -34,6 +35,7 @@ _HOMES = {
     "analyze": "analysis",
     "analyze_tasks": "hosts.saved",
     "attach": "hosts.attached",
+    "compare": "comparison.compare",
     "load_corrected_head": "store.corrected_file",
     "load_metrics": "report.runs.load",
     "load_model": "methods.trained",

@@ -41,7 +41,7 @@ def _dispatch(argv: list[str]) -> None:
     else:
         options, unknown = parser.parse_known_args(argv)
         _refuse_unknown(unknown, f"nc-extension {options.command}")
-        commands = {"analyze": _analyze, "report": _report, "demo": _demo}
+        commands = {"analyze": _analyze, "compare": _compare, "report": _report, "demo": _demo}
         with if_out_of_memory(_memory_remedy(options)):
             commands[options.command](options)
 
@@ -50,6 +50,8 @@ def _memory_remedy(options: argparse.Namespace) -> str:
     if options.command == "analyze":
         files = some(options.features)
         return f"to analyse {files}, save fewer rows or narrower features, or {MORE_MEMORY}"
+    if options.command == "compare":
+        return f"give fewer samples, --no_repair or --device cpu, or {MORE_MEMORY}"
     return f"for the runs in {options.out}, give a folder with fewer runs, or {MORE_MEMORY}"
 
 
@@ -167,6 +169,12 @@ def _report(options: argparse.Namespace) -> None:
     )
     print(report.text, flush=True)
     report.add_figures(most_workers=choose_threads(Settings()))
+
+
+def _compare(options: argparse.Namespace) -> None:
+    from nc_extension.comparison.command import compare_files
+
+    compare_files(options)
 
 
 def _demo(options: argparse.Namespace) -> None:

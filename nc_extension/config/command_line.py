@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -70,6 +71,14 @@ def make_parser(argv: list[str]) -> Parser:
         "forgetting too. docs/saved-features.md lists the keys of a file.",
     )
     _add_analyze_flags(analyze)
+
+    compare = add_command(
+        "compare",
+        "Find what a classifier forgot in one fine-tuning, and repair it.",
+        "It prints the diagnosis, and writes a web page, tables and the repaired model. "
+        "docs/compare.md explains them.",
+    )
+    _add_compare_flags(compare)
 
     demo = add_command(
         "demo",
@@ -200,6 +209,71 @@ def _add_analyze_flags(analyze: argparse.ArgumentParser) -> None:
     about = analyze.add_argument_group("the training (these label the run in reports)")
     for name, (kind, text) in ABOUT_TRAINING.items():
         about.add_argument(f"--{name}", type=kind, help=text)
+
+
+def _add_compare_flags(compare: argparse.ArgumentParser) -> None:
+    compare.add_argument(
+        "before",
+        metavar="BEFORE",
+        help="The model before fine-tuning: `timm:NAME`, a Transformers name, a folder that timm, "
+        "Transformers or PEFT saved, or a weights file.",
+    )
+    compare.add_argument(
+        "after",
+        metavar="AFTER",
+        help="The model after it, in any of those forms. A weights file is for the architecture of "
+        "BEFORE.",
+    )
+    add_data = partial(compare.add_argument, type=_path, action="append", metavar="DATA")
+    add_data(
+        "--old",
+        required=True,
+        help="Samples of the old task, with or without labels: a folder or .npz of images, or text "
+        "as .txt, .csv or .jsonl. Several are joined.",
+    )
+    add_data("--new", help="Samples of the new task, in the same forms, which AFTER has not seen.")
+    compare.add_argument(
+        "--out",
+        type=_path,
+        metavar="DIR",
+        help="The folder for the results. An earlier comparison in it is replaced. The default is "
+        "a new folder in `comparisons/`.",
+    )
+    compare.add_argument(
+        "--tolerance",
+        type=_points,
+        metavar="X",
+        help="The points of accuracy on the new task that a repair may give up. Default: 1.",
+    )
+    compare.add_argument(
+        "--fail_above",
+        type=_points,
+        metavar="X",
+        help="Exit with status 1 if AFTER forgot more than this many points.",
+    )
+    compare.add_argument("--no_repair", action="store_true", help="Only diagnose.")
+    compare.add_argument(
+        "--same_labels",
+        choices=("yes", "no"),
+        help="Whether the head of AFTER still has the old labels, as its first outputs. The "
+        "default is to tell from the labels' names and the heads' weights.",
+    )
+    compare.add_argument(
+        "--architecture",
+        metavar="MODEL",
+        help="The model that weights files are for, if both BEFORE and AFTER are such files.",
+    )
+    compare.add_argument("--head", metavar="NAME", help="The head's module, if it is not found.")
+    compare.add_argument("--seed", type=int, default=0, help="The seed of the splits. Default: 0.")
+    compare.add_argument(
+        "--device", help="`cpu`, `cuda` or `cuda:N`. The default is a GPU, if any."
+    )
+
+
+def _points(text: str) -> float:
+    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)%?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of points, such as 1.5")
+    return float(text.removesuffix("%"))
 
 
 def _path(text: str) -> Path:

@@ -50,6 +50,32 @@ def read_arrays(path: Path) -> Images:
     )
 
 
+def read_held_out(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
+    """Read the images to score a model on, as 8-bit pixels, with their labels if there are any.
+
+    They are x and y, or the test split of a file that `read_arrays` can read.
+    """
+    found = npz.keys_of(path)
+    x, y = ([key for key in found if re.fullmatch(words, key, re.I)] for words in ROLES.values())
+    if not x:
+        x, y = ([key] if key in found else [] for key in _keys(found)[2:])
+    if len(x) != 1 or len(y) > 1 or (not y and len(found) > 1):
+        raise InputError(
+            f"{path} holds {some(found, 8)}; use np.savez with images as x and any labels as y"
+        )
+    arrays = npz.read_npz(path, x + y)
+    images = _channels_last(npz.numbers(arrays[x[0]], x[0]), x[0])
+    is_whole = images.dtype == np.uint8 or _whole(images)
+    top = 1 if images.max() <= 1 and images.dtype != np.uint8 else 255
+    if images.min() < 0 or images.max() > top or (top == 255 and not is_whole):
+        raise InputError(
+            f"{x[0]} in {path} runs from {images.min():.3g} to {images.max():.3g}; give pixels "
+            "from 0 to 255 or from 0 to 1, since the model's own normalisation is applied to them"
+        )
+    images = _as_bytes(images, Scale(0, top))
+    return images, column(arrays[y[0]], y[0], len(images)) if y else None
+
+
 def _labelled(images: np.ndarray, given: np.ndarray, key: str) -> tuple[np.ndarray, np.ndarray]:
     """Return the images and their column of labels, without those that are to be ignored."""
     labels = column(given, key, len(images))

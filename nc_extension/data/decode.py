@@ -2,6 +2,7 @@
 
 import re
 import warnings
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from tqdm import tqdm
 from nc_extension.data.cache import cached
 from nc_extension.data.images import Images
 from nc_extension.data.pixels import SAMPLE_SIZE, Extent, Scale, losses, own_scale, usual_scale
-from nc_extension.errors import InputError
+from nc_extension.errors import InputError, warn
 from nc_extension.inputs.limits import check_size
 
 MAX_PIXELS = 150_000_000
@@ -66,8 +67,7 @@ class Listing:
             if isinstance(pixels, Image.Image):
                 store(row, pixels)
             else:
-                kind = "float" if pixels.dtype.kind == "f" else "16-bit"
-                deep[kind][row] = Extent.of(pixels, 16 + SAMPLE_SIZE // len(files))
+                deep[_kind_of(pixels)][row] = Extent.of(pixels, 16 + SAMPLE_SIZE // len(files))
         scales, notes = _scales(deep, n_train)
         for kind, rows in deep.items():
             for row in tqdm(rows, "Scaling", delay=2, leave=False, disable=None):
@@ -78,6 +78,37 @@ class Listing:
         return Images(
             images[:n_train], y[:n_train], images[n_train:], y[n_train:], self.class_names, notes
         )
+
+
+class ImageFiles:
+    """Image files that are all checked at once, and then decoded one by one at their own sizes."""
+
+    def __init__(self, files: list[str]) -> None:
+        self._files = files
+        self.marks = np.empty(len(files), np.uint32)
+        """A hash of each image's pixels."""
+        deep: dict[str, dict[int, Extent]] = defaultdict(dict)
+        for row, path in enumerate(tqdm(files, "Checking", delay=2, leave=False, disable=None)):
+            pixels = _read(path)
+            self.marks[row] = zlib.crc32(pixels.tobytes())
+            if not isinstance(pixels, Image.Image):
+                deep[_kind_of(pixels)][row] = Extent.of(pixels, 16 + SAMPLE_SIZE // len(files))
+        self._scales, notes = _scales(deep, len(files))
+        for note in notes:
+            warn(note)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __getitem__(self, row: int) -> Image.Image:
+        pixels = _read(self._files[row])
+        if not isinstance(pixels, Image.Image):
+            pixels = _eight_bit(pixels, self._scales[_kind_of(pixels)])
+        return _opaque(pixels, "RGB")
+
+
+def _kind_of(values: np.ndarray) -> str:
+    return "float" if values.dtype.kind == "f" else "16-bit"
 
 
 def fit(image: Image.Image, size: Size) -> np.ndarray:

@@ -92,6 +92,31 @@ def list_folder(folder: Path) -> Listing:
     )
 
 
+def list_held_out(folder: Path) -> ByClass:
+    """List the images to score a model on: the test split if there is one, and else all of them.
+
+    Images that are in no class folder are listed under the name "".
+    """
+    folder = unwrapped(folder)
+    children = {child.name.lower(): child for child in _subfolders(folder)}
+    tests = [children[name] for name in TEST_NAMES if name in children]
+    labelled_tests = [test for test in tests if _subfolders(test)]
+    trains = [children[name] for name in TRAIN_NAMES if name in children]
+    if splits := labelled_tests or [train for train in trains if _subfolders(train)]:
+        warn(f"Reading the images in {splits[0]}.")
+        folder = unwrapped(splits[0], keep=())
+    loose = [entry.path for entry in _entries(folder) if entry.name.lower().endswith(SUFFIXES)]
+    by_class = _by_class(folder)
+    if by_class and loose:
+        warn(f"Skipping {some(Path(path).name for path in loose)} in {folder}: no class is given.")
+    if not by_class and not loose:
+        raise InputError(
+            f"{folder} has no images, and holds {contents(folder)}; give a folder of images, with "
+            "a subfolder for each class if they have labels"
+        )
+    return by_class or {"": loose}
+
+
 def _splits(folder: Path) -> tuple[Path, list[Path]]:
     """Return the folder of the training classes, and the folders that may hold test classes."""
     children = {child.name.lower(): child for child in _subfolders(folder)}

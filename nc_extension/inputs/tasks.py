@@ -135,9 +135,9 @@ def _split(
         return _of_datasets(data, name, batch), distinct_tasks(np.arange(len(data)), name)
     if len(data) != 3:
         raise InputError(f"{name} has {len(data)} parts; give (inputs, labels, tasks)")
-    inputs = _inputs(data[0], f"{name}'s inputs")
+    inputs = as_inputs(data[0], f"{name}'s inputs")
     n, key = len(inputs), f"{name}'s labels"
-    labels = _label_indices(column(as_array(data[1], key), key, n), key)
+    labels = label_indices(column(as_array(data[1], key), key, n), key)
     key = f"{name}'s tasks"
     own = column(as_array(data[2], key), key, n)
     ids = distinct_tasks(own, key) if ids is None else ids
@@ -146,7 +146,7 @@ def _split(
     return kind(inputs, torch.arange(n), labels, tasks), ids
 
 
-def _inputs(given: Any, name: str) -> AnyInputs:
+def as_inputs(given: Any, name: str) -> AnyInputs:
     if not isinstance(given, Mapping):
         return as_tensor(given, name)
     arrays = {key: as_tensor(given[key], f"{key} in {name}") for key in given}
@@ -166,11 +166,11 @@ def _of_datasets(data: Any, name: str, batch: BatchFunction | None) -> LazySplit
             raise InputError(f"{error}, or say where the labels are with batch=") from error
     rows = torch.cat([torch.arange(len(source)) for source in sources])
     tasks = torch.cat([torch.full((len(own),), task) for task, own in enumerate(columns)])
-    numbers = _label_indices(np.concatenate(columns), f"{name}'s labels")
+    numbers = label_indices(np.concatenate(columns), f"{name}'s labels")
     return LazySplit(torch.empty(0), rows, numbers, tasks, sources, first_read)
 
 
-def _label_indices(values: np.ndarray, key: str) -> Tensor:
+def label_indices(values: np.ndarray, key: str) -> Tensor:
     """Turn a column of labels into columns of the logits, with −100 where a sample is ignored."""
     kept = labelled(values, key)
     labels = torch.full((len(values),), IGNORE)

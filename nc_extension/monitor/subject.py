@@ -155,7 +155,7 @@ class Subject:
         all_features, all_logits = torch.cat(features), _joined(logits)
         check_finite(all_features)
         check_logits(all_logits)
-        reading = Reading(all_features, _log_of_shares(all_logits))
+        reading = Reading(all_features, log_of_shares(all_logits))
         for name in (*inner, *(modules.keys() - inner.keys())):  # in the order that they ran
             parts = [part for part in inner.get(name, []) if part is not None]
             if len(parts) == len(features):
@@ -165,6 +165,14 @@ class Subject:
                     f"the layer {name!r} gives no output for each sample; remove it from the layers"
                 )
         return reading
+
+    def output(self, inputs: Tensor, weights: Weights) -> Any:
+        """Call the network once, with these tensors in place of its own. Gradients reach them."""
+        device = self.device
+        given = {f"net.{name}": value.to(device) for name, value in weights.items()}
+        tasks = torch.zeros(len(inputs), dtype=torch.long, device=device)
+        prepared = self.preprocess(send(inputs, device))
+        return _call_with(_Call(self.net, self.call), given, prepared, tasks)
 
     def weights(self) -> Weights:
         """Return a copy of the network's present weights, which `read` can use later."""
@@ -299,7 +307,7 @@ def _joined(logits: list[Tensor]) -> Tensor:
     return torch.cat([_widened(batch, width) for batch in logits])
 
 
-def _log_of_shares(scores: Tensor) -> Tensor:
+def log_of_shares(scores: Tensor) -> Tensor:
     """Return logits. If the model ends in a softmax, take the log of its probabilities."""
     live = scores.nan_to_num(neginf=0)
     are_shares = (live >= 0).all() & ((live.sum(1) - 1).abs() < 1e-2).all()  # bf16's rounding

@@ -18,12 +18,15 @@ WRAPPERS = {"module", "_orig_mod"}
 """What DataParallel and torch.compile put into keys, at any depth."""
 MAIN_COPY = {"state_dict", "model_state_dict", "model", "net", "body", "backbone", "encoder"}
 """A prefix of these words alone marks the trained network, beside an average or a teacher."""
-REMEDY = "give --weights a .safetensors file, or a .pt from torch.save(model.state_dict(), path)"
+REMEDY = "a .safetensors file, or a .pt from torch.save(model.state_dict(), path)"
 
 
-def read_backbone(path: Path, keys: Collection[str]) -> State:
-    """Return the tensors under the prefix that matches the most `keys`, without that prefix."""
-    tensors = _read(path)
+def read_backbone(path: Path, keys: Collection[str], given_as: str = "--weights") -> State:
+    """Return the tensors under the prefix that matches the most `keys`, without that prefix.
+
+    `given_as` is the file's name on the command line, for the messages.
+    """
+    tensors = _read(path, given_as)
     matches: dict[str, list[str]] = defaultdict(list)
     for name in tensors:
         for start in (0, *(i + 1 for i, letter in enumerate(name) if letter == ".")):
@@ -40,7 +43,7 @@ def read_backbone(path: Path, keys: Collection[str]) -> State:
     main = [prefix for prefix in copies if set(prefix.split(".")[:-1]) <= MAIN_COPY]
     if len(main) != 1:
         raise InputError(
-            f"--weights {path} holds several networks, under {some(copies)}; save one by itself"
+            f"{given_as} {path} holds several networks, under {some(copies)}; save one by itself"
         )
     warn(f"{path} holds several networks, under {some(copies)}: taking {main[0]!r}.")
     return copies[main[0]]
@@ -90,10 +93,10 @@ def misfit(path: Path, error: Exception) -> InputError:
     )
 
 
-def _read(path: Path) -> State:
-    if tensors := dict(_flattened(load_saved(path, REMEDY), ())):
+def _read(path: Path, given_as: str) -> State:
+    if tensors := dict(_flattened(load_saved(path, f"give {given_as} {REMEDY}"), ())):
         return tensors
-    raise InputError(f"--weights {path} holds no named tensors; save a state dict")
+    raise InputError(f"{given_as} {path} holds no named tensors; save a state dict")
 
 
 def _flattened(saved: Any, words: tuple[str, ...]) -> Iterator[tuple[str, Tensor]]:

@@ -34,6 +34,18 @@ class Segment:
         return self.start + abs(self.value)
 
 
+def stacked(parts: dict[str, float]) -> list[Segment]:
+    segments, left, right = [], 0.0, 0.0
+    for part, value in parts.items():
+        if value >= 0:
+            segments.append(Segment(part, value, start=right))
+            right += value
+        else:
+            left += value
+            segments.append(Segment(part, value, start=left))
+    return segments
+
+
 @dataclass(frozen=True)
 class Diagnosis:
     """A group's parts of forgetting. The bar and the sentence both come from these numbers."""
@@ -60,15 +72,7 @@ class Diagnosis:
     def segments(self) -> list[Segment]:
         if not self.total.n:
             return []
-        segments, left, right = [], 0.0, 0.0
-        for part, value in (self.parts or {NOT_SPLIT: self.total.mean}).items():
-            if value >= 0:
-                segments.append(Segment(part, value, start=right))
-                right += value
-            else:
-                left += value
-                segments.append(Segment(part, value, start=left))
-        return segments
+        return stacked(self.parts or {NOT_SPLIT: self.total.mean})
 
     @property
     def sentence(self) -> str:

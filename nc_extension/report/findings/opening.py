@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from nc_extension.report.findings.advice import Advice, advise
 from nc_extension.report.findings.caveats import stored_warnings
-from nc_extension.report.findings.diagnosis import Diagnosis
+from nc_extension.report.findings.diagnosis import Diagnosis, Segment
 from nc_extension.report.runs.groups import Group
 from nc_extension.report.runs.study import Study
 
@@ -29,7 +29,10 @@ class BarScale:
 
     @classmethod
     def of(cls, rows: list[OpeningRow]) -> "BarScale":
-        segments = [segment for row in rows for segment in row.diagnosis.segments]
+        return cls.around([segment for row in rows for segment in row.diagnosis.segments])
+
+    @classmethod
+    def around(cls, segments: list[Segment]) -> "BarScale":
         low = min([0, *(segment.start for segment in segments)])
         high = max([0, *(segment.end for segment in segments)])
         return cls(low, max(high, low + 10))  # a few tenths of a point must not fill the page

@@ -1,24 +1,20 @@
 """The report as one HTML page that needs no other file. page.html is its template."""
 
-from base64 import b64encode
 from dataclasses import dataclass
-from pathlib import Path
 
 import pandas as pd
-from jinja2 import Environment, PackageLoader, StrictUndefined
-from PIL import Image
 
 from nc_extension.report.claims import table_4
 from nc_extension.report.claims.judge import TERMINAL_LOSS, Findings
 from nc_extension.report.claims.tables import tally
 from nc_extension.report.figures.catalog import KINDS, OVERVIEW
-from nc_extension.report.figures.drawing import DPI, colour
+from nc_extension.report.figures.drawing import colour
 from nc_extension.report.figures.forgetting import PART_COLOURS
 from nc_extension.report.figures.saving import FigureFiles
 from nc_extension.report.findings.diagnosis import NOT_SPLIT
 from nc_extension.report.findings.opening import BarScale, OpeningRow
+from nc_extension.report.page.templates import filled
 from nc_extension.report.runs.facts import split
-from nc_extension.report.runs.intervals import number
 from nc_extension.report.runs.study import Study
 from nc_extension.report.tables.paper_table import HEADINGS, PaperTable
 
@@ -41,23 +37,16 @@ class Content:
 
 def render(content: Content, figures: list[FigureFiles], *, are_drawn: bool) -> str:
     study = content.study
-    environment = Environment(
-        loader=PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
     by_kind = split(figures, lambda files: files.plan.kind)
     overviews = by_kind.pop(OVERVIEW, [])
-    return environment.get_template("page.html").render(
+    return filled(
+        "page.html",
         **vars(content),
         scenarios={group.scenario for group in study.groups},
         overviews={study.title(files.plan.groups[0]): files for files in overviews},
         drawn=by_kind,
         missing=[kind for kind in KINDS if kind not in by_kind],
         are_drawn=are_drawn,
-        embedded=_embedded,
         colours={method.name: colour(method.index) for method in study.by_method(study.groups)},
         part_colours=PART_COLOURS,
         not_split=NOT_SPLIT,
@@ -68,15 +57,7 @@ def render(content: Content, figures: list[FigureFiles], *, are_drawn: bool) -> 
         terminal_loss=TERMINAL_LOSS,
         table_4=table_4,
         as_table_4=[group for group in study.groups if table_4.matches(group)],
-        number=number,
     )
-
-
-def _embedded(png: Path) -> tuple[str, int]:
-    """Return a PNG as an address that holds its data, and its width on the page in CSS pixels."""
-    with Image.open(png) as image:
-        width = 96 * image.width // DPI
-    return f"data:image/png;base64,{b64encode(png.read_bytes()).decode()}", width
 
 
 def _not_drawn(study: Study, figures: list[FigureFiles]) -> list[str]:

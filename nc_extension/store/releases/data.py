@@ -53,7 +53,7 @@ def _loaded_its_weights(config: dict[str, Any], settings: Settings) -> bool:
     size = tuple(config["recipe"]["resize"])
     with torch.random.fork_rng(devices=[]):
         body = timm_body(settings.backbone.removeprefix("timm:"), "scratch", size)
-    saved = load_saved(Path(settings.weights), REMEDY)
+    saved = load_saved(Path(settings.weights), f"give --weights {REMEDY}")
     state = saved.get("state_dict", saved) if isinstance(saved, Mapping) else {}
     return all(key in state or f"net.body.{key}" in state for key in body.state_dict())
 

@@ -1,0 +1,1 @@
+"""Compares a model before and after one fine-tuning, and repairs it."""

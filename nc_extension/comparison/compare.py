@@ -1,0 +1,216 @@
+"""`compare`: what a model forgot in one fine-tuning, why, and a repaired model."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from torch import nn
+
+from nc_extension.comparison import depth, folder, tables
+from nc_extension.comparison.examples import Examples
+from nc_extension.comparison.matching import head_name, names_of, pair_of, plain_models
+from nc_extension.comparison.pair import Pair
+from nc_extension.comparison.parts import Undoing, undo
+from nc_extension.comparison.progress import step
+from nc_extension.comparison.repairs.search import Search
+from nc_extension.comparison.result import Comparison
+from nc_extension.comparison.scoring import Job, interval_between, percent
+from nc_extension.errors import InputError, own_warnings
+from nc_extension.inputs.model_inputs import BatchFunction
+from nc_extension.measure.values import Undefined
+
+DEFAULT_TOLERANCE = 1.0
+NO_NEW_DATA = Undefined("no new data was given")
+
+
+def compare(
+    before: nn.Module,
+    after: nn.Module,
+    old: Any,
+    new: Any = None,
+    *,
+    head: str | nn.Module | None = None,
+    batch: BatchFunction | None = None,
+    out: str | Path | None = None,
+    seed: int = 0,
+    tolerance: float | None = None,
+    repair: bool = True,
+    same_labels: bool | None = None,
+) -> Comparison:
+    """Find what a classifier forgot in one fine-tuning and why, and repair it.
+
+    Neither model is changed. Each runs on the device that it is on.
+
+    Args:
+        before: The model before fine-tuning.
+        after: The model after it. Its head may have been kept, widened or replaced, and it may be
+            a PEFT model.
+        old: Samples of the old task, as (inputs, labels), a Dataset or a DataLoader, without
+            augmentation. A label is an output of `before`. Without labels, the answers of
+            `before` count as right.
+        new: Samples of the new task that `after` was not trained on, in the same forms. Without
+            them, the repair is for the old task alone.
+        head: The module that turns features into logits, or its name. By default it is found.
+        batch: A function that turns one of your batches into (inputs, labels), if it is not a
+            pair or a mapping with a label. The labels may be None.
+        out: A folder for the page, the tables and the repaired model. An earlier comparison in it
+            is replaced. Without one, nothing is written or printed.
+        seed: The seed of the splits and of the repair.
+        tolerance: The points of accuracy on the new task that a repair may give up. It is 1 by
+            default.
+        repair: With False, only diagnose.
+        same_labels: Whether the head of `after` still has the old labels, as its first outputs.
+            By default that is told from the labels' names and the heads' weights.
+
+    Returns:
+        The `Comparison`.
+
+    Example:
+        >>> import copy, torch
+        >>> import nc_extension as nc
+        >>> before = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 3))
+        >>> after = copy.deepcopy(before)
+        >>> after[1].bias.data += torch.tensor([0.0, 0.0, 100.0])
+        >>> summary = nc.compare(before, after, 100 * torch.randn(300, 4)).summary
+        >>> summary["forgetting"] == summary["forgetting_head"], summary["old_repaired"]
+        (True, 100.0)
+    """
+    earlier, later = plain_models(before, after)
+    request = Request(head_name(head, before, after), seed, tolerance, repair, same_labels)
+    if out is not None:
+        out = Path(out).expanduser()
+        folder.check(out, inputs=[])
+    with own_warnings():
+        old_examples = Examples.of(old, "old", earlier, batch, seed)
+        new_examples = None if new is None else Examples.of(new, "new", later, batch, seed)
+        result = carry_out(earlier, later, old_examples, new_examples, request)
+    if out is not None:
+        folder.write(result, out, titles=None, processors=(None, None))
+    return result
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of a comparison, which `compare` describes."""
+
+    head: str | None
+    seed: int
+    tolerance: float | None
+    repair: bool
+    same_labels: bool | None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.seed, Integral) or self.seed < 0:
+            raise InputError(f"the seed is {self.seed!r}; give a whole number from 0")
+        is_points = isinstance(self.tolerance, Real) and 0 <= float(self.tolerance) <= 100
+        if self.tolerance is not None and not is_points:
+            raise InputError(f"the tolerance is {self.tolerance!r}; give points from 0 to 100")
+
+
+def carry_out(
+    before: nn.Module,
+    after: nn.Module,
+    old_examples: Examples,
+    new_examples: Examples | None,
+    request: Request,
+) -> Comparison:
+    """Diagnose and repair, once the models and the data have been read."""
+    pair = pair_of(before, after, old_examples, new_examples, request.head, request.same_labels)
+    with step("Scoring both models"):
+        old = Job.of(old_examples, pair.before, pair.n_old)
+        new = None if new_examples is None else Job.of(new_examples, pair.after, pair.n_new)
+    with step("Splitting the forgetting into its parts"):
+        undoing = undo(pair, old)
+        probes = depth.probe_scores(old, undoing.after.features)
+    with step("Finding the layer"):
+        layers = depth.by_layer(pair, old)
+    samples, lost, classes = _tables(pair, old, new, undoing)
+
+    tolerance = DEFAULT_TOLERANCE if request.tolerance is None else float(request.tolerance)
+    search = Search(pair, old, new, undoing, tolerance, int(request.seed))
+    if request.repair:
+        search.run()
+    repaired, for_old = pair.models_of(search.best_weights)
+
+    summary: dict[str, Any] = {"score": "accuracy", "head": pair.head_change}
+    summary |= _forgetting(old, undoing, probes) | {"layer": depth.onset(layers)}
+    summary |= _repair(search) | {"tolerance": tolerance, "seed": int(request.seed)}
+    summary |= {f"why_no_{k}": v.reason for k, v in summary.items() if isinstance(v, Undefined)}
+    return Comparison(summary, classes, layers, search.table(), samples, lost, repaired, for_old)
+
+
+def _forgetting(old: Job, undoing: Undoing, probes: tuple[float, float]) -> dict[str, Any]:
+    rows = old.examples.score
+    right_before = old.are_right(old.predictions[rows], rows)
+    right_after = old.are_right(undoing.after.predictions[rows], rows)
+    low, high = interval_between(right_before, right_after)
+    forgetting = percent(right_before) - percent(right_after)
+    probe_before, probe_after = probes
+    has_probe = not math.isnan(probe_before)
+    return {
+        "old_is_labelled": old.examples.labels is not None,
+        "old_samples": len(rows),
+        "old_before": percent(right_before),
+        "old_after": percent(right_after),
+        "forgetting": forgetting,
+        "forgetting_low": low,
+        "forgetting_high": high,
+        **{f"forgetting_{part}": points for part, points in undoing.parts.items()},
+        "probe_before": probe_before,
+        "probe_after": probe_after,
+        "shallow_forgetting": forgetting if has_probe else probe_before,
+        "deep_forgetting": probe_before - probe_after if has_probe else probe_before,
+    }
+
+
+def _repair(search: Search) -> dict[str, Any]:
+    """Score the chosen repair on the split that played no part in making or choosing it."""
+    new, on_old = search.new, search.right_on_old()
+    values: dict[str, Any] = {"repair": search.best.repair, "old_repaired": percent(on_old)}
+    if not search.has_repair:
+        values["why_no_repair"] = search.why_none
+    values["new_is_labelled"] = new is not None and new.examples.labels is not None
+    if new is None:
+        unknown = ("new_after", "new_repaired", "new_lost_low", "new_lost_high")
+        return values | {"new_samples": 0} | dict.fromkeys(unknown, NO_NEW_DATA)
+    rows, on_new = new.examples.score, search.right_on_new(new)
+    right_after = new.are_right(new.predictions[rows], rows)
+    low, high = interval_between(right_after, on_new)
+    return values | {
+        "new_samples": len(rows),
+        "new_after": percent(right_after),
+        "new_repaired": percent(on_new),
+        "new_lost_low": low,
+        "new_lost_high": high,
+    }
+
+
+def _tables(
+    pair: Pair, old: Job, new: Job | None, undoing: Undoing
+) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
+    """Return the tables of all samples, of the lost ones and of the old classes."""
+    names = old.examples.sorted_classes or names_of(pair.before.net, pair.n_old)
+    names = names or [str(output) for output in range(pair.n_old)]
+    later_names = names
+    if pair.places is not None:
+        later_names = names_of(pair.after.net, pair.n_new) or [*map(str, range(pair.n_new))]
+        for place, name in zip(pair.places.tolist(), names, strict=True):
+            later_names[place] = name
+
+    answers = {
+        "before": old.predictions,
+        "after": pair.as_outputs(undoing.after.predictions),
+        "right_before": old.predictions == old.targets,
+        "right_after": undoing.after.predictions == old.targets,
+    }
+    samples = tables.sample_table(old, "old", answers)
+    lost = tables.lost_samples(samples, names, later_names)
+    classes = tables.by_class(samples, lost, names)
+    if new is not None:
+        answers = {"after": new.predictions, "right_after": new.predictions == new.targets}
+        samples = samples.astype({"before": "Int64", "right_before": "boolean"})
+        samples = pd.concat([samples, tables.sample_table(new, "new", answers)], ignore_index=True)
+    return samples, lost, classes

@@ -1,0 +1,1 @@
+"""Reads the models and the data that `nc-extension compare` is given."""

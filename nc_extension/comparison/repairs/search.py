@@ -1,0 +1,138 @@
+"""Tries the repairs, and chooses the best on the old task that keeps the new one."""
+
+import math
+from dataclasses import dataclass, field
+
+import pandas as pd
+from torch import Tensor
+
+from nc_extension.comparison.pair import Blend, Pair, mixed
+from nc_extension.comparison.parts import Undoing
+from nc_extension.comparison.progress import step
+from nc_extension.comparison.repairs.distillation import distil
+from nc_extension.comparison.result import NO_REPAIR
+from nc_extension.comparison.scoring import Job
+from nc_extension.nets.undisturbed import NotFinite
+
+SHARES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.0)
+"""The later model's shares in the interpolations that are tried."""
+START = 0.5
+"""Distillation starts from the interpolation with this share."""
+RETURNS = (0.15, 0.3, 0.5, 0.7)
+"""If the distilled model loses too much on the new task, these shares of `after` are mixed in."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A repair, and its scores on the choosing split. They are NaN if they are unknown."""
+
+    repair: str
+    kind: str
+    share: float
+    old: float
+    new: float
+    allowed: bool
+
+
+@dataclass
+class Search:
+    """The repairs that have been tried. Only the best one's weights are kept."""
+
+    pair: Pair
+    old: Job
+    new: Job | None
+    undoing: Undoing
+    tolerance: float
+    seed: int
+    trials: list[Trial] = field(init=False)
+    best: Trial = field(init=False)
+    best_weights: Blend = field(init=False)
+    why_none: str = field(init=False, default="none was asked for")
+
+    def __post_init__(self) -> None:
+        rows = self.old.examples.choose
+        on_old = self.old.score(self.undoing.after.predictions[rows], rows)
+        on_new = math.nan if self.new is None else self.new.own_score(self.new.examples.choose)
+        self.best = Trial(NO_REPAIR, NO_REPAIR, math.nan, on_old, on_new, allowed=True)
+        self.trials, self.best_weights = [self.best], self.pair.later
+
+    def run(self) -> None:
+        """Try the cheap repairs first, and stop once nothing is left to win back."""
+        if self._all_is_back():
+            self.why_none = "nothing was lost on the samples that were set aside for choosing"
+            return
+        if self.undoing.undone is not self.pair.later:
+            self._try(self.undoing.undone, "undoing")
+        if self.new is None:
+            self.why_none = "no step wins anything back, and the other repairs need new data"
+            return
+        self.why_none = f"none that helps the old task loses at most {self.tolerance:g} on the new"
+        if not self._all_is_back():
+            self._interpolate()
+        if not self._all_is_back():
+            self._distil(self.new)
+
+    def _all_is_back(self) -> bool:
+        return self.best.old >= self.old.own_score(self.old.examples.choose)
+
+    def _interpolate(self) -> None:
+        with step("Interpolating the weights"):
+            for share in SHARES:
+                self._try(mixed(self.pair.earlier, self.pair.later, share), "interpolation", share)
+
+    def _distil(self, new: Job) -> None:
+        pair = self.pair
+        with step("Distilling both models into one"):
+            start = mixed(pair.earlier, pair.later, START)
+            distilled = distil(pair, self.old.examples, new.examples, start, self.seed)
+            for share in (0.0, *RETURNS):
+                if self._try(mixed(distilled, pair.later, share), "distillation", share).allowed:
+                    break
+
+    def _try(self, blend: Blend, kind: str, share: float = math.nan) -> Trial:
+        try:
+            on_old, on_new = self._scores(blend)
+            least = self.trials[0].new - self.tolerance
+            allowed = self.new is None or round(on_new - least, 9) >= 0
+        except NotFinite:  # weights between two sound models may still overflow
+            on_old, on_new, allowed = math.nan, math.nan, False
+        is_mixed = share > 0 or kind == "interpolation"
+        name = f"{kind}, with {share:.0%} of after" if is_mixed else kind
+        trial = Trial(name, kind, share, on_old, on_new, allowed)
+        self.trials.append(trial)
+        helps = trial.old > self.trials[0].old
+        if allowed and helps and (trial.old, trial.new) > (self.best.old, self.best.new):
+            self.best, self.best_weights = trial, blend
+        return trial
+
+    def _scores(self, blend: Blend) -> tuple[float, float]:
+        old, new = self.old, self.new
+        rows = old.examples.choose
+        on_old = old.score(self.pair.on_old(blend, old.examples, rows).predictions, rows)
+        if new is None:
+            return on_old, math.nan
+        rows = new.examples.choose
+        return on_old, new.score(self.pair.on_new(blend, new.examples, rows).predictions, rows)
+
+    @property
+    def has_repair(self) -> bool:
+        return self.best.kind != NO_REPAIR
+
+    def right_on_old(self) -> Tensor:
+        """Tell which of the scored old samples the chosen repair gets right."""
+        examples, rows = self.old.examples, self.old.examples.score
+        predictions = self.undoing.after.predictions[rows]
+        if self.has_repair:
+            predictions = self.pair.on_old(self.best_weights, examples, rows).predictions
+        return self.old.are_right(predictions, rows)
+
+    def right_on_new(self, new: Job) -> Tensor:
+        rows = new.examples.score
+        predictions = new.predictions[rows]
+        if self.has_repair:
+            predictions = self.pair.on_new(self.best_weights, new.examples, rows).predictions
+        return new.are_right(predictions, rows)
+
+    def table(self) -> pd.DataFrame:
+        chosen = [trial is self.best for trial in self.trials]
+        return pd.DataFrame(self.trials).assign(chosen=chosen)
