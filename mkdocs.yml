@@ -50,6 +50,7 @@ nav:
       - Integrations: integrations.md
       - Saved features: saved-features.md
       - The report: report.md
+  - Before and after fine-tuning: compare.md
   - Run experiments:
       - Settings: settings.md
       - Data: data.md

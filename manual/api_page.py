@@ -29,6 +29,7 @@ from nc_extension import metrics
 SECTIONS = {
     "Measuring your own loop": ("attach", "hosts.attached.AttachedMonitor"),
     "Measuring saved features": ("analyze", "analyze_tasks"),
+    "Comparing two models": ("compare", "comparison.result.Comparison"),
     "Reducing forgetting in your own loop": (
         "classifiers.base.Classifier",
         "CorrectedClassifier",

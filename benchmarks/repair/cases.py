@@ -24,6 +24,7 @@ SIDE = 128
 STEPS, BATCH, HEAD_LR = 200, 32, 3e-3
 RESNET, VIT = "resnet18.a1_in1k", "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+CONVNEXT, E5 = "convnext_atto.d2_in1k", "intfloat/e5-small-v2"
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,12 @@ TUNED_ON = {
         ("query", "value", "dense"),
     ),
 }
-CASES = TUNED_ON
+UNSEEN = {
+    "convnext-full": Case(CONVNEXT, tasks.imagenet, tasks.fashion_mnist, "replaced", 3e-4),
+    "text-kept": Case(E5, _intents(110, 150, 0, 40), _intents(0, 40, 0, 40), "kept", 1e-4),
+}
+"""No setting of the repair was chosen on these. In `text-kept`, each label gets a second intent."""
+CASES = TUNED_ON | UNSEEN
 
 
 @dataclass(frozen=True)

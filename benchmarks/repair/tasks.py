@@ -1,5 +1,6 @@
 """The old and new tasks of the fine-tunings, as lists of (input, label)."""
 
+import gzip
 import json
 import random
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 from timm.data import ImageNetInfo
 
@@ -55,6 +57,17 @@ def cifar100(root: Path) -> Task:
     for label, folder in enumerate(sorted((root / "cifar100/train").iterdir())):
         items += [(_opener(path), label) for path in sorted(folder.glob("*.png"))]
     return _task(items, 100)
+
+
+def fashion_mnist(root: Path) -> Task:
+    file = root / "fashion-mnist/train-{}-ubyte.gz"
+    pixels, labels = (
+        np.frombuffer(gzip.decompress(Path(str(file).format(name)).read_bytes()), np.uint8)
+        for name in ("images-idx3", "labels-idx1")
+    )
+    images = pixels[16:].reshape(-1, 28, 28)  # the files start with 16 and 8 bytes of header
+    openers = [partial(Image.fromarray, image) for image in images]
+    return _task([*zip(openers, labels[8:].tolist(), strict=True)], 10)
 
 
 def intents(root: Path, classes: range, first_label: int, n_classes: int) -> Task:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from benchmarks.repair import tables as repair
 from benchmarks.replay import tables as replay
 from benchmarks.results import measurements, verdicts
 from benchmarks.results.studies import Studies
@@ -12,7 +13,8 @@ from benchmarks.rivals import tables as rivals
 
 HERE, ROOT = Path(__file__).parent, Path(__file__).parents[2]
 SUMMARIES = ROOT / "results"
-PAGES = (ROOT / "README.md", ROOT / "docs/results.md", ROOT / "docs/er-keep-results.md")
+GUIDES = ("results", "er-keep-results", "compare")
+PAGES = (ROOT / "README.md", *(ROOT / f"docs/{name}.md" for name in GUIDES))
 
 PLACE = re.compile(r"<!-- table: ([\w-]+) -->\n.*?<!-- end -->", re.DOTALL)
 """The comments between which a page holds a table."""
@@ -27,6 +29,7 @@ def files(studies: Studies) -> dict[Path, str]:
         "tally": verdicts.tally(judged),
         **rivals.tables(pd.read_csv(rivals.RESULTS)),
         **replay.tables(),
+        **repair.tables(),
     }
 
     def filled(place: re.Match[str]) -> str:

@@ -64,7 +64,7 @@ def label_names(model: Any) -> list[str] | None:
     if given and len(given) == model.num_classes:
         return [str(name) for name in given]
     if subset := infer_imagenet_subset(model):
-        return [*ImageNetInfo(subset).label_descriptions(detailed=True)]
+        return [*ImageNetInfo(subset).label_descriptions()]
     return None
 
 

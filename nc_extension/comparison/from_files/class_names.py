@@ -53,6 +53,7 @@ def _outputs_by_name(names: list[str]) -> list[dict[str, list[int]]]:
     """Index the outputs by their exact names, their plain names and their synonyms, in turn."""
     spellings = [
         [[name] for name in names],
+        [[name.partition(",")[0]] for name in names],
         [[_plain(name)] for name in names],
         [[_plain(name.partition(",")[0])] for name in names],
         [[_plain(word) for word in name.split(",")] for name in names],
@@ -74,8 +75,8 @@ def _outputs_by_name(names: list[str]) -> list[dict[str, list[int]]]:
 def _matches(label: str, known: list[dict[str, list[int]]]) -> list[int]:
     wordnet_id = WORDNET_ID.match(label)
     spellings = [label, _plain(label), *([wordnet_id[0]] if wordnet_id else [])]
-    for index in known:
-        for spelling in spellings:
+    for spelling in spellings:
+        for index in known:
             if spelling in index:
                 return index[spelling]
     return []

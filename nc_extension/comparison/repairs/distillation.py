@@ -1,7 +1,7 @@
 """Repair by distillation: one model learns to be `before` on old inputs and `after` on new ones."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,16 +16,23 @@ from nc_extension.comparison.reader import Reader
 from nc_extension.comparison.repairs.variations import varied
 from nc_extension.inputs.model_inputs import AnyInputs
 from nc_extension.monitor.subject import log_of_shares, logits_in
+from nc_extension.nets.device import has_bfloat16
 from nc_extension.nets.undisturbed import undisturbed
 from nc_extension.readouts.base import Weights
 from nc_extension.seeds import torch_generator
 
 BATCH = 16
 STEPS = 100
+FEWEST_STEPS = 100
 RATE = 0.03
 WARM_UP = 0.1
 DENSE, DENSE_NEW, FEAT, NEW, T, KL = 1, 1, 1, 1, 1, 1
 VARY = 1
+SH = 0
+ROWS = 0
+VEC = 0
+MUON = 0
+HALF = True
 BETAS = (0.9, 0.99)
 
 
@@ -43,16 +50,25 @@ def distil(pair: Pair, old: Examples, new: Examples, start: Blend, seed: int) ->
     weights = start.body | start.head
     changes = _changes(pair)
     trained = {name: weights[name].float().clone().requires_grad_() for name in changes}
+    changes = {k: max(v, VEC) if weights[k].ndim == 1 else v for k, v in changes.items()}
     groups = [{"params": [trained[name]], "lr": RATE * size} for name, size in changes.items()]
+    e_, l_ = (b.body | b.head for b in (pair.earlier, pair.later))
+    delta = {k: (l_[k] - e_[k]).float() for k in trained if SH}
+    sh = {k: [torch.zeros(s, requires_grad=True) for s in ([(), (len(d), *[1] * (d.ndim - 1)), (1, d.shape[1], *[1] * (d.ndim - 2))] if d.ndim > 1 and ROWS and "emb" not in k else [()])] for k, d in delta.items()}
+    if SH:
+        groups.append({"params": [v[0] for v in sh.values()], "lr": SH})
+        if ROWS:
+            groups.append({"params": [x for v in sh.values() for x in v[1:]], "lr": ROWS})
     optimizer = torch.optim.Adam(groups, betas=BETAS, fused=True)
     n_steps = STEPS
+    momenta = {}
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _pace(step, n_steps))
     draws = torch_generator(seed, "distillation")
     old_batches, new_batches = _endless(old, draws), _endless(new, draws)
     before, after = pair.before, pair.after
 
     def student() -> Blend:
-        now = weights | {name: value.to(weights[name]) for name, value in trained.items()}
+        now = weights | {name: (torch.addcmul(value, sum(sh[name]), delta[name]) if SH else value).to(weights[name]) for name, value in trained.items()}
         return Blend(_only(now, start.body), _only(now, start.head), start.old_head)
 
     with _evaluating(before), _evaluating(after):
@@ -66,6 +82,21 @@ def distil(pair: Pair, old: Examples, new: Examples, start: Blend, seed: int) ->
                 blend = student()
                 on_new = _trace(after, new_inputs, blend.body | blend.head)
                 (NEW * _distance(on_new, new_target, None, DENSE_NEW)).backward()
+            if MUON:
+                for k, p in trained.items():
+                    if p.grad is not None and p.ndim > 1 and "emb" not in k and k not in start.head:
+                        m = momenta[k] = momenta.get(k, 0) * 0.9 + p.grad
+                        x = (p.grad + 0.9 * m).flatten(1).bfloat16()
+                        tall = x.shape[0] > x.shape[1]
+                        x = x.T if tall else x
+                        x = x / (x.norm() + 1e-12)
+                        for _ in range(MUON):
+                            g = x @ x.T
+                            x = 3.4445 * x + (-4.775 * g + 2.0315 * g @ g) @ x
+                        x = (x.T if tall else x).float()
+                        x = x / (x.square().mean().sqrt() + 1e-12)
+                        p.sub_(x.reshape(p.shape), alpha=0.3 * RATE * changes[k] * _pace(schedule.last_epoch, n_steps))
+                        p.grad = None
             optimizer.step()
             schedule.step()
         trained = {name: value.detach() for name, value in trained.items()}
@@ -102,6 +133,20 @@ def _evaluating(reader: Reader) -> Any:
     return undisturbed(reader.net, reader.subject.device)
 
 
+@contextmanager
+def _fast(device: torch.device) -> Iterator[None]:
+    """Compute in bfloat16 where that is fast. The weights and all scores stay as precise as before."""
+    with ExitStack() as stack:
+        if has_bfloat16(device) and HALF:
+            # A cache would keep the weights of the first step.
+            stack.enter_context(torch.autocast(device.type, torch.bfloat16, cache_enabled=False))
+            if device.type == "cpu":  # where the fused attention has a slow bfloat16 gradient
+                from torch.nn.attention import SDPBackend, sdpa_kernel
+
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        yield
+
+
 def _trace(reader: Reader, inputs: AnyInputs, weights: Weights) -> Trace:
     subject = reader.subject
     inner: dict[str, Any] = {}
@@ -115,7 +160,7 @@ def _trace(reader: Reader, inputs: AnyInputs, weights: Weights) -> Trace:
         inner[""] = next(iter((*args, *kwargs.values())))
         of_heads.append(output)
 
-    with ExitStack() as hooks:
+    with _fast(subject.device), ExitStack() as hooks:
         for block in names:
             hooks.enter_context(block.register_forward_hook(note_block))
         for head in subject.heads:
