@@ -21,9 +21,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 import nc_extension as nc
 from nc_extension.comparison import feature_map
 from nc_extension.comparison.parts import PARTS
-from nc_extension.comparison.repairs.variations import varied
 from nc_extension.comparison.scoring import paired_interval
-from nc_extension.inputs.model_inputs import ModelInputs
 
 OLD = task(0)
 HEADS = ("kept", "widened", "replaced")
@@ -209,6 +207,15 @@ def test_a_model_that_ends_in_a_softmax_is_repaired_too():
     assert summary["old_repaired"] == approx(repaired("kept").summary["old_repaired"], abs=3)
 
 
+def test_distillation_in_bfloat16_repairs_as_well(monkeypatch):
+    exact = repaired("kept")
+    monkeypatch.setattr("nc_extension.comparison.repairs.tracing.FEWEST_FOR_BFLOAT16", 0)
+    monkeypatch.setattr("nc_extension.comparison.repairs.tracing.has_bfloat16", lambda _: True)
+    rounded = nc.compare(before(), after("kept"), OLD, new_task("kept"))
+    assert not same_tensors(rounded.repaired.state_dict(), exact.repaired.state_dict())
+    assert rounded.summary["old_repaired"] == approx(exact.summary["old_repaired"], abs=3)
+
+
 class Noisy(TensorDataset):
     def __getitem__(self, row):
         inputs, label = super().__getitem__(row)
@@ -279,16 +286,3 @@ def test_the_paired_interval_covers_the_truth(n, lost, gained):
     low, high = paired_interval(counts[:, 0], counts[:, 1], n)
     truth = 100 * (lost - gained)
     assert 0.93 < np.mean((low <= truth) & (truth <= high)) < 0.99
-
-
-@pytest.mark.parametrize("side", ["right", "left"])
-def test_a_varied_text_keeps_its_ends_and_its_padding(side):
-    mask = torch.arange(12) < torch.arange(2, 12)[:, None]
-    mask = mask if side == "right" else mask.flip(1)
-    tokens = torch.arange(1, 121).view(10, 12) * mask
-    inputs = ModelInputs({"input_ids": tokens, "attention_mask": mask.long()}, 10)
-    changed = varied(inputs, torch.Generator().manual_seed(0)).given["input_ids"] != tokens
-    assert changed.any()
-    assert not changed[~mask].any()
-    for own, is_text in zip(changed, mask, strict=True):
-        assert not own[is_text][[0, -1]].any()

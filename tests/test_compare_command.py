@@ -145,7 +145,9 @@ def plain_scores(launch, answering, printed):
 
 
 def compare_images(cli, root, *flags, after="after.pt", old="old"):
-    return cli("compare", root / "before", root / after, "--old", root / old, "--out", "out", *flags)
+    return cli(
+        "compare", root / "before", root / after, "--old", root / old, "--out", "out", *flags
+    )
 
 
 def test_timm_loads_the_repair_and_gives_the_reported_scores(cli, launch, images):
@@ -203,7 +205,9 @@ def test_bad_files_are_named_and_none_of_their_code_runs(cli, images, texts, tmp
     torch.save(timm.create_model("test_byobnet").state_dict(), "other.pt")
     Path("remote").mkdir()
     Path("remote/own.py").write_text("open('ran', 'w')")
-    Path("remote/config.json").write_text('{"model_type": "x", "auto_map": {"AutoConfig": "own.C"}}')
+    Path("remote/config.json").write_text(
+        '{"model_type": "x", "auto_map": {"AutoConfig": "own.C"}}'
+    )
     shutil.copytree(images / "old/sea", "few/sea")
     refused = {
         "pickled.pt": {"after": tmp_path / "pickled.pt"},

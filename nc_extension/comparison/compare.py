@@ -12,12 +12,12 @@ from torch import nn
 from nc_extension.comparison import depth, folder, tables
 from nc_extension.comparison.examples import Examples
 from nc_extension.comparison.matching import head_name, names_of, pair_of, plain_models
-from nc_extension.comparison.pair import Pair
+from nc_extension.comparison.pair import ModelPair
 from nc_extension.comparison.parts import Undoing, undo
 from nc_extension.comparison.progress import step
 from nc_extension.comparison.repairs.search import Search
 from nc_extension.comparison.result import Comparison
-from nc_extension.comparison.scoring import Job, interval_between, percent
+from nc_extension.comparison.scoring import ScoredTask, interval_between, percent
 from nc_extension.errors import InputError, own_warnings
 from nc_extension.inputs.model_inputs import BatchFunction
 from nc_extension.measure.values import Undefined
@@ -79,21 +79,21 @@ def compare(
         (True, 100.0)
     """
     earlier, later = plain_models(before, after)
-    request = Request(head_name(head, before, after), seed, tolerance, repair, same_labels)
+    options = CompareOptions(head_name(head, before, after), seed, tolerance, repair, same_labels)
     if out is not None:
         out = Path(out).expanduser()
         folder.check(out, inputs=[])
     with own_warnings():
         old_examples = Examples.of(old, "old", earlier, batch, seed)
         new_examples = None if new is None else Examples.of(new, "new", later, batch, seed)
-        result = carry_out(earlier, later, old_examples, new_examples, request)
+        result = carry_out(earlier, later, old_examples, new_examples, options)
     if out is not None:
         folder.write(result, out, titles=None, processors=(None, None))
     return result
 
 
 @dataclass(frozen=True)
-class Request:
+class CompareOptions:
     """The options of a comparison, which `compare` describes."""
 
     head: str | None
@@ -115,13 +115,13 @@ def carry_out(
     after: nn.Module,
     old_examples: Examples,
     new_examples: Examples | None,
-    request: Request,
+    options: CompareOptions,
 ) -> Comparison:
     """Diagnose and repair, once the models and the data have been read."""
-    pair = pair_of(before, after, old_examples, new_examples, request.head, request.same_labels)
+    pair = pair_of(before, after, old_examples, new_examples, options.head, options.same_labels)
     with step("Scoring both models"):
-        old = Job.of(old_examples, pair.before, pair.n_old)
-        new = None if new_examples is None else Job.of(new_examples, pair.after, pair.n_new)
+        old = ScoredTask.of(old_examples, pair.before, pair.n_old)
+        new = None if new_examples is None else ScoredTask.of(new_examples, pair.after, pair.n_new)
     with step("Splitting the forgetting into its parts"):
         undoing = undo(pair, old)
         probes = depth.probe_scores(old, undoing.after.features)
@@ -129,20 +129,20 @@ def carry_out(
         layers = depth.by_layer(pair, old)
     samples, lost, classes = _tables(pair, old, new, undoing)
 
-    tolerance = DEFAULT_TOLERANCE if request.tolerance is None else float(request.tolerance)
-    search = Search(pair, old, new, undoing, tolerance, int(request.seed))
-    if request.repair:
+    tolerance = DEFAULT_TOLERANCE if options.tolerance is None else float(options.tolerance)
+    search = Search(pair, old, new, undoing, tolerance, int(options.seed))
+    if options.repair:
         search.run()
     repaired, for_old = pair.models_of(search.best_weights)
 
     summary: dict[str, Any] = {"score": "accuracy", "head": pair.head_change}
     summary |= _forgetting(old, undoing, probes) | {"layer": depth.onset(layers)}
-    summary |= _repair(search) | {"tolerance": tolerance, "seed": int(request.seed)}
+    summary |= _repair(search) | {"tolerance": tolerance, "seed": int(options.seed)}
     summary |= {f"why_no_{k}": v.reason for k, v in summary.items() if isinstance(v, Undefined)}
     return Comparison(summary, classes, layers, search.table(), samples, lost, repaired, for_old)
 
 
-def _forgetting(old: Job, undoing: Undoing, probes: tuple[float, float]) -> dict[str, Any]:
+def _forgetting(old: ScoredTask, undoing: Undoing, probes: tuple[float, float]) -> dict[str, Any]:
     rows = old.examples.score
     right_before = old.are_right(old.predictions[rows], rows)
     right_after = old.are_right(undoing.after.predictions[rows], rows)
@@ -189,7 +189,7 @@ def _repair(search: Search) -> dict[str, Any]:
 
 
 def _tables(
-    pair: Pair, old: Job, new: Job | None, undoing: Undoing
+    pair: ModelPair, old: ScoredTask, new: ScoredTask | None, undoing: Undoing
 ) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
     """Return the tables of all samples, of the lost ones and of the old classes."""
     names = old.examples.sorted_classes or names_of(pair.before.net, pair.n_old)

@@ -6,8 +6,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from nc_extension.comparison.pair import Pair
-from nc_extension.comparison.scoring import Job
+from nc_extension.comparison.pair import ModelPair
+from nc_extension.comparison.scoring import ScoredTask
 from nc_extension.measure.similarity import cka
 from nc_extension.measure.values import Undefined
 from nc_extension.monitor.layers import main_blocks
@@ -25,7 +25,7 @@ PROBE_SAMPLES = 5
 COLUMNS = ("layer", "forgetting", "cka", "weight_change", "samples")
 
 
-def by_layer(pair: Pair, old: Job) -> pd.DataFrame:
+def by_layer(pair: ModelPair, old: ScoredTask) -> pd.DataFrame:
     """Score the earlier model with its layers swapped for the later ones, one more at a time."""
     blocks, examples = _tensors_by_block(pair), old.examples
     affordable = int(PASSES * len(examples.rows) / (len(blocks) + 1))
@@ -61,7 +61,7 @@ def onset(layers: pd.DataFrame) -> str | Undefined:
     return str(layers.layer[stays_lost].iloc[0])
 
 
-def _tensors_by_block(pair: Pair) -> dict[str, list[str]]:
+def _tensors_by_block(pair: ModelPair) -> dict[str, list[str]]:
     """List the backbone's tensors by the block that uses them, in the order that the blocks run."""
     subject, calls = pair.before.subject, pair.before.seen.calls
     returns_at = {call.name: place for place, call in enumerate(calls)}
@@ -79,7 +79,7 @@ def _tensors_by_block(pair: Pair) -> dict[str, list[str]]:
     return tensors
 
 
-def _relative_change(pair: Pair, names: list[str]) -> float:
+def _relative_change(pair: ModelPair, names: list[str]) -> float:
     """Return ‖after − before‖ / ‖before‖ over a block's parameters, without its statistics."""
     parameters = dict(pair.before.net.named_parameters()).keys() & names
     change = size = 0.0
@@ -90,7 +90,7 @@ def _relative_change(pair: Pair, names: list[str]) -> float:
     return math.sqrt(change / size) if size else math.nan
 
 
-def probe_scores(old: Job, later_features: Tensor) -> tuple[float, float]:
+def probe_scores(old: ScoredTask, later_features: Tensor) -> tuple[float, float]:
     """Return the accuracy of a linear probe on the earlier features and on the later ones."""
     examples = old.examples
     if examples.labels is None:

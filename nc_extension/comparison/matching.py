@@ -9,7 +9,7 @@ from torch.nn.functional import cosine_similarity
 
 from nc_extension.comparison.examples import Examples
 from nc_extension.comparison.libraries import is_peft, label_names, merged_adapter
-from nc_extension.comparison.pair import Pair
+from nc_extension.comparison.pair import ModelPair
 from nc_extension.comparison.reader import FIRST_LOOK, Reader
 from nc_extension.comparison.scoring import beats_chance
 from nc_extension.errors import InputError, some
@@ -58,7 +58,7 @@ def pair_of(
     new: Examples | None,
     head: str | None,
     same_labels: bool | None,
-) -> Pair:
+) -> ModelPair:
     earlier, later = Reader.of(before, "before", head, old), Reader.of(after, "after", head, old)
     if faults := mismatches(earlier.weights()[0], later.weights()[0], "before", "after"):
         raise InputError(
@@ -74,13 +74,15 @@ def pair_of(
         else:
             same_labels = _seems_kept(earlier, later, n_old, n_new, new)
     if not same_labels:
-        return Pair(earlier, later, n_old, n_new, None)
+        return ModelPair(earlier, later, n_old, n_new, None)
     if n_new < n_old:
         raise InputError(
             f"after has {n_new} outputs and before has {n_old}, so its head can't have the old "
             "labels; leave same_labels out"
         )
-    return Pair(earlier, later, n_old, n_new, torch.arange(n_old) if places is None else places)
+    return ModelPair(
+        earlier, later, n_old, n_new, torch.arange(n_old) if places is None else places
+    )
 
 
 def mismatches(first: Weights, second: Weights, first_name: str, second_name: str) -> str:

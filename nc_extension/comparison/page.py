@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from nc_extension.comparison.result import NO_REPAIR, Comparison, diagnosis, outcome, parts_of
-from nc_extension.report.figures.drawing import DPI, KEY_GREY, STYLE, numbered
+from nc_extension.report.figures.drawing import DPI, KEY_GREY, STYLE, Style, numbered
 from nc_extension.report.figures.forgetting import PART_COLOURS
 from nc_extension.report.findings.diagnosis import stacked
 from nc_extension.report.findings.opening import BarScale
@@ -61,7 +61,7 @@ def _repairs_figure(repairs: pd.DataFrame, tolerance: float) -> bytes:
             own = own.sort_values("share")
             axes.plot(own.new, own.old, label=kind, linewidth=1, **numbered(index))
         chosen = repairs[repairs.chosen]
-        ring = {"markersize": 14, "markerfacecolor": "none", "color": "black"}
+        ring: Style = {"markersize": 14, "markerfacecolor": "none", "color": "black"}
         axes.plot(chosen.new, chosen.old, "o", label="chosen", **ring)
         limit = after.new - tolerance
         axes.axvline(limit, color=KEY_GREY, linestyle=":", label="least allowed new score")

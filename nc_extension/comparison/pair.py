@@ -28,7 +28,7 @@ class Blend:
 
 
 @dataclass(frozen=True)
-class Pair:
+class ModelPair:
     """A model before and after fine-tuning."""
 
     before: Reader

@@ -10,9 +10,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from nc_extension.comparison.examples import Examples
 from nc_extension.comparison.feature_map import FeatureMap
-from nc_extension.comparison.pair import Blend, Pair
+from nc_extension.comparison.pair import Blend, ModelPair
 from nc_extension.comparison.reader import Answers
-from nc_extension.comparison.scoring import Job, by_row, percent
+from nc_extension.comparison.scoring import ScoredTask, by_row, percent
 from nc_extension.hosts.own_model import subject_of
 from nc_extension.nets.undisturbed import undisturbed
 from nc_extension.readouts.base import Weights
@@ -34,7 +34,7 @@ class Undoing:
     """The later backbone after the steps that helped."""
 
 
-def undo(pair: Pair, old: Job) -> Undoing:
+def undo(pair: ModelPair, old: ScoredTask) -> Undoing:
     """Put the old head back, then estimate the statistics again, then map the features."""
     examples = old.examples
     after = by_row(pair.on_old(pair.later, examples, examples.rows), examples)
@@ -67,7 +67,7 @@ def undo(pair: Pair, old: Job) -> Undoing:
     return Undoing(after, dict(zip(PARTS, won_back, strict=True)), blend)
 
 
-def _gains(old: Job, with_step: Answers, without: Answers) -> tuple[float, float]:
+def _gains(old: ScoredTask, with_step: Answers, without: Answers) -> tuple[float, float]:
     """Return what a step adds to agreement with `before` and to the score, when choosing."""
     rows = old.examples.choose
     first, second = with_step.predictions[rows], without.predictions[rows]
@@ -76,13 +76,13 @@ def _gains(old: Job, with_step: Answers, without: Answers) -> tuple[float, float
     return in_agreement, old.score(first, rows) - old.score(second, rows)
 
 
-def _helps(old: Job, with_step: Answers, without: Answers) -> bool:
+def _helps(old: ScoredTask, with_step: Answers, without: Answers) -> bool:
     """A fitted step must bring earlier answers back, so that luck alone can't earn it a part."""
     in_agreement, in_score = _gains(old, with_step, without)
     return in_agreement > 0 and in_score >= 0
 
 
-def _statistics_on(pair: Pair, examples: Examples) -> Weights:
+def _statistics_on(pair: ModelPair, examples: Examples) -> Weights:
     """Estimate the running statistics of the later backbone's BatchNorm layers on old inputs."""
     names = [
         name

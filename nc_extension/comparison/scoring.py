@@ -16,7 +16,7 @@ Z = 1.959964
 
 
 @dataclass(frozen=True)
-class Job:
+class ScoredTask:
     """A task's samples, and the answers of the model that was made for it."""
 
     examples: Examples
@@ -26,7 +26,7 @@ class Job:
     """Its features, by row."""
 
     @classmethod
-    def of(cls, examples: Examples, teacher: Reader, n_outputs: int) -> "Job":
+    def of(cls, examples: Examples, teacher: Reader, n_outputs: int) -> "ScoredTask":
         labels = examples.labels
         if labels is not None and (largest := int(labels.max())) >= n_outputs:
             raise InputError(

@@ -5,12 +5,12 @@ import pandas as pd
 from torch import Tensor
 
 from nc_extension.comparison.examples import SPLITS
-from nc_extension.comparison.scoring import Job, paired_interval
+from nc_extension.comparison.scoring import ScoredTask, paired_interval
 
 
-def sample_table(job: Job, data: str, answers: dict[str, Tensor]) -> pd.DataFrame:
+def sample_table(task: ScoredTask, data: str, answers: dict[str, Tensor]) -> pd.DataFrame:
     """List a task's samples, with their splits, their right answers and the models' `answers`."""
-    examples, rows = job.examples, job.examples.rows
+    examples, rows = task.examples, task.examples.rows
     splits = np.empty(len(examples.source), object)
     for split in SPLITS:
         splits[getattr(examples, split).numpy()] = split
@@ -18,7 +18,7 @@ def sample_table(job: Job, data: str, answers: dict[str, Tensor]) -> pd.DataFram
     if examples.names is not None:
         table["sample"] = [examples.names[row] for row in rows.tolist()]
     table["split"] = splits[rows.numpy()]
-    for column, by_row in {"label": job.targets, **answers}.items():
+    for column, by_row in {"label": task.targets, **answers}.items():
         table[column] = by_row[rows].numpy()
     return table
 

@@ -6,24 +6,22 @@ from dataclasses import dataclass, field
 import pandas as pd
 from torch import Tensor
 
-from nc_extension.comparison.pair import Blend, Pair, mixed
+from nc_extension.comparison.pair import Blend, ModelPair, mixed
 from nc_extension.comparison.parts import Undoing
 from nc_extension.comparison.progress import step
-from nc_extension.comparison.repairs.distillation import distil
+from nc_extension.comparison.repairs.distillation import NEW_WEIGHT, distil
 from nc_extension.comparison.result import NO_REPAIR
-from nc_extension.comparison.scoring import Job
+from nc_extension.comparison.scoring import ScoredTask
 from nc_extension.nets.undisturbed import NotFinite
 
 SHARES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.0)
 """The later model's shares in the interpolations that are tried."""
-START = 0.5
-"""Distillation starts from the interpolation with this share."""
-RETURNS = (0.15, 0.3, 0.5, 0.7)
+RETURNS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8)
 """If the distilled model loses too much on the new task, these shares of `after` are mixed in."""
 
 
 @dataclass(frozen=True)
-class Trial:
+class Attempt:
     """A repair, and its scores on the choosing split. They are NaN if they are unknown."""
 
     repair: str
@@ -38,14 +36,14 @@ class Trial:
 class Search:
     """The repairs that have been tried. Only the best one's weights are kept."""
 
-    pair: Pair
-    old: Job
-    new: Job | None
+    pair: ModelPair
+    old: ScoredTask
+    new: ScoredTask | None
     undoing: Undoing
     tolerance: float
     seed: int
-    trials: list[Trial] = field(init=False)
-    best: Trial = field(init=False)
+    attempts: list[Attempt] = field(init=False)
+    best: Attempt = field(init=False)
     best_weights: Blend = field(init=False)
     why_none: str = field(init=False, default="none was asked for")
 
@@ -53,8 +51,8 @@ class Search:
         rows = self.old.examples.choose
         on_old = self.old.score(self.undoing.after.predictions[rows], rows)
         on_new = math.nan if self.new is None else self.new.own_score(self.new.examples.choose)
-        self.best = Trial(NO_REPAIR, NO_REPAIR, math.nan, on_old, on_new, allowed=True)
-        self.trials, self.best_weights = [self.best], self.pair.later
+        self.best = Attempt(NO_REPAIR, NO_REPAIR, math.nan, on_old, on_new, allowed=True)
+        self.attempts, self.best_weights = [self.best], self.pair.later
 
     def run(self) -> None:
         """Try the cheap repairs first, and stop once nothing is left to win back."""
@@ -80,30 +78,39 @@ class Search:
             for share in SHARES:
                 self._try(mixed(self.pair.earlier, self.pair.later, share), "interpolation", share)
 
-    def _distil(self, new: Job) -> None:
+    def _distil(self, new: ScoredTask) -> None:
         pair = self.pair
         with step("Distilling both models into one"):
-            start = mixed(pair.earlier, pair.later, START)
+            start = mixed(pair.earlier, pair.later, self._starting_share())
             distilled = distil(pair, self.old.examples, new.examples, start, self.seed)
             for share in (0.0, *RETURNS):
                 if self._try(mixed(distilled, pair.later, share), "distillation", share).allowed:
                     break
 
-    def _try(self, blend: Blend, kind: str, share: float = math.nan) -> Trial:
+    def _starting_share(self) -> float:
+        """Choose the interpolation that is best when the tasks count as they do in distillation."""
+        merits = {
+            attempt.share: attempt.old + NEW_WEIGHT * attempt.new
+            for attempt in self.attempts
+            if attempt.kind == "interpolation" and not math.isnan(attempt.old)
+        }
+        return max(merits, key=merits.__getitem__, default=1.0)
+
+    def _try(self, blend: Blend, kind: str, share: float = math.nan) -> Attempt:
         try:
             on_old, on_new = self._scores(blend)
-            least = self.trials[0].new - self.tolerance
+            least = self.attempts[0].new - self.tolerance
             allowed = self.new is None or round(on_new - least, 9) >= 0
         except NotFinite:  # weights between two sound models may still overflow
             on_old, on_new, allowed = math.nan, math.nan, False
         is_mixed = share > 0 or kind == "interpolation"
         name = f"{kind}, with {share:.0%} of after" if is_mixed else kind
-        trial = Trial(name, kind, share, on_old, on_new, allowed)
-        self.trials.append(trial)
-        helps = trial.old > self.trials[0].old
-        if allowed and helps and (trial.old, trial.new) > (self.best.old, self.best.new):
-            self.best, self.best_weights = trial, blend
-        return trial
+        attempt = Attempt(name, kind, share, on_old, on_new, allowed)
+        self.attempts.append(attempt)
+        helps = attempt.old > self.attempts[0].old
+        if allowed and helps and (attempt.old, attempt.new) > (self.best.old, self.best.new):
+            self.best, self.best_weights = attempt, blend
+        return attempt
 
     def _scores(self, blend: Blend) -> tuple[float, float]:
         old, new = self.old, self.new
@@ -126,7 +133,7 @@ class Search:
             predictions = self.pair.on_old(self.best_weights, examples, rows).predictions
         return self.old.are_right(predictions, rows)
 
-    def right_on_new(self, new: Job) -> Tensor:
+    def right_on_new(self, new: ScoredTask) -> Tensor:
         rows = new.examples.score
         predictions = new.predictions[rows]
         if self.has_repair:
@@ -134,5 +141,5 @@ class Search:
         return new.are_right(predictions, rows)
 
     def table(self) -> pd.DataFrame:
-        chosen = [trial is self.best for trial in self.trials]
-        return pd.DataFrame(self.trials).assign(chosen=chosen)
+        chosen = [attempt is self.best for attempt in self.attempts]
+        return pd.DataFrame(self.attempts).assign(chosen=chosen)
