@@ -12,6 +12,7 @@ import pytest
 import torch
 from fine_tuned import accuracy, after, before, new_task, planted, scored, task
 from helpers import same_tensors
+from pretend import Pretend, is_on_device
 from pytest import approx
 from safetensors.torch import load_file
 from sklearn.linear_model import Ridge
@@ -129,7 +130,7 @@ def test_the_scored_samples_play_no_part_in_the_repair(monkeypatch):
 def test_the_models_their_modes_and_the_random_streams_are_left_alone():
     models, new = (before().train(), after("kept").train()), new_task("kept")
     states, streams = [deepcopy(model.state_dict()) for model in models], torch.get_rng_state()
-    with torch.no_grad():
+    with torch.inference_mode():
         result = nc.compare(*models, OLD, new)
     assert "distillation" in set(result.repairs.kind)
     for model, state in zip(models, states, strict=True):
@@ -176,7 +177,7 @@ class Streamed(IterableDataset):
 
 
 FORMS = {
-    "arrays": lambda: ((OLD[0].numpy(), OLD[1].tolist()), {}),
+    "arrays": lambda: ((OLD[0].double().numpy(), OLD[1].tolist()), {}),
     "dataset": lambda: (TensorDataset(*OLD), {}),
     "shuffled loader": lambda: (DataLoader(TensorDataset(*OLD), 7, shuffle=True), {}),
     "stream": lambda: (Streamed(), {}),
@@ -216,6 +217,36 @@ def test_distillation_in_bfloat16_repairs_as_well(monkeypatch):
     assert rounded.summary["old_repaired"] == approx(exact.summary["old_repaired"], abs=3)
 
 
+def test_an_unrelated_head_without_new_data_is_named_and_can_be_settled(capsys):
+    assert diagnosed(after("replaced")).summary["head"] == "kept"
+    assert "Taking it for the old head, damaged" in capsys.readouterr().err
+    settled = diagnosed(after("replaced"), same_labels=False).summary
+    assert settled["old_after"] == repaired("replaced").summary["old_after"]
+
+
+@pytest.mark.parametrize("head", ["widened", "replaced"])
+def test_a_pretend_device_gives_the_same_result(head, monkeypatch):
+    monkeypatch.setattr("nc_extension.comparison.repairs.distillation.MOST_STEPS", 3)
+    on_cpu = nc.compare(before(), after(head), OLD, new_task(head))
+    models = before(), after(head)
+    with Pretend():
+        result = nc.compare(*(model.cuda() for model in models), OLD, new_task(head))
+        assert is_on_device(result.repaired.head.weight)
+    assert "distillation" in set(result.repairs.kind)
+    assert str(result) == str(on_cpu)
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body, self.first, self.second = nn.Linear(16, 8), nn.Linear(8, 20), nn.Linear(8, 20)
+
+    def forward(self, inputs):
+        features = self.body(inputs)
+        return self.first(features) + self.second(features)
+
+
 class Noisy(TensorDataset):
     def __getitem__(self, row):
         inputs, label = super().__getitem__(row)
@@ -243,6 +274,7 @@ REFUSED = {
     "label 7, but before has only 4": lambda: diagnosed(before(), task(0, first_label=4)),
     "without random augmentation": lambda: diagnosed(before(), Noisy(*OLD)),
     "of after are NaN": lambda: diagnosed(diverged()),
+    "ranks the classes differently": lambda: nc.compare(TwoHeads(), TwoHeads(), OLD, head="first"),
     "tolerance is -1": lambda: diagnosed(before(), tolerance=-1),
     "no module named 'haed'": lambda: diagnosed(before(), head="haed"),
     "nc-extension compare. reads files": lambda: diagnosed(before(), "images/"),

@@ -4,8 +4,10 @@ import signal
 import numpy as np
 import pytest
 import torch
+from fine_tuned import after, before, new_task, task
 from helpers import LEARN, MAIN, config, flags, learned, logged, quick, run, summary, wait_until
 
+import nc_extension as nc
 from nc_extension.hosts.setup import Setup
 
 pytestmark = pytest.mark.gpu
@@ -44,6 +46,17 @@ def test_a_step_never_waits_for_the_device():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.stack(losses).isfinite().all()
+
+
+def test_a_comparison_agrees_with_the_cpu(monkeypatch):
+    monkeypatch.setattr("nc_extension.comparison.repairs.tracing.FEWEST_FOR_BFLOAT16", 0)
+    cpu, gpu = (
+        nc.compare(before().to(device), after("kept").to(device), task(0), new_task("kept"))
+        for device in ("cpu", "cuda")
+    )
+    assert gpu.repaired.head.weight.is_cuda
+    for key in ("forgetting", "forgetting_drift", "old_repaired", "new_repaired"):
+        assert gpu.summary[key] == pytest.approx(cpu.summary[key], abs=3)
 
 
 def test_resume(launch, cli, tmp_path):

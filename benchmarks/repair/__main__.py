@@ -107,9 +107,9 @@ def _scored(loader: DataLoader, result: Comparison, data: str) -> DataLoader:
 
 
 def _timed(function: Callable[[], Any]) -> tuple[float, Any]:
-    started = time.perf_counter()
+    started = time.process_time()
     value = function()
-    return time.perf_counter() - started, value
+    return time.process_time() - started, value
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 from torch import nn
 
 from nc_extension.comparison import depth, folder, tables
@@ -83,7 +84,7 @@ def compare(
     if out is not None:
         out = Path(out).expanduser()
         folder.check(out, inputs=[])
-    with own_warnings():
+    with own_warnings(), torch.inference_mode(False):
         old_examples = Examples.of(old, "old", earlier, batch, seed)
         new_examples = None if new is None else Examples.of(new, "new", later, batch, seed)
         result = carry_out(earlier, later, old_examples, new_examples, options)

@@ -53,6 +53,7 @@ class Examples:
         dataset = _as_dataset(given, name)
         if isinstance(dataset, _Rows):
             batch = None
+            dataset.precision = next(model.parameters(), torch.empty(0)).dtype
         divide = _LabelsOptional(batch, UsualItems.for_model(model, with_task=False))
         source = source_of(dataset, name, divide)
         each_labels, marks = [], []
@@ -114,6 +115,9 @@ class Examples:
 class _Rows(Dataset):
     """Arrays of inputs and labels, as a dataset."""
 
+    precision = torch.float32
+    """The model's format. Real numbers are given to it in that, since NumPy's are in float64."""
+
     def __init__(self, inputs: Any, labels: Any, name: str) -> None:
         inputs = as_inputs(inputs, f"{name}'s inputs")
         self.inputs, key = as_given(inputs), f"{name}'s labels"
@@ -128,7 +132,9 @@ class _Rows(Dataset):
     def __getitem__(self, row: int) -> tuple[Any, Any]:
         if isinstance(self.inputs, Mapping):
             return {key: array[row] for key, array in self.inputs.items()}, self.labels[row]
-        return self.inputs[row], self.labels[row]
+        inputs = self.inputs[row]
+        is_real = isinstance(inputs, Tensor) and inputs.is_floating_point()
+        return inputs.to(self.precision) if is_real else inputs, self.labels[row]
 
 
 def _as_dataset(given: Any, name: str) -> Any:

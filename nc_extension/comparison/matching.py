@@ -10,9 +10,9 @@ from torch.nn.functional import cosine_similarity
 from nc_extension.comparison.examples import Examples
 from nc_extension.comparison.libraries import is_peft, label_names, merged_adapter
 from nc_extension.comparison.pair import ModelPair
-from nc_extension.comparison.reader import FIRST_LOOK, Reader
+from nc_extension.comparison.reader import Reader
 from nc_extension.comparison.scoring import beats_chance
-from nc_extension.errors import InputError, some
+from nc_extension.errors import InputError, some, warn
 from nc_extension.hosts.own_model import unwrapped
 from nc_extension.readouts.base import Weights
 
@@ -104,10 +104,12 @@ def names_of(model: nn.Module, n_outputs: int) -> list[str] | None:
 
 def _checked_width(reader: Reader, old: Examples) -> int:
     """Return the number of outputs, after checking that the head gives the model's answers."""
-    answers = reader.read(old, old.fit[:FIRST_LOOK])
-    logits = reader.logits_of(answers.features)
-    if (logits.argmax(1) == answers.predictions).double().mean() < 0.8:  # rounding may flip a few
-        raise reader.not_the_head("its largest output is not the model's")
+    own = reader.first_look(old)
+    logits = reader.logits_of(own.features)
+    first, second = (x.argsort(stable=True, descending=True)[:, :5] for x in (logits, own.logits))
+    is_alike = first.shape == second.shape and (first == second).all(1).double().mean() > 0.5
+    if not is_alike:  # rounding may change a few samples, and a temperature changes none
+        raise reader.not_the_head("it ranks the classes differently")
     return logits.shape[1]
 
 
@@ -135,10 +137,15 @@ def _seems_kept(
         return False
     if _cosine_of_heads(before, after, n_old) >= RELATED:
         return True
-    if n_new > n_old or (new is not None and new.labels is None):
+    if n_new > n_old:
         return False
     if new is None or new.labels is None:
-        return True
+        taken = "the old head, damaged" if new is None else "a head for other labels"
+        warn(
+            f"The head of after is as wide as that of before but unlike it. Taking it for {taken}. "
+            "If it is not, give same_labels, or new data with labels."
+        )
+        return new is None
     rows = new.fit[:TRIAL_SAMPLES]
     return not beats_chance(after.read(new, rows).predictions == new.labels[rows], n_new)
 

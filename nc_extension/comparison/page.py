@@ -58,8 +58,8 @@ def _repairs_figure(repairs: pd.DataFrame, tolerance: float) -> bytes:
         axes.plot(after.new, after.old, "X", color="black", markersize=8, label="no repair")
         kinds = repairs[repairs.kind != NO_REPAIR].groupby("kind", sort=False)
         for index, (kind, own) in enumerate(kinds):
-            own = own.sort_values("share")
-            axes.plot(own.new, own.old, label=kind, linewidth=1, **numbered(index))
+            own, layer = own.sort_values("share"), 3 if len(own) == 1 else 2  # a point over lines
+            axes.plot(own.new, own.old, label=kind, linewidth=1, zorder=layer, **numbered(index))
         chosen = repairs[repairs.chosen]
         ring: Style = {"markersize": 14, "markerfacecolor": "none", "color": "black"}
         axes.plot(chosen.new, chosen.old, "o", label="chosen", **ring)

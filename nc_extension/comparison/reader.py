@@ -14,7 +14,7 @@ from nc_extension.errors import InputError, one_line
 from nc_extension.hosts.own_model import name_of, subject_of, unwrapped
 from nc_extension.inputs.model_inputs import AnyInputs
 from nc_extension.monitor.head_search import ForwardPass, find_head
-from nc_extension.monitor.subject import Batch, Subject, logits_in
+from nc_extension.monitor.subject import Batch, Reading, Subject, logits_in
 from nc_extension.nets.undisturbed import NotFinite, undisturbed
 from nc_extension.readouts.base import Weights
 
@@ -45,7 +45,8 @@ class Reader:
     def of(cls, model: nn.Module, name: str, head: str | None, old: Examples) -> "Reader":
         """Wrap the model, and find its head unless `head` names it."""
         net, prefixes = unwrapped(model)
-        subject = subject_of(net, "" if head is None else name_of(head, net, prefixes), None, None)
+        head_name = "" if head is None else name_of(head, net, prefixes)
+        subject = subject_of(net, head_name, None, None, "check its inputs, or give batch=")
         batches = [_with_tasks(inputs) for inputs in old.batches(old.fit[:FIRST_LOOK], FIRST_LOOK)]
         seen = ForwardPass.of(subject, batches[0])
         if seen.n_logits == 1:
@@ -92,6 +93,14 @@ class Reader:
             {name: torch.cat([part.layers[name] for part in parts]) for name in parts[0].layers},
         )
 
+    def first_look(self, examples: Examples) -> Reading:
+        """Return the features and all the logits of a few samples."""
+        batches = examples.batches(examples.fit[:FIRST_LOOK], FIRST_LOOK)
+        try:
+            return self.subject.read(map(_with_tasks, batches))
+        except NotFinite as error:
+            raise _not_finite(self.name, error) from None
+
     def batches(self, examples: Examples, rows: Tensor) -> Iterator[AnyInputs]:
         """Yield the rows' inputs in batches that suit the device, and show progress if slow."""
         size = self.subject.batch_size(next(examples.batches(rows[:1], 1)))
@@ -122,7 +131,7 @@ class Reader:
     def not_the_head(self, why: str) -> InputError:
         return InputError(
             f"the module {self.subject.head_name!r} of {self.name} does not turn the features into "
-            f"the model's answers ({why}); name the module that does as head="
+            f"the model's answers ({why}); name the one module that does as head="
         )
 
 

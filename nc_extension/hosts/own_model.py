@@ -17,6 +17,7 @@ def subject_of(
     head_name: str,
     transform: Callable[[Any], Any] | None,
     logits: Callable[[nn.Module, Any, Tensor], Any] | None,
+    advice: str = "check its inputs, or give batch=, transform= or logits=",
 ) -> Subject:
     """Wrap a user's model and functions, so that their failures become clear `InputError`s."""
 
@@ -29,7 +30,6 @@ def subject_of(
     def call(inputs: Any, tasks: Tensor) -> Any:
         return logits(subject.net, inputs, tasks) if logits else call_with(subject.net, inputs)
 
-    advice = "check its inputs, or give batch=, transform= or logits="
     if logits:
         advice = "check logits(model, inputs, tasks), where tasks is a tensor of one id per sample"
     subject = Subject(

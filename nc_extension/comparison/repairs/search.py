@@ -64,7 +64,7 @@ class Search:
         if self.new is None:
             self.why_none = "no step wins anything back, and the other repairs need new data"
             return
-        self.why_none = f"none that helps the old task loses at most {self.tolerance:g} on the new"
+        self.why_none = "none helps the old task within the tolerance; try a larger one"
         if not self._all_is_back():
             self._interpolate()
         if not self._all_is_back():
