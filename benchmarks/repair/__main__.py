@@ -44,8 +44,9 @@ def measure(name: str, case: FineTuning) -> dict[str, Any]:
     if plainly != (summary["old_repaired"], summary["new_repaired"]):
         raise RuntimeError(f"a plain evaluation of the repair of {name} gives {plainly}")
 
-    # The yardstick is chosen on the scored samples themselves, which can only flatter it.
-    least = min(summary["new_repaired"], summary["new_after"])
+    # The yardstick may lose the tolerance, or as much as ours did if that is more. It is chosen on
+    # the scored samples themselves, which can only flatter it.
+    least = min(summary["new_repaired"], summary["new_after"] - summary["tolerance"]) - 1e-9
     rivals = {
         share: are_right(for_old, old)
         for share, for_old, for_new in interpolations(before, after, summary["head"])
