@@ -1,6 +1,7 @@
 """The table of the repairs, from results.csv."""
 
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -19,13 +20,13 @@ def tables() -> dict[str, str]:
     return {"repairs": table(HEADER, map(_cells, results))}
 
 
-def share_left(row: dict) -> float:
+def share_left(row: dict[Any, Any]) -> float:
     """Return the forgetting that our repair leaves, over what the best interpolation leaves."""
     ours, theirs = (row["old_before"] - row[key] for key in ("old_repaired", "old_interpolated"))
     return max(ours, 0) / theirs if theirs > 0 else float("nan")
 
 
-def _cells(row: dict) -> list[str]:
+def _cells(row: dict[Any, Any]) -> list[str]:
     def listed(*keys: str) -> str:
         return ", ".join(number(row[key]) for key in keys)
 

@@ -58,7 +58,7 @@ def compare(
         batch: A function that turns one of your batches into (inputs, labels), if it is not a
             pair or a mapping with a label. The labels may be None.
         out: A folder for the page, the tables and the repaired model. An earlier comparison in it
-            is replaced. Without one, nothing is written or printed.
+            is replaced. Without one, nothing is written.
         seed: The seed of the splits and of the repair.
         tolerance: The points of accuracy on the new task that a repair may give up. It is 1 by
             default.
