@@ -174,6 +174,18 @@ def test_transformers_loads_the_repair_of_an_adapter(cli, launch, texts):
     assert plain_scores(launch, ON_TEXTS, result.out) == approx(reported)
 
 
+def test_a_saved_models_own_weights_file_stands_for_its_folder(cli, texts):
+    found = []
+    for models in (
+        ["before", "adapter"],
+        ["before/model.safetensors", "adapter/adapter_model.safetensors"],
+    ):
+        flags = ("--old", texts / "old.csv", "--no_repair", "--out", "out")
+        assert cli("compare", *(texts / name for name in models), *flags).status == 0
+        found.append(summary())
+    assert found[0] == found[1]
+
+
 def test_fail_above_sets_the_exit_status(cli, images):
     assert compare_images(cli, images, "--no_repair", "--fail_above", "100").status == 0
     shutil.rmtree("out")

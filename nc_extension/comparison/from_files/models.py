@@ -47,6 +47,7 @@ class Loaded:
 
 def load_pair(before: str, after: str, architecture: str | None) -> tuple[Loaded, Loaded]:
     """Load both models. A weights file or an adapter takes what it lacks from the other one."""
+    before, after = _whole_model(before), _whole_model(after)
     if _is_weights_file(before):
         if architecture is None and _is_weights_file(after):
             raise InputError(
@@ -67,6 +68,15 @@ def load_pair(before: str, after: str, architecture: str | None) -> tuple[Loaded
     if earlier.reads_text != later.reads_text:
         raise InputError(f"only one of {before} and {after} reads text; give two of one kind")
     return _with_processors(earlier, later)
+
+
+def _whole_model(given: str) -> str:
+    """Take the folder for a file that Transformers or PEFT saved, since they rename its tensors."""
+    path = Path(given).expanduser()
+    config = path.parent / "config.json"
+    if path.name == "model.safetensors" and path.is_file() and config.is_file():
+        return str(path.parent) if "model_type" in read_json(config) else given
+    return str(path.parent) if path.name == "adapter_model.safetensors" else given
 
 
 def _load(given: str, other: Loaded | None, pretrained: bool = True) -> Loaded:
