@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from nc_extension.comparison import folder
-from nc_extension.comparison.compare import CompareOptions, carry_out
+from nc_extension.comparison.compare import CompareOptions, run_comparison
 from nc_extension.comparison.from_files.data import check_exist, examples_in, preparation
 from nc_extension.comparison.from_files.models import Loaded, load_pair
 from nc_extension.comparison.libraries import label_names
@@ -49,7 +49,7 @@ def compare_files(options: argparse.Namespace) -> None:
             f"{before.given} does it, and new ones as {after.given} does."
         )
 
-    result = carry_out(before.net, after.net, old, new, chosen)
+    result = run_comparison(before.net, after.net, old, new, chosen)
     titles = (before.given, after.given)
     folder.write(result, out, titles, processors=(before.processor, after.processor))
     limit, forgetting = options.fail_above, result.summary["forgetting"]

@@ -87,7 +87,7 @@ def compare(
     with own_warnings(), torch.inference_mode(False):
         old_examples = Examples.of(old, "old", earlier, batch, seed)
         new_examples = None if new is None else Examples.of(new, "new", later, batch, seed)
-        result = carry_out(earlier, later, old_examples, new_examples, options)
+        result = run_comparison(earlier, later, old_examples, new_examples, options)
     if out is not None:
         folder.write(result, out, titles=None, processors=(None, None))
     return result
@@ -111,7 +111,7 @@ class CompareOptions:
             raise InputError(f"the tolerance is {self.tolerance!r}; give points from 0 to 100")
 
 
-def carry_out(
+def run_comparison(
     before: nn.Module,
     after: nn.Module,
     old_examples: Examples,

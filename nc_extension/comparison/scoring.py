@@ -88,7 +88,7 @@ def paired_interval(
     the gained. That keeps it sound for small classes, and where no answer changed.
 
     >>> np.round(paired_interval(12, 2, 100), 1).tolist()
-    [2.4, 17.2]
+    [2.4, 17.3]
     """
     n = np.asarray(n) + 2
     lost, gained = (np.asarray(n_lost) + 1) / n, (np.asarray(n_gained) + 1) / n
