@@ -20,6 +20,8 @@ from nc_extension.readouts.base import Weights
 
 FIRST_LOOK = 16
 """This many samples are used to find the head, and the order in which the layers run."""
+SMALLEST_BATCH = 16
+"""With fewer samples and one thread, torch takes a slow path for 1 × 1 convolutions."""
 BATCHES_AT_A_TIME = 64
 """The logits of this many batches are held at once. Only their largest entries are kept."""
 
@@ -103,7 +105,7 @@ class Reader:
 
     def batches(self, examples: Examples, rows: Tensor) -> Iterator[AnyInputs]:
         """Yield the rows' inputs in batches that suit the device, and show progress if slow."""
-        size = self.subject.batch_size(next(examples.batches(rows[:1], 1)))
+        size = max(self.subject.batch_size(next(examples.batches(rows[:1], 1))), SMALLEST_BATCH)
         with tqdm(total=len(rows), unit=" samples", delay=2, leave=False, disable=None) as bar:
             for inputs in examples.batches(rows, size):
                 yield inputs
