@@ -217,11 +217,22 @@ def test_distillation_in_bfloat16_repairs_as_well(monkeypatch):
     assert rounded.summary["old_repaired"] == approx(exact.summary["old_repaired"], abs=3)
 
 
-def test_an_unrelated_head_without_new_data_is_named_and_can_be_settled(capsys):
-    assert diagnosed(after("replaced")).summary["head"] == "kept"
-    assert "Taking it for the old head, damaged" in capsys.readouterr().err
-    settled = diagnosed(after("replaced"), same_labels=False).summary
-    assert settled["old_after"] == repaired("replaced").summary["old_after"]
+@pytest.mark.parametrize("new", [None, new_task("replaced")[0]], ids=["no data", "no labels"])
+def test_an_unrelated_head_is_not_guessed_at(new):
+    with pytest.raises(nc.InputError, match="for other labels or be the old head, damaged"):
+        diagnosed(after("replaced"), new=new)
+    as_replaced = diagnosed(after("replaced"), new=new, same_labels=False).summary
+    assert as_replaced["old_after"] == repaired("replaced").summary["old_after"]
+    as_kept = diagnosed(after("replaced"), new=new, same_labels=True)
+    plainly = accuracy(after("replaced"), OLD, scored(as_kept, "old"))
+    assert as_kept.summary["old_after"] == approx(plainly)
+
+
+def test_a_scrambled_head_on_the_same_backbone_is_all_head():
+    later = before()
+    later.head.weight.data = later.head.weight.data.roll(1, 0)
+    summary = diagnosed(later).summary
+    assert summary["forgetting_head"] == summary["forgetting"] > 50
 
 
 @pytest.mark.parametrize("head", ["widened", "replaced"])

@@ -9,10 +9,10 @@ from torch.nn.functional import cosine_similarity
 
 from nc_extension.comparison.examples import Examples
 from nc_extension.comparison.libraries import is_peft, label_names, merged_adapter
-from nc_extension.comparison.pair import ModelPair
+from nc_extension.comparison.pair import ModelPair, differ
 from nc_extension.comparison.reader import Reader
 from nc_extension.comparison.scoring import beats_chance
-from nc_extension.errors import InputError, some, warn
+from nc_extension.errors import InputError, some
 from nc_extension.hosts.own_model import unwrapped
 from nc_extension.readouts.base import Weights
 
@@ -130,8 +130,9 @@ def _seems_kept(
 ) -> bool:
     """Tell from their weights whether the later head starts with the earlier one.
 
-    An unrelated head of the same width is for other labels if it answers the new data. Otherwise
-    it is the old head, damaged.
+    An unrelated head of the same width is for other labels if it answers the new data, and the old
+    head, damaged, if it does not. Without new data, a head that is the only change is scored as it
+    is, since nothing else could be compared.
     """
     if n_new < n_old:
         return False
@@ -139,15 +140,21 @@ def _seems_kept(
         return True
     if n_new > n_old:
         return False
-    if new is None or new.labels is None:
-        taken = "the old head, damaged" if new is None else "a head for other labels"
-        warn(
-            f"The head of after is as wide as that of before but unlike it. Taking it for {taken}. "
-            "If it is not, give same_labels, or new data with labels."
-        )
-        return new is None
-    rows = new.fit[:TRIAL_SAMPLES]
-    return not beats_chance(after.read(new, rows).predictions == new.labels[rows], n_new)
+    if new is not None and new.labels is not None:
+        rows = new.fit[:TRIAL_SAMPLES]
+        return not beats_chance(after.read(new, rows).predictions == new.labels[rows], n_new)
+    if new is None and _have_one_backbone(before, after):
+        return True
+    raise InputError(
+        "the head of after is as wide as that of before but unlike it, so it may be for other "
+        "labels or be the old head, damaged. For other labels, give same_labels=False "
+        "(--same_labels no), and otherwise True (yes). New data with labels settles it too"
+    )
+
+
+def _have_one_backbone(before: Reader, after: Reader) -> bool:
+    earlier, later = before.weights()[0], after.weights()[0]
+    return not any(differ(earlier[name].to(value), value) for name, value in later.items())
 
 
 def _cosine_of_heads(before: Reader, after: Reader, n_old: int) -> float:
