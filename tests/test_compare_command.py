@@ -96,6 +96,7 @@ def texts(tmp_path_factory):
     tokenizer = transformers.BertTokenizerFast.from_pretrained(root / "before")
     torch.manual_seed(0)
     size = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    size["initializer_range"] = 0.3  # from smaller weights, training at this rate diverges
     config = transformers.BertConfig(vocab_size=40, num_labels=3, num_hidden_layers=2, **size)
     model = transformers.BertForSequenceClassification(config).eval()
     old, new = sentences(0, seed=0), sentences(15, seed=1)
@@ -169,6 +170,7 @@ def test_transformers_loads_the_repair_of_an_adapter(cli, launch, texts):
     result = cli("compare", texts / "before", texts / "adapter", *data, "--out", "out")
     assert result.status == 0, result.err
     assert summary()["head"] == "kept"
+    assert summary()["new_after"] > 80
     assert summary()["old_repaired"] > summary()["old_after"]
     reported = [summary()["old_repaired"], summary()["new_repaired"]]
     assert plain_scores(launch, ON_TEXTS, result.out) == approx(reported)
