@@ -20,8 +20,8 @@ from nc_extension.seeds import torch_generator
 
 BATCH = 16
 """A step takes this many old samples, and as many new ones."""
-EPOCHS, FEWEST_STEPS, MOST_STEPS = 16, 100, 4000
-"""More steps go on helping. This many epochs cost 6 to 17 evaluations of both models."""
+EPOCHS, FEWEST_STEPS, MOST_STEPS = 15, 100, 4000
+"""More steps go on helping. In float32, an epoch costs about one evaluation of both models."""
 RATE = 0.05
 """Adam's rate for a tensor, as a share of the root mean square of its change. So it suits mild and
 harsh fine-tunings alike, and a tensor that was frozen stays as it is."""
