@@ -51,7 +51,9 @@ def _memory_remedy(options: argparse.Namespace) -> str:
         files = some(options.features)
         return f"to analyse {files}, save fewer rows or narrower features, or {MORE_MEMORY}"
     if options.command == "compare":
-        return f"give fewer samples, --no_repair or --device cpu, or {MORE_MEMORY}"
+        return (
+            f"give fewer samples, a shorter --window, --no_repair or --device cpu, or {MORE_MEMORY}"
+        )
     return f"for the runs in {options.out}, give a folder with fewer runs, or {MORE_MEMORY}"
 
 

@@ -32,7 +32,7 @@ WORDS = [f"w{number}" for number in range(30)]
 @pytest.fixture(autouse=True)
 def _few_steps(monkeypatch):
     monkeypatch.setattr("nc_extension.comparison.repairs.distillation.FEWEST_STEPS", 10)
-    monkeypatch.setattr("nc_extension.comparison.page._repairs_figure", lambda *_: None)
+    monkeypatch.setattr("nc_extension.comparison.page.repairs_figure", lambda *_: None)
 
 
 def write_images(folder, classes, seed):

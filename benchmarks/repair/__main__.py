@@ -7,20 +7,18 @@ oos-eval/. The pretrained models are downloaded. A case takes about a quarter of
 core, and its row replaces the one in results.csv.
 """
 
-import argparse
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset
 
 import nc_extension as nc
-from benchmarks.repair.cases import CASES, TUNED_ON, FineTuning, fine_tuning, logits_of
+from benchmarks.repair.cases import CASES, TUNED_ON, fine_tuning, logits_of
+from benchmarks.repair.running import run_cases, timed
 from benchmarks.repair.tables import RESULTS
 from nc_extension.comparison.matching import plain_models
 from nc_extension.comparison.result import Comparison
@@ -29,12 +27,13 @@ from nc_extension.comparison.scoring import interval_between, percent
 SHARES = [step / 20 for step in range(21)]
 
 
-def measure(name: str, case: FineTuning) -> dict[str, Any]:
+def measure(name: str, data_root: Path, work: Path) -> dict[str, Any]:
+    case = fine_tuning(name, data_root, work)
     before, after = plain_models(case.before, case.after)
-    on_old, _ = _timed(lambda: [are_right(model, case.old) for model in (before, after)])
-    on_new, _ = _timed(lambda: [are_right(model, case.new) for model in (before, after)])
-    diagnosing, _ = _timed(lambda: nc.compare(case.before, case.after, case.old, repair=False))
-    repairing, result = _timed(lambda: nc.compare(case.before, case.after, case.old, case.new))
+    on_old, _ = timed(lambda: [are_right(model, case.old) for model in (before, after)])
+    on_new, _ = timed(lambda: [are_right(model, case.new) for model in (before, after)])
+    diagnosing, _ = timed(lambda: nc.compare(case.before, case.after, case.old, repair=False))
+    repairing, result = timed(lambda: nc.compare(case.before, case.after, case.old, case.new))
     print(name, result, result.repairs.round(1).to_string(), sep="\n", flush=True)
 
     summary = result.summary
@@ -107,28 +106,5 @@ def _scored(loader: DataLoader, result: Comparison, data: str) -> DataLoader:
     return DataLoader(Subset(loader.dataset, rows), loader.batch_size, collate_fn=loader.collate_fn)
 
 
-def _timed(function: Callable[[], Any]) -> tuple[float, Any]:
-    started = time.process_time()
-    value = function()
-    return time.process_time() - started, value
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}")
-    parser.add_argument("--data_root", type=Path, required=True)
-    parser.add_argument("--work", type=Path, default=Path("runs/repair"), help="for the models")
-    options = parser.parse_args()
-    if unknown := set(options.cases) - set(CASES):
-        parser.error(f"there is no case {min(unknown)}; choose from {', '.join(CASES)}")
-    torch.set_num_threads(1)
-    for name in options.cases or CASES:
-        row = measure(name, fine_tuning(name, options.data_root, options.work))
-        stored = pd.read_csv(RESULTS).to_dict("records") if RESULTS.exists() else []
-        rows = {own["case"]: own for own in (*stored, row)}
-        table = pd.DataFrame([rows[case] for case in CASES if case in rows])
-        table.round(2).to_csv(RESULTS, index=False)
-
-
 if __name__ == "__main__":
-    main()
+    run_cases(__doc__, [*CASES], measure, RESULTS, digits=2)

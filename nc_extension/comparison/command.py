@@ -1,17 +1,29 @@
 """`nc-extension compare`: the comparison of two models that are named on the command line."""
 
 import argparse
+from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image
 
 from nc_extension.comparison import folder
-from nc_extension.comparison.compare import CompareOptions, run_comparison
+from nc_extension.comparison.compare import run_comparison
+from nc_extension.comparison.from_files import language_data, language_models
 from nc_extension.comparison.from_files.data import check_exist, examples_in, preparation
-from nc_extension.comparison.from_files.models import Loaded, load_pair
+from nc_extension.comparison.from_files.models import (
+    Loaded,
+    is_weights_file,
+    load_pair,
+    whole_model,
+)
+from nc_extension.comparison.language.checkpoints import Checkpoint, compare_checkpoints
+from nc_extension.comparison.language.compare import Baseline, Examination, concluded, measuring
 from nc_extension.comparison.libraries import label_names
+from nc_extension.comparison.options import CompareOptions, refuse_unused
+from nc_extension.comparison.result import Comparison
 from nc_extension.errors import RunError, warn
 from nc_extension.nets.device import choose_device
 
@@ -26,13 +38,61 @@ def compare_files(options: argparse.Namespace) -> None:
         tolerance=options.tolerance,
         repair=not options.no_repair,
         same_labels={"yes": True, "no": False, None: None}[options.same_labels],
+        window=options.window,
     )
     data = [*options.old, *(options.new or ())]
     check_exist(data)
     out = options.out or _unused_folder()
     folder.check(out, inputs=[Path(options.before), Path(options.after), *data])
-    device = choose_device(options.device)
+    telling = options.after if is_weights_file(whole_model(options.before)) else options.before
+    is_causal = language_models.is_causal(whole_model(telling))
+    result, processors = (_language_models if is_causal else _classifiers)(options, chosen)
+    folder.write(result, out, (options.before, options.after), processors)
 
+    limit, forgetting = options.fail_above, result.summary["forgetting"]
+    if limit is not None and round(forgetting, 9) > limit:
+        amount = f"{forgetting:.3f} nats per token" if is_causal else f"{forgetting:.2f} points"
+        name = result.summary.get("checkpoint", options.after)
+        raise RunError(f"{name} forgot {amount}, above --fail_above {limit:g}")
+
+
+def _language_models(
+    options: argparse.Namespace, chosen: CompareOptions
+) -> tuple[Comparison, tuple[Any, Any]]:
+    """Return the comparison, and the two tokenizers. Each model's own reads its task's text."""
+    unused = {f"--{name}": vars(options)[name] for name in ("head", "same_labels", "architecture")}
+    refuse_unused("language models", **unused)
+    old, new = (language_data.read_files(paths or []) for paths in (options.old, options.new))
+    before, after = whole_model(options.before), whole_model(options.after)
+    spreads = options.device is None and torch.cuda.is_available()
+    loader = language_models.LanguageLoader(
+        before, None if spreads else choose_device(options.device)
+    )
+    steps = language_models.checkpoints_in(after)
+    tokenizers = loader.tokenizers([after, *map(str, steps)])
+    old_sets = language_data.data_sets(old, tokenizers[0])
+    new_sets = language_data.data_sets(new, tokenizers[1]) or None
+    if not language_data.cut_alike(old | new, *tokenizers):
+        raise language_models.different_tokenizers(before, after)
+
+    with measuring():
+        baseline = Baseline.of(loader.earlier, (old_sets, new_sets), tokenizers[0], chosen)
+        if not steps:
+            examination = Examination.of(baseline, loader.load(after))
+            return concluded(examination, examination.limit), tokenizers
+        checkpoints = [
+            Checkpoint(str(path), step, partial(loader.load, str(path)))
+            for path, step in steps.items()
+        ]
+        return compare_checkpoints(baseline, checkpoints), tokenizers
+
+
+def _classifiers(
+    options: argparse.Namespace, chosen: CompareOptions
+) -> tuple[Comparison, tuple[Any, Any]]:
+    """Return the comparison, and the two models' tokenizers or image processors."""
+    refuse_unused("classifiers", **{"--window": options.window})
+    device = choose_device(options.device)
     before, after = load_pair(options.before, options.after, options.architecture)
     for model in (before, after):
         model.net.to(device)
@@ -50,13 +110,7 @@ def compare_files(options: argparse.Namespace) -> None:
         )
 
     result = run_comparison(before.net, after.net, old, new, chosen)
-    titles = (before.given, after.given)
-    folder.write(result, out, titles, processors=(before.processor, after.processor))
-    limit, forgetting = options.fail_above, result.summary["forgetting"]
-    if limit is not None and round(forgetting, 9) > limit:
-        raise RunError(
-            f"{after.given} forgot {forgetting:.2f} points, above --fail_above {limit:g}"
-        )
+    return result, (before.processor, after.processor)
 
 
 def _unused_folder() -> Path:

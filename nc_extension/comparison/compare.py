@@ -1,8 +1,6 @@
 """`compare`: what a model forgot in one fine-tuning, why, and a repaired model."""
 
 import math
-from dataclasses import dataclass
-from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +10,18 @@ from torch import nn
 
 from nc_extension.comparison import depth, folder, tables
 from nc_extension.comparison.examples import Examples
+from nc_extension.comparison.language.compare import compare_language_models
+from nc_extension.comparison.libraries import are_language_models
 from nc_extension.comparison.matching import head_name, names_of, pair_of, plain_models
+from nc_extension.comparison.options import CompareOptions, refuse_unused
 from nc_extension.comparison.pair import ModelPair
 from nc_extension.comparison.parts import Undoing, undo
 from nc_extension.comparison.progress import step
 from nc_extension.comparison.repairs.search import Search
-from nc_extension.comparison.result import Comparison
+from nc_extension.comparison.result import NO_NEW_DATA, Comparison, with_reasons
 from nc_extension.comparison.scoring import ScoredTask, interval_between, percent
-from nc_extension.errors import InputError, own_warnings
+from nc_extension.errors import own_warnings
 from nc_extension.inputs.model_inputs import BatchFunction
-from nc_extension.measure.values import Undefined
-
-DEFAULT_TOLERANCE = 1.0
-NO_NEW_DATA = Undefined("no new data was given")
 
 
 def compare(
@@ -40,8 +37,10 @@ def compare(
     tolerance: float | None = None,
     repair: bool = True,
     same_labels: bool | None = None,
+    tokenizer: Any = None,
+    window: int | None = None,
 ) -> Comparison:
-    """Find what a classifier forgot in one fine-tuning and why, and repair it.
+    """Find what a classifier or a causal language model forgot in one fine-tuning, and repair it.
 
     Neither model is changed. Each runs on the device that it is on.
 
@@ -51,7 +50,8 @@ def compare(
             a PEFT model.
         old: Samples of the old task, as (inputs, labels), a Dataset or a DataLoader, without
             augmentation. A label is an output of `before`. Without labels, the answers of
-            `before` count as right.
+            `before` count as right. For a language model, they are texts, chats or token ids, or
+            a dictionary of several such data sets.
         new: Samples of the new task that `after` was not trained on, in the same forms. Without
             them, the repair is for the old task alone.
         head: The module that turns features into logits, or its name. By default it is found.
@@ -60,11 +60,14 @@ def compare(
         out: A folder for the page, the tables and the repaired model. An earlier comparison in it
             is replaced. Without one, nothing is written.
         seed: The seed of the splits and of the repair.
-        tolerance: The points of accuracy on the new task that a repair may give up. It is 1 by
-            default.
+        tolerance: What a repair may give up on the new task, in points of accuracy or in percent
+            of a language model's loss. It is 1 by default.
         repair: With False, only diagnose.
         same_labels: Whether the head of `after` still has the old labels, as its first outputs.
             By default that is told from the labels' names and the heads' weights.
+        tokenizer: A language model's tokenizer, which texts and chats need.
+        window: The number of tokens that a language model reads at once. It is 1,024 by default,
+            or less if the models have no room for that.
 
     Returns:
         The `Comparison`.
@@ -79,36 +82,25 @@ def compare(
         >>> summary["forgetting"] == summary["forgetting_head"], summary["old_repaired"]
         (True, 100.0)
     """
-    earlier, later = plain_models(before, after)
-    options = CompareOptions(head_name(head, before, after), seed, tolerance, repair, same_labels)
     if out is not None:
         out = Path(out).expanduser()
         folder.check(out, inputs=[])
     with own_warnings(), torch.inference_mode(False):
-        old_examples = Examples.of(old, "old", earlier, batch, seed)
-        new_examples = None if new is None else Examples.of(new, "new", later, batch, seed)
-        result = run_comparison(earlier, later, old_examples, new_examples, options)
+        if are_language_models(before, after):
+            refuse_unused("language models", head=head, batch=batch, same_labels=same_labels)
+            options = CompareOptions(None, seed, tolerance, repair, None, window)
+            result = compare_language_models(before, after, (old, new), tokenizer, options)
+        else:
+            refuse_unused("classifiers", tokenizer=tokenizer, window=window)
+            earlier, later = plain_models(before, after)
+            head = head_name(head, before, after)
+            options = CompareOptions(head, seed, tolerance, repair, same_labels, None)
+            old_examples = Examples.of(old, "old", earlier, batch, seed)
+            new_examples = None if new is None else Examples.of(new, "new", later, batch, seed)
+            result = run_comparison(earlier, later, old_examples, new_examples, options)
     if out is not None:
-        folder.write(result, out, titles=None, processors=(None, None))
+        folder.write(result, out, titles=None, processors=(tokenizer, tokenizer))
     return result
-
-
-@dataclass(frozen=True)
-class CompareOptions:
-    """The options of a comparison, which `compare` describes."""
-
-    head: str | None
-    seed: int
-    tolerance: float | None
-    repair: bool
-    same_labels: bool | None
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.seed, Integral) or self.seed < 0:
-            raise InputError(f"the seed is {self.seed!r}; give a whole number from 0")
-        is_points = isinstance(self.tolerance, Real) and 0 <= float(self.tolerance) <= 100
-        if self.tolerance is not None and not is_points:
-            raise InputError(f"the tolerance is {self.tolerance!r}; give points from 0 to 100")
 
 
 def run_comparison(
@@ -118,7 +110,7 @@ def run_comparison(
     new_examples: Examples | None,
     options: CompareOptions,
 ) -> Comparison:
-    """Diagnose and repair, once the models and the data have been read."""
+    """Diagnose and repair a classifier, once the models and the data have been read."""
     pair = pair_of(before, after, old_examples, new_examples, options.head, options.same_labels)
     with step("Scoring both models"):
         old = ScoredTask.of(old_examples, pair.before, pair.n_old)
@@ -130,7 +122,7 @@ def run_comparison(
         layers = depth.by_layer(pair, old)
     samples, lost, classes = _tables(pair, old, new, undoing)
 
-    tolerance = DEFAULT_TOLERANCE if options.tolerance is None else float(options.tolerance)
+    tolerance = options.allowed_loss
     search = Search(pair, old, new, undoing, tolerance, int(options.seed))
     if options.repair:
         search.run()
@@ -139,8 +131,10 @@ def run_comparison(
     summary: dict[str, Any] = {"score": "accuracy", "head": pair.head_change}
     summary |= _forgetting(old, undoing, probes) | {"layer": depth.onset(layers)}
     summary |= _repair(search) | {"tolerance": tolerance, "seed": int(options.seed)}
-    summary |= {f"why_no_{k}": v.reason for k, v in summary.items() if isinstance(v, Undefined)}
-    return Comparison(summary, classes, layers, search.table(), samples, lost, repaired, for_old)
+    repairs = search.tried.table()
+    return Comparison(
+        with_reasons(summary), classes, layers, repairs, samples, lost, repaired, for_old
+    )
 
 
 def _forgetting(old: ScoredTask, undoing: Undoing, probes: tuple[float, float]) -> dict[str, Any]:
@@ -170,12 +164,12 @@ def _forgetting(old: ScoredTask, undoing: Undoing, probes: tuple[float, float]) 
 def _repair(search: Search) -> dict[str, Any]:
     """Score the chosen repair on the split that played no part in making or choosing it."""
     new, on_old = search.new, search.right_on_old()
-    values: dict[str, Any] = {"repair": search.best.repair, "old_repaired": percent(on_old)}
-    if not search.has_repair:
+    values: dict[str, Any] = {"repair": search.tried.best.repair, "old_repaired": percent(on_old)}
+    if not search.tried.has_repair:
         values["why_no_repair"] = search.why_none
     values["new_is_labelled"] = new is not None and new.examples.labels is not None
     if new is None:
-        unknown = ("new_after", "new_repaired", "new_lost_low", "new_lost_high")
+        unknown = ("new_after", "new_repaired", "new_lost_low", "new_lost_high", "new_limit")
         return values | {"new_samples": 0} | dict.fromkeys(unknown, NO_NEW_DATA)
     rows, on_new = new.examples.score, search.right_on_new(new)
     right_after = new.are_right(new.predictions[rows], rows)
@@ -186,6 +180,7 @@ def _repair(search: Search) -> dict[str, Any]:
         "new_repaired": percent(on_new),
         "new_lost_low": low,
         "new_lost_high": high,
+        "new_limit": search.tried.limit,
     }
 
 

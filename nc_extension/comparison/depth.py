@@ -1,6 +1,7 @@
 """Where in the backbone the loss sets in, and what a linear probe still finds in the features."""
 
 import math
+from collections.abc import Iterable
 
 import pandas as pd
 import torch
@@ -80,13 +81,21 @@ def _tensors_by_block(pair: ModelPair) -> dict[str, list[str]]:
 
 
 def _relative_change(pair: ModelPair, names: list[str]) -> float:
-    """Return ‖after − before‖ / ‖before‖ over a block's parameters, without its statistics."""
+    """Return the change of a block's parameters, without its statistics."""
     parameters = dict(pair.before.net.named_parameters()).keys() & names
+    earlier, later = pair.earlier.body, pair.later.body
+    return relative_change((earlier[name], later[name]) for name in sorted(parameters))
+
+
+def relative_change(tensors: Iterable[tuple[Tensor, Tensor]]) -> float:
+    """Return ‖after − before‖ / ‖before‖ over pairs of (before, after), a piece at a time."""
     change = size = 0.0
-    for name in sorted(parameters):
-        start, end = pair.earlier.body[name].float(), pair.later.body[name].float()
-        change += float((end - start).square().sum())
-        size += float(start.square().sum())
+    for start, end in tensors:
+        for first, second in zip(
+            *(own.flatten().split(2**22) for own in (start, end)), strict=True
+        ):
+            change += float((second.float() - first.float()).square().sum())
+            size += float(first.float().square().sum())
     return math.sqrt(change / size) if size else math.nan
 
 

@@ -72,22 +72,14 @@ class Examples:
         """Deal each class's samples to the splits. Samples with the same hash stay together."""
         classes = np.zeros(len(source), np.int64) if labels is None else labels.numpy()
         rows = np.flatnonzero(classes != IGNORE)
-        _, first, copy_of = np.unique(marks[rows], return_index=True, return_inverse=True)
-        if len(first) < FEWEST:
+        if (n_different := len(np.unique(marks[rows]))) < FEWEST:
             raise InputError(
-                f"{source.name} has {len(first)} different samples, which is too few to split "
+                f"{source.name} has {n_different} different samples, which is too few to split "
                 f"into parts for fitting, choosing and scoring; give at least {FEWEST}, and "
                 "several hundred if you can"
             )
-        draws = stream(seed, "compare")
-        _, class_of = np.unique(classes[rows][first], return_inverse=True)
-        class_places = draws.permutation(class_of.max() + 1)[class_of]
-        places = draws.permutation(len(first))
-        split_of = np.empty(len(first), np.int64)
-        split_of[np.lexsort((places, class_places))] = np.resize(DEALING, len(first))
-        shuffled = np.argsort(places[copy_of], kind="stable")
-        parts = (rows[shuffled][split_of[copy_of][shuffled] == part] for part in range(3))
-        fit, choose, score = map(torch.from_numpy, parts)
+        parts = dealt(classes[rows], marks[rows], seed)
+        fit, choose, score = (torch.from_numpy(rows[part]) for part in parts)
         return cls(source.name, source, labels, fit, choose, score)
 
     @property
@@ -110,6 +102,19 @@ class Examples:
                 yield inputs
         if waiting:
             yield torch.cat(waiting)
+
+
+def dealt(classes: np.ndarray, marks: np.ndarray, seed: int) -> list[np.ndarray]:
+    """Return the rows of each split, in random order. Each class is dealt evenly."""
+    _, first, copy_of = np.unique(marks, return_index=True, return_inverse=True)
+    draws = stream(seed, "compare")
+    _, class_of = np.unique(classes[first], return_inverse=True)
+    class_places = draws.permutation(class_of.max() + 1)[class_of]
+    places = draws.permutation(len(first))
+    split_of = np.empty(len(first), np.int64)
+    split_of[np.lexsort((places, class_places))] = np.resize(DEALING, len(first))
+    shuffled = np.argsort(places[copy_of], kind="stable")
+    return [shuffled[split_of[copy_of][shuffled] == part] for part in range(len(SPLITS))]
 
 
 class _Rows(Dataset):

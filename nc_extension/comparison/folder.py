@@ -6,12 +6,13 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from nc_extension.comparison import libraries, page
-from nc_extension.comparison.result import NO_REPAIR, Comparison
+from nc_extension.comparison.repairs.attempts import NO_REPAIR
+from nc_extension.comparison.result import Comparison
 from nc_extension.errors import InputError, some
 from nc_extension.files import read_json, write_json, writing
 from nc_extension.report.tables.final_values import as_csv
 
-TABLES = ("by_class", "by_layer", "repairs", "samples", "lost")
+TABLES = ("by_class", "by_layer", "repairs", "samples", "lost", "by_checkpoint")
 MODELS = ("repaired", "for_old")
 SUMMARY, PAGE = "summary.json", "index.html"
 OURS = (*MODELS, *(f"{name}.csv" for name in TABLES), PAGE, SUMMARY)
@@ -47,8 +48,9 @@ def write(
         staged = Path(name)
         loading = _save_models(result, staged, out, processors)
         for table in TABLES:
-            text = as_csv(getattr(result, table))
-            (staged / f"{table}.csv").write_text(text, "utf-8", "backslashreplace")
+            if len(getattr(result, table).columns):
+                text = as_csv(getattr(result, table))
+                (staged / f"{table}.csv").write_text(text, "utf-8", "backslashreplace")
         (staged / PAGE).write_text(
             page.render(result, titles, loading), "utf-8", "backslashreplace"
         )

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from nc_extension.errors import InputError
+from nc_extension.hosts.own_model import unwrapped
 from nc_extension.seeds import random_streams_kept
 
 WEIGHTS = "model.safetensors"
@@ -25,6 +26,27 @@ def is_timm(model: nn.Module) -> bool:
 
 def is_peft(model: nn.Module) -> bool:
     return hasattr(model, "peft_config") and hasattr(model, "get_base_model")
+
+
+def are_language_models(before: nn.Module, after: nn.Module) -> bool:
+    """Tell whether both are Transformers' causal language models, and refuse it if only one is."""
+    first, second = (_is_language_model(unwrapped(model)[0]) for model in (before, after))
+    if first != second:
+        only = "before" if first else "after"
+        raise InputError(f"only {only} is a language model; give two models of one kind")
+    return first
+
+
+def _is_language_model(model: Any) -> bool:
+    model = model.get_base_model() if is_peft(model) else model
+    if not is_transformers(model) or model.get_output_embeddings() is None:
+        return False
+    if not model.can_generate() or model.config.is_encoder_decoder:
+        raise InputError(
+            f"a {type(model).__name__} does not simply predict the next token; give a causal "
+            "language model or a classifier"
+        )
+    return True
 
 
 def merged_adapter(model: Any) -> nn.Module:
@@ -75,6 +97,8 @@ def save(model: Any, folder: Path, processor: Any, shown: Path) -> str:
         model.save_pretrained(folder)
         if processor is not None:
             processor.save_pretrained(folder)
+        if is_peft(model):
+            return f"peft.AutoPeftModelForCausalLM.from_pretrained({_quoted(shown)})"
         kind = type(model)
         library = "transformers." if kind.__module__.startswith("transformers.") else ""
         return f"{library}{kind.__name__}.from_pretrained({_quoted(shown)})"

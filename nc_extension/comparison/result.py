@@ -1,40 +1,41 @@
-"""What `compare` returns, and its diagnosis in words."""
+"""What `compare` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 import pandas as pd
 from torch import nn
 
-from nc_extension.comparison.parts import PARTS
-from nc_extension.report.runs.intervals import number
+from nc_extension.comparison import words
+from nc_extension.comparison.language import words as language_words
+from nc_extension.measure.values import Undefined
 
-NO_REPAIR = "none"
-CAUSES = {
-    "head": "in the head",
-    "statistics": "in BatchNorm's statistics",
-    "drift": "in a linear drift of the features",
-    "deep": "deeper in the features",
-}
+NO_NEW_DATA = Undefined("no new data was given")
 
 
 @dataclass(frozen=True)
 class Comparison:
     """What a model forgot in one fine-tuning, and the repaired model. It prints as a diagnosis.
 
-    [Before and after fine-tuning](compare.md#the-results) defines the keys and the columns.
+    The guides for [classifiers](compare.md#the-results) and
+    [language models](language-models.md#the-results) define the keys and the columns.
 
     Attributes:
         summary: A flat dictionary of the scores, the four parts and the chosen repair.
-        by_class: The accuracy of each old class before and after, with the worst class first.
-        by_layer: The points that are lost up to each block of the backbone.
+        by_class: The scores of each old class, or of each data set of text, with the worst first.
+        by_layer: What is lost up to each block of the backbone.
         repairs: Every repair that was tried, with its scores on the choosing split.
-        samples: Every sample's row in your data, its split, its label and both models' answers.
-        lost: The old samples that `before` got right and `after` gets wrong.
-        repaired: A model of the class of `after`, in eval mode and with any PEFT adapter merged.
-            With no repair worth making, it is a copy of `after`.
+        samples: Every sample's row in your data, its split, and both models' answers or losses.
+        lost: The old samples that `before` got right and `after` gets wrong, or the passages of
+            text whose loss rose most.
+        repaired: A model of the class of `after`, in eval mode. With no repair worth making, it is
+            a copy of `after`. A classifier's PEFT adapter is merged. A language model keeps its
+            LoRA adapter where it can, and shares the tensors that the repair leaves alone with
+            `after`, so copy it before you train it.
         for_old: The repaired backbone under a head for the old task. That is `repaired` itself,
             unless the head was replaced.
+        by_checkpoint: The losses of each checkpoint, if the command was given a Trainer's folder.
     """
 
     summary: dict[str, Any]
@@ -45,50 +46,18 @@ class Comparison:
     lost: pd.DataFrame
     repaired: nn.Module
     for_old: nn.Module
+    by_checkpoint: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     def __repr__(self) -> str:
-        return f"{diagnosis(self.summary)} {outcome(self.summary)}"
+        wording = words_for(self.summary)
+        return f"{wording.diagnosis(self.summary)} {wording.outcome(self.summary)}"
 
 
-def parts_of(summary: dict[str, Any]) -> dict[str, float]:
-    return {part: summary[f"forgetting_{part}"] for part in PARTS}
+def words_for(summary: dict[str, Any]) -> ModuleType:
+    return language_words if summary["score"] == "loss" else words
 
 
-def diagnosis(summary: dict[str, Any]) -> str:
-    """Say in one sentence how much was forgotten, and where."""
-    before, after = number(summary["old_before"]), number(summary["old_after"])
-    what = "Accuracy on the old task"
-    if not summary["old_is_labelled"]:
-        what = "Agreement with the earlier model on the old data"
-    if summary["head"] == "replaced":
-        what += ", under the old head,"
-    if summary["forgetting"] == 0:
-        return f"{what} stayed at {after}%, so nothing was forgotten."
-    if summary["forgetting"] < 0:
-        return f"{what} rose from {before}% to {after}%, so nothing was forgotten overall."
-    interval = f"{number(summary['forgetting_low'])} to {number(summary['forgetting_high'])}"
-    fall = (
-        f"{what} fell from {before}% to {after}%, by {number(summary['forgetting'])} points "
-        f"(95% interval {interval})"
-    )
-    if summary["forgetting_low"] <= 0:
-        return f"{fall}, which {summary['old_samples']:,} scored samples can't tell from chance."
-    parts = sorted(parts_of(summary).items(), key=lambda item: -item[1])
-    *others, last = [f"{number(value)} {CAUSES[part]}" for part, value in parts if value]
-    if not others:
-        return f"{fall}, all of it {CAUSES[parts[0][0]]}."
-    return f"{fall}: {', '.join(others)} and {last}."
-
-
-def outcome(summary: dict[str, Any]) -> str:
-    """Say what the repair gives on the scored split, or why there is none."""
-    if summary["repair"] == NO_REPAIR:
-        return f"No repair was made, since {summary['why_no_repair']}."
-    old_repaired = number(summary["old_repaired"])
-    old = f"The repair ({summary['repair']}) brings the old task to {old_repaired}%"
-    if not summary["new_samples"]:
-        return f"{old}. It is for the old task alone, and may undo the new one: give new data too."
-    new_after, new_repaired = number(summary["new_after"]), number(summary["new_repaired"])
-    if not summary["new_is_labelled"]:
-        return f"{old}, and keeps {new_repaired}% of the later model's answers on the new data."
-    return f"{old}, and the new task goes from {new_after}% to {new_repaired}%."
+def with_reasons(values: dict[str, Any]) -> dict[str, Any]:
+    """Add `why_no_KEY` for each undefined value."""
+    undefined = {key: value for key, value in values.items() if isinstance(value, Undefined)}
+    return values | {f"why_no_{key}": value.reason for key, value in undefined.items()}

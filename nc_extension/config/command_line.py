@@ -74,7 +74,7 @@ def make_parser(argv: list[str]) -> Parser:
 
     compare = add_command(
         "compare",
-        "Find what a classifier forgot in one fine-tuning, and repair it.",
+        "Find what a classifier or a language model forgot in one fine-tuning, and repair it.",
         "It prints the diagnosis, and writes a web page, tables and the repaired model. "
         "docs/compare.md explains them.",
     )
@@ -222,14 +222,15 @@ def _add_compare_flags(compare: argparse.ArgumentParser) -> None:
         "after",
         metavar="AFTER",
         help="The model after it, in any of those forms. A weights file is for the architecture of "
-        "BEFORE.",
+        "BEFORE. For a language model, a Trainer's output folder gives all its checkpoints.",
     )
     add_data = partial(compare.add_argument, type=_path, action="append", metavar="DATA")
     add_data(
         "--old",
         required=True,
         help="Samples of the old task, with or without labels: a folder or .npz of images, or text "
-        "as .txt, .csv or .jsonl. Several are joined.",
+        "as .txt, .csv or .jsonl. Several are joined, and for a language model each also gets "
+        "a row of its own.",
     )
     add_data("--new", help="Samples of the new task, in the same forms, which AFTER has not seen.")
     compare.add_argument(
@@ -243,13 +244,14 @@ def _add_compare_flags(compare: argparse.ArgumentParser) -> None:
         "--tolerance",
         type=_points,
         metavar="X",
-        help="The points of accuracy on the new task that a repair may give up. Default: 1.",
+        help="What a repair may give up on the new task, in points of accuracy or in percent of a "
+        "language model's loss. Default: 1.",
     )
     compare.add_argument(
         "--fail_above",
         type=_points,
         metavar="X",
-        help="Exit with status 1 if AFTER forgot more than this many points.",
+        help="Exit with status 1 if AFTER forgot more than this many points, or nats per token.",
     )
     compare.add_argument("--no_repair", action="store_true", help="Only diagnose.")
     compare.add_argument(
@@ -263,10 +265,19 @@ def _add_compare_flags(compare: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help="The model that weights files are for, if both BEFORE and AFTER are such files.",
     )
+    compare.add_argument(
+        "--window",
+        type=int,
+        metavar="N",
+        help="The number of tokens that a language model reads at once. Default: 1024, or the "
+        "model's limit if that is less.",
+    )
     compare.add_argument("--head", metavar="NAME", help="The head's module, if it is not found.")
     compare.add_argument("--seed", type=int, default=0, help="The seed of the splits. Default: 0.")
     compare.add_argument(
-        "--device", help="`cpu`, `cuda` or `cuda:N`. The default is a GPU, if any."
+        "--device",
+        help="`cpu`, `cuda` or `cuda:N`. The default is a GPU, if any, and all of them "
+        "for a language model.",
     )
 
 

@@ -1,4 +1,4 @@
-"""Texts and their labels, from a .txt, .csv, .tsv or .jsonl file."""
+"""Texts and their labels, or chats, from a .txt, .csv, .tsv or .jsonl file."""
 
 import csv
 import io
@@ -20,6 +20,7 @@ PAIRS = (
 )
 TEXT_COLUMNS = ("text", "sentence", "content", "review", "query", "utterance", "question")
 LABEL_COLUMNS = ("label", "labels", "intent", "category", "class", "target", "sentiment")
+DOCUMENT_COLUMNS = ("messages", "text", "content", "sentence")
 SEPARATORS = ",;\t"
 
 Records = dict[int, dict[str, Any]]
@@ -35,6 +36,51 @@ class Texts:
 
 def read_texts(path: Path) -> Texts:
     """Read one unlabelled text from each line of a .txt, or a text and any label from each row."""
+    records = _records(path)
+    text_columns, label_column = _columns(records, path)
+    texts = [tuple(_cell(records, line, name, path) for name in text_columns) for line in records]
+    if label_column is None:
+        return Texts(texts, None)
+    return Texts(texts, [_cell(records, line, label_column, path) for line in records])
+
+
+def read_documents(path: Path) -> dict[int, Any]:
+    """Read texts or chats by the number of their line, and leave out empty ones."""
+    records = _records(path)
+    names = [*dict.fromkeys(name for record in records.values() for name in record)]
+    columns = [name for name in DOCUMENT_COLUMNS if name in names]
+    if not columns:
+        raise InputError(
+            f"{path} has the columns {some(names, 8)}; name the one with the documents `text`, or "
+            "the one with the chats `messages`, in its first line"
+        )
+    documents = {}
+    for line, record in records.items():
+        if not any(name in record for name in columns):
+            raise InputError(
+                f"line {line} of {path} has no {columns[0]}; give it, or remove the line"
+            )
+        filled = [name for name in columns if str(record.get(name) or "").strip()]
+        if filled:
+            documents[line] = _document(record[filled[0]], filled[0], f"line {line} of {path}")
+    return documents
+
+
+def _document(value: Any, column: str, where: str) -> Any:
+    if column != "messages":
+        if not isinstance(value, str | int | float):
+            raise InputError(f"{where} has no single {column}; give one, or remove the line")
+        return str(value)
+    try:
+        messages = json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        messages = None
+    if not isinstance(messages, list):
+        raise InputError(f"the messages in {where} are not a JSON list; save the chats as .jsonl")
+    return messages
+
+
+def _records(path: Path) -> Records:
     check_size(path.stat().st_size, str(path), "give a sample of it")
     try:
         content = path.read_text(encoding="utf-8-sig")
@@ -42,15 +88,10 @@ def read_texts(path: Path) -> Texts:
         raise InputError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from error
     if not content.strip() or "\0" in content:
         raise InputError(f"{path} is empty or is not text; give UTF-8 text, with a sample a line")
-    suffix = path.suffix.lower()
-    if suffix == ".txt":
-        return Texts([(line.strip(),) for line in content.split("\n") if line.strip()], None)
-    records = _json_lines(content, path) if suffix == ".jsonl" else _table(content, path)
-    text_columns, label_column = _columns(records, path)
-    texts = [tuple(_cell(records, line, name, path) for name in text_columns) for line in records]
-    if label_column is None:
-        return Texts(texts, None)
-    return Texts(texts, [_cell(records, line, label_column, path) for line in records])
+    if path.suffix.lower() == ".txt":
+        lines = enumerate(content.split("\n"), start=1)
+        return {number: {"text": line.strip()} for number, line in lines if line.strip()}
+    return _json_lines(content, path) if path.suffix.lower() == ".jsonl" else _table(content, path)
 
 
 def _json_lines(content: str, path: Path) -> Records:

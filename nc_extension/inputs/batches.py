@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset, default_collate
 
 from nc_extension.errors import InputError
+from nc_extension.inputs.labels import refuse_token_labels
 from nc_extension.inputs.marks import marks_of
 from nc_extension.inputs.model_inputs import AnyInputs, BatchFunction, can_be_cut, digest, divided
 from nc_extension.inputs.samplers import batches_drawn, rows_drawn
@@ -129,6 +130,7 @@ class TaskDataset:
 
 def joined_labels(batches: list[np.ndarray], name: str) -> np.ndarray:
     if len({labels.shape[1:] for labels in batches}) > 1:
+        refuse_token_labels(batches[0], f"{name}'s labels")
         raise InputError(
             f"{name} has no single label for each sample; say where the labels are with "
             "batch=lambda batch: (inputs, labels)"

@@ -61,6 +61,7 @@ def column(array: np.ndarray, key: str, length: int) -> np.ndarray:
     elif array.ndim == 2 and len(array) == length and _is_one_hot(array):
         return array.argmax(1)
     if array.shape != (length,):
+        refuse_token_labels(array, key)
         raise InputError(
             f"{key} has shape {array.shape}; give one value, or one one-hot row, for each of "
             f"{length} rows"
@@ -74,6 +75,17 @@ def column(array: np.ndarray, key: str, length: int) -> np.ndarray:
     if len(fractions := array[array != array.astype(np.int64)]):
         raise InputError(f"{key} holds fractions, such as {fractions[0]}; give whole numbers")
     return array.astype(np.int64)
+
+
+def refuse_token_labels(array: np.ndarray, key: str) -> None:
+    """Refuse rows of whole numbers that are not one-hot, as a language model's labels are."""
+    if array.ndim == 2 and array.shape[1] > 2 and array.dtype.kind in "iu" and (array > 1).any():
+        raise InputError(
+            f"{key} have shape {array.shape}, as if each token had a label, but this measures "
+            "classifiers; for a language model, give the model before and after training to "
+            "nc.compare, or a Trainer's folder to `nc-extension compare`. Otherwise, give one "
+            "label for each sample"
+        )
 
 
 def by_value(values: np.ndarray) -> np.ndarray:

@@ -47,9 +47,9 @@ class Loaded:
 
 def load_pair(before: str, after: str, architecture: str | None) -> tuple[Loaded, Loaded]:
     """Load both models. A weights file or an adapter takes what it lacks from the other one."""
-    before, after = _whole_model(before), _whole_model(after)
-    if _is_weights_file(before):
-        if architecture is None and _is_weights_file(after):
+    before, after = whole_model(before), whole_model(after)
+    if is_weights_file(before):
+        if architecture is None and is_weights_file(after):
             raise InputError(
                 f"{before} and {after} are both weights files; say which model they are for, as in "
                 "--architecture timm:resnet18"
@@ -70,7 +70,7 @@ def load_pair(before: str, after: str, architecture: str | None) -> tuple[Loaded
     return _with_processors(earlier, later)
 
 
-def _whole_model(given: str) -> str:
+def whole_model(given: str) -> str:
     """Take the folder for a file that Transformers or PEFT saved, since they rename its tensors."""
     path = Path(given).expanduser()
     config = path.parent / "config.json"
@@ -81,37 +81,42 @@ def _whole_model(given: str) -> str:
 
 def _load(given: str, other: Loaded | None, pretrained: bool = True) -> Loaded:
     path = Path(given).expanduser()
-    with _loading(given):
+    with loading(given):
         if given.startswith("timm:"):
             return _timm(given, given.removeprefix("timm:"), pretrained)
-        if _is_weights_file(given):
+        if is_weights_file(given):
             if other is None:
                 raise InputError(f"{given} is a weights file; name a model in its place")
             return _weights_file(given, path, other)
         if (path / ADAPTER_CONFIG).is_file():
             return _adapter(given, path, other)
-        if not path.is_dir():
-            if given.startswith((".", "/", "~")) or Path(path.parts[0]).is_dir():
-                raise InputError(f"{given} does not exist; check the path")
-            return _transformers(given, given)
-        if not (path / "config.json").is_file():
-            inside = sorted(child.name for child in path.iterdir())
-            raise InputError(
-                f"{given} has no config.json or {ADAPTER_CONFIG}, and holds {some(inside)}; give "
-                "the folder that the model was saved to, or a weights file"
-            )
-        config = read_json(path / "config.json")
+        check_is_model(given)
+        config = read_json(path / "config.json") if path.is_dir() else {}
         if "architecture" in config and "model_type" not in config:
             return _timm(given, f"local-dir:{path}", True)
-        return _transformers(given, str(path))
+        return _transformers(given)
 
 
-def _is_weights_file(given: str) -> bool:
+def check_is_model(given: str) -> None:
+    """Refuse a path that is no model's folder. Anything else is taken for a name on the hub."""
+    path = Path(given).expanduser()
+    if not path.is_dir():
+        if given.startswith((".", "/", "~")) or Path(path.parts[0]).is_dir():
+            raise InputError(f"{given} does not exist; check the path")
+    elif not (path / "config.json").is_file():
+        inside = sorted(child.name for child in path.iterdir())
+        raise InputError(
+            f"{given} has no config.json or {ADAPTER_CONFIG}, and holds {some(inside)}; give "
+            "the folder that the model was saved to, or a weights file"
+        )
+
+
+def is_weights_file(given: str) -> bool:
     return given.lower().endswith(WEIGHTS_SUFFIXES) or Path(given).expanduser().is_file()
 
 
 @contextmanager
-def _loading(given: str) -> Iterator[None]:
+def loading(given: str) -> Iterator[None]:
     try:
         yield
     except InputError:
@@ -139,14 +144,33 @@ def _timm(given: str, name: str, pretrained: bool) -> Loaded:
     return Loaded(given, net.eval())
 
 
-def _transformers(given: str, name: str) -> Loaded:
+def _expanded(given: str) -> str:
+    return str(Path(given).expanduser())
+
+
+def transformers_config(given: str) -> Any:
     _require("transformers", given)
     import transformers
 
-    transformers.logging.set_verbosity(logging.ERROR)  # what it would list is refused below
+    transformers.logging.set_verbosity(logging.ERROR)  # what it would list, we refuse
     transformers.logging.disable_progress_bar()
-    safely: dict[str, Any] = {"trust_remote_code": False}
-    config = transformers.AutoConfig.from_pretrained(name, **safely)
+    config = transformers.AutoConfig.from_pretrained(_expanded(given), trust_remote_code=False)
+    # The attention that a config names may be a kernel on the hub, which is code.
+    config._attn_implementation = None
+    return config
+
+
+def from_pretrained(auto: Any, given: str, **options: Any) -> tuple[Any, frozenset[str]]:
+    """Load a Transformers model, and return it with the names of the tensors that it lacks."""
+    options |= {"config": transformers_config(given), "trust_remote_code": False}
+    net, report = auto.from_pretrained(_expanded(given), output_loading_info=True, **options)
+    return net.eval(), frozenset(report["missing_keys"])
+
+
+def _transformers(given: str) -> Loaded:
+    config, name = transformers_config(given), _expanded(given)
+    import transformers
+
     if getattr(config, "problem_type", None) in ("regression", "multi_label_classification"):
         raise InputError(
             f"{given} is for {config.problem_type}; give a classifier with one label a sample"
@@ -159,12 +183,10 @@ def _transformers(given: str, name: str) -> Loaded:
             transformers.AutoModelForSequenceClassification,
             transformers.AutoTokenizer,
         )
-    # The attention that a config names may be a kernel on the hub, which is code.
-    config._attn_implementation = None
-    net, report = auto.from_pretrained(name, config=config, output_loading_info=True, **safely)
+    net, missing = from_pretrained(auto, given)
     is_bare = Path(name).is_dir() and not any(Path(name, file).exists() for file in PROCESSOR_FILES)
-    processor = None if is_bare else processors.from_pretrained(name, **safely)
-    return Loaded(given, net.eval(), reads_text, processor, frozenset(report["missing_keys"]))
+    processor = None if is_bare else processors.from_pretrained(name, trust_remote_code=False)
+    return Loaded(given, net, reads_text, processor, missing)
 
 
 def _weights_file(given: str, path: Path, like: Loaded) -> Loaded:
@@ -186,16 +208,23 @@ def _needed(state: State) -> State:
     return {name: value for name, value in state.items() if not name.endswith(optional)}
 
 
-def _adapter(given: str, path: Path, other: Loaded | None) -> Loaded:
+def adapter_config(given: str) -> dict[str, Any]:
+    """Return an adapter's configuration, once it is known that PEFT can load it safely."""
     _require("peft", given)
-    import peft
-
+    path = Path(given).expanduser()
     config = read_json(path / ADAPTER_CONFIG)
     if config.get("megatron_config"):
         raise InputError(f"{given} names a Python module to import; merge the adapter yourself")
     if not any(path.glob("adapter_model.*")):
         raise InputError(f"{given} has no adapter_model.safetensors; save the adapter again")
-    base = _base_of(given, config.get("base_model_name_or_path"), other)
+    return config
+
+
+def _adapter(given: str, path: Path, other: Loaded | None) -> Loaded:
+    named = adapter_base(given, other.given if other else None)
+    import peft
+
+    base = other if other and named == other.given else _load(named, None)
     saved = peft.load_peft_weights(str(path), device="cpu")
     state = {name.removeprefix("base_model.model."): value for name, value in saved.items()}
     net = deepcopy(base.net)
@@ -205,19 +234,19 @@ def _adapter(given: str, path: Path, other: Loaded | None) -> Loaded:
     return replace(base, given=given, net=merged, untrained=base.untrained - state.keys())
 
 
-def _base_of(adapter: str, named: str | None, other: Loaded | None) -> Loaded:
-    """Load the model that an adapter names. That is BEFORE if it names none, or has moved."""
-    if other is not None and not (Path(other.given) / ADAPTER_CONFIG).exists():
-        has_moved = (
-            named and not Path(named).exists() and Path(named).name == Path(other.given).name
-        )
-        if not named or has_moved:
-            return other
+def adapter_base(adapter: str, before: str | None) -> str:
+    """Return the model that an adapter names. That is BEFORE if it names none, or has moved."""
+    named = adapter_config(adapter).get("base_model_name_or_path")
+    if before is not None and not (Path(before).expanduser() / ADAPTER_CONFIG).exists():
+        path, own = Path(named or ""), Path(before).expanduser()
+        has_moved = not path.exists() and path.name == own.name
+        if not named or has_moved or path.resolve() == own.resolve():
+            return before
     if not named or (Path(named) / ADAPTER_CONFIG).exists():
         raise InputError(
             f"{adapter} names no base model; set base_model_name_or_path in its config"
         )
-    return _load(named, None)
+    return named
 
 
 def _fit_head(net: nn.Module, state: State) -> None:

@@ -41,7 +41,7 @@ def distil(pair: ModelPair, old: Examples, new: Examples, start: Blend, seed: in
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=CAN_FUSE)
     n_steps = EPOCHS * (len(old.fit) + len(new.fit)) // (2 * BATCH)
     n_steps = min(max(n_steps, FEWEST_STEPS), MOST_STEPS)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _pace(step, n_steps))
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: pace(step, n_steps))
     draws = torch_generator(seed, "distillation")
     old_batches, new_batches = _endless(old, draws), _endless(new, draws)
     before, after = pair.before, pair.after
@@ -75,7 +75,7 @@ def _changes(pair: ModelPair) -> dict[str, float]:
     }
 
 
-def _pace(step: int, n_steps: int) -> float:
+def pace(step: int, n_steps: int) -> float:
     return min((step + 1) / (WARM_UP * n_steps), (n_steps - step) / ((1 - WARM_UP) * n_steps))
 
 

@@ -1,16 +1,16 @@
-"""Tries the repairs, and chooses the best on the old task that keeps the new one."""
+"""Tries the repairs of a classifier."""
 
 import math
 from dataclasses import dataclass, field
 
-import pandas as pd
 from torch import Tensor
 
 from nc_extension.comparison.pair import Blend, ModelPair, mixed
 from nc_extension.comparison.parts import Undoing
 from nc_extension.comparison.progress import step
+from nc_extension.comparison.repairs import attempts
+from nc_extension.comparison.repairs.attempts import Attempt, Attempts
 from nc_extension.comparison.repairs.distillation import NEW_WEIGHT, distil
-from nc_extension.comparison.result import NO_REPAIR
 from nc_extension.comparison.scoring import ScoredTask
 from nc_extension.nets.undisturbed import NotFinite
 
@@ -18,18 +18,6 @@ SHARES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.0)
 """The later model's shares in the interpolations that are tried."""
 RETURNS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8)
 """If the distilled model loses too much on the new task, these shares of `after` are mixed in."""
-
-
-@dataclass(frozen=True)
-class Attempt:
-    """A repair, and its scores on the choosing split. They are NaN if they are unknown."""
-
-    repair: str
-    kind: str
-    share: float
-    old: float
-    new: float
-    allowed: bool
 
 
 @dataclass
@@ -42,36 +30,35 @@ class Search:
     undoing: Undoing
     tolerance: float
     seed: int
-    attempts: list[Attempt] = field(init=False)
-    best: Attempt = field(init=False)
+    tried: Attempts = field(init=False)
     best_weights: Blend = field(init=False)
-    why_none: str = field(init=False, default="none was asked for")
+    why_none: str = field(init=False, default=attempts.NOT_ASKED)
 
     def __post_init__(self) -> None:
         rows = self.old.examples.choose
         on_old = self.old.score(self.undoing.after.predictions[rows], rows)
         on_new = math.nan if self.new is None else self.new.own_score(self.new.examples.choose)
-        self.best = Attempt(NO_REPAIR, NO_REPAIR, math.nan, on_old, on_new, allowed=True)
-        self.attempts, self.best_weights = [self.best], self.pair.later
+        self.tried = Attempts(on_old, on_new, on_new - self.tolerance, are_losses=False)
+        self.best_weights = self.pair.later
 
     def run(self) -> None:
         """Try the cheap repairs first, and stop once nothing is left to win back."""
         if self._all_is_back():
-            self.why_none = "nothing was lost on the samples that were set aside for choosing"
+            self.why_none = attempts.NOTHING_LOST
             return
         if self.undoing.undone is not self.pair.later:
             self._try(self.undoing.undone, "undoing")
         if self.new is None:
-            self.why_none = "no step wins anything back, and the other repairs need new data"
+            self.why_none = attempts.NEEDS_NEW_DATA
             return
-        self.why_none = "none helps the old task within the tolerance; try a larger one"
+        self.why_none = attempts.NONE_ALLOWED
         if not self._all_is_back():
             self._interpolate()
         if not self._all_is_back():
             self._distil(self.new)
 
     def _all_is_back(self) -> bool:
-        return self.best.old >= self.old.own_score(self.old.examples.choose)
+        return self.tried.best.old >= self.old.own_score(self.old.examples.choose)
 
     def _interpolate(self) -> None:
         with step("Interpolating the weights"):
@@ -91,7 +78,7 @@ class Search:
         """Choose the interpolation that is best when the tasks count as they do in distillation."""
         merits = {
             attempt.share: attempt.old + NEW_WEIGHT * attempt.new
-            for attempt in self.attempts
+            for attempt in self.tried.all
             if attempt.kind == "interpolation" and not math.isnan(attempt.old)
         }
         return max(merits, key=merits.__getitem__, default=1.0)
@@ -99,17 +86,11 @@ class Search:
     def _try(self, blend: Blend, kind: str, share: float = math.nan) -> Attempt:
         try:
             on_old, on_new = self._scores(blend)
-            least = self.attempts[0].new - self.tolerance
-            allowed = self.new is None or round(on_new - least, 9) >= 0
         except NotFinite:  # weights between two sound models may still overflow
-            on_old, on_new, allowed = math.nan, math.nan, False
-        is_mixed = share > 0 or kind == "interpolation"
-        name = f"{kind}, with {share:.0%} of after" if is_mixed else kind
-        attempt = Attempt(name, kind, share, on_old, on_new, allowed)
-        self.attempts.append(attempt)
-        helps = attempt.old > self.attempts[0].old
-        if allowed and helps and (attempt.old, attempt.new) > (self.best.old, self.best.new):
-            self.best, self.best_weights = attempt, blend
+            on_old, on_new = math.nan, math.nan
+        attempt = self.tried.add(kind, share, on_old, on_new)
+        if attempt is self.tried.best:
+            self.best_weights = blend
         return attempt
 
     def _scores(self, blend: Blend) -> tuple[float, float]:
@@ -121,25 +102,17 @@ class Search:
         rows = new.examples.choose
         return on_old, new.score(self.pair.on_new(blend, new.examples, rows).predictions, rows)
 
-    @property
-    def has_repair(self) -> bool:
-        return self.best.kind != NO_REPAIR
-
     def right_on_old(self) -> Tensor:
         """Tell which of the scored old samples the chosen repair gets right."""
         examples, rows = self.old.examples, self.old.examples.score
         predictions = self.undoing.after.predictions[rows]
-        if self.has_repair:
+        if self.tried.has_repair:
             predictions = self.pair.on_old(self.best_weights, examples, rows).predictions
         return self.old.are_right(predictions, rows)
 
     def right_on_new(self, new: ScoredTask) -> Tensor:
         rows = new.examples.score
         predictions = new.predictions[rows]
-        if self.has_repair:
+        if self.tried.has_repair:
             predictions = self.pair.on_new(self.best_weights, new.examples, rows).predictions
         return new.are_right(predictions, rows)
-
-    def table(self) -> pd.DataFrame:
-        chosen = [attempt is self.best for attempt in self.attempts]
-        return pd.DataFrame(self.attempts).assign(chosen=chosen)

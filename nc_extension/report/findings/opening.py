@@ -32,10 +32,11 @@ class BarScale:
         return cls.around([segment for row in rows for segment in row.diagnosis.segments])
 
     @classmethod
-    def around(cls, segments: list[Segment]) -> "BarScale":
+    def around(cls, segments: list[Segment], least: float = 10) -> "BarScale":
+        """Span at least `least`, since a few tenths of a point must not fill the page."""
         low = min([0, *(segment.start for segment in segments)])
         high = max([0, *(segment.end for segment in segments)])
-        return cls(low, max(high, low + 10))  # a few tenths of a point must not fill the page
+        return cls(low, max(high, low + least))
 
     def width(self, points: float) -> float:
         """Return the length of this many points, in percent of the space for a bar."""

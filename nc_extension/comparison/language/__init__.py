@@ -1,0 +1,1 @@
+"""The comparison of two causal language models, which are scored by their loss on each token."""

@@ -1,0 +1,136 @@
+"""Repair by distillation: low-rank updates teach a mixture to be each model on that one's text.
+
+Only the updates are trained, so the optimiser needs next to no memory.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch.utils.checkpoint import checkpoint
+from tqdm import trange
+
+from nc_extension.comparison.language.corpus import Corpus, Window, cut
+from nc_extension.comparison.language.decoder import Decoder, batched
+from nc_extension.comparison.language.pair import LanguagePair
+from nc_extension.comparison.language.weights import (
+    LowRank,
+    Updates,
+    blocks_of,
+    is_linear,
+    is_transposed,
+)
+from nc_extension.comparison.repairs.distillation import pace
+from nc_extension.seeds import torch_generator
+
+STEP_TOKENS = 256
+"""A step reads about this many old tokens, and as many new ones. Plain text is cut to fit."""
+EPOCHS, FEWEST_STEPS, MOST_STEPS = 3, 60, 400
+RANK = 16
+"""The rank of the updates, if the fine-tuning has no LoRA adapter whose own can be trained."""
+RATE = 0.05
+"""Adam's rate for a factor, as a share of the size that it needs to make the layer's change."""
+NEW_WEIGHT = 1.0
+LONG_WINDOW = 512
+"""For windows longer than this, the blocks are computed again for the backward pass."""
+
+
+def distil(pair: LanguagePair, old: Corpus, new: Corpus, share: float, seed: int) -> Updates:
+    """Return updates for the mixture with this share of the later model."""
+    draws = torch_generator(seed, "distillation")
+    updates, groups = _trainable(pair, share, draws)
+    if not updates:
+        return {}
+    student = Decoder(pair.after.net, pair.mixed(share, updates, merge=False))
+    opening = getattr(student.net.config.get_text_config(), "bos_token_id", None)
+    old_windows, new_windows = _short(old.fit, opening), _short(new.fit, opening)
+    lengths = [len(window.tokens) for window in (*old_windows, *new_windows)]
+    n_steps = min(max(EPOCHS * sum(lengths) // (2 * STEP_TOKENS), FEWEST_STEPS), MOST_STEPS)
+    blocks = blocks_of(student.net).values() if max(lengths) > LONG_WINDOW else ()
+    forwards = {block: block.forward for block in blocks}
+    for block, forward in forwards.items():
+        block.forward = partial(checkpoint, forward, use_reentrant=False)
+
+    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99))
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, partial(pace, n_steps=n_steps))
+    old_batches, new_batches = _endless(old_windows, draws), _endless(new_windows, draws)
+    for _ in trange(n_steps, unit=" steps", delay=2, leave=False, disable=None):
+        optimizer.zero_grad()
+        _add_gradient(student, pair.earlier, next(old_batches), 1.0)
+        _add_gradient(student, pair.later, next(new_batches), NEW_WEIGHT)
+        optimizer.step()
+        schedule.step()
+    for block in forwards:
+        del block.forward  # the cycle would keep the student's weights alive
+    return {name: LowRank(own.down.detach(), own.up.detach()) for name, own in updates.items()}
+
+
+def _trainable(
+    pair: LanguagePair, share: float, draws: torch.Generator
+) -> tuple[Updates, list[dict]]:
+    """Return the first updates, and the optimiser's groups for them."""
+    updates, groups = {}, []
+    for name, full_size in (pair.after.variant.updates or _sized_like_changes(pair, draws)).items():
+        starting = share if pair.after.variant.updates else 0.0
+        down = full_size.down.float().clone().requires_grad_()
+        up = (starting * full_size.up.float()).requires_grad_()
+        updates[name] = LowRank(down, up)
+        for factor, like in ((down, full_size.down), (up, full_size.up)):
+            size = float(like.float().square().mean().sqrt())
+            groups.append({"params": [factor], "lr": RATE * size})
+    return updates, groups
+
+
+def _sized_like_changes(pair: LanguagePair, draws: torch.Generator) -> Updates:
+    """Make a random update for each linear layer that changed, as large as that change."""
+    updates = {}
+    for name, layer in pair.after.net.named_modules():
+        weight = f"{name}.weight"
+        if is_linear(layer) and weight in pair.changed and weight not in pair.by_token:
+            change = pair.end_of(weight).float() - pair.start_of(weight).float()
+            n_outputs, n_inputs = change.T.shape if is_transposed(layer) else change.shape
+            down = torch.randn(RANK, n_inputs, generator=draws) / math.sqrt(n_inputs)
+            up = torch.full((n_outputs, RANK), float(change.norm()) / math.sqrt(n_outputs * RANK))
+            updates[name] = LowRank(down.to(change.device), up.to(change.device))
+    return updates
+
+
+def _short(windows: list[Window], opening: int | None) -> list[Window]:
+    """Cut plain text into pieces. An answer is no use without its prompt, so chats stay whole."""
+    pieces = []
+    for window in windows[: MOST_STEPS * STEP_TOKENS]:
+        if window.tokens.scored[2:].all():
+            pieces += [
+                Window(own, window.document) for own in cut(window.tokens, STEP_TOKENS, opening)
+            ]
+        else:
+            pieces.append(window)
+    return pieces
+
+
+def _endless(windows: list[Window], draws: torch.Generator) -> Iterator[list[Window]]:
+    """Yield batches of windows of like length, so that little of a step is padding."""
+    while True:
+        shuffled = [windows[place] for place in torch.randperm(len(windows), generator=draws)]
+        batches = [*batched(sorted(shuffled, key=lambda window: len(window.tokens)), STEP_TOKENS)]
+        for place in torch.randperm(len(batches), generator=draws):
+            yield batches[place]
+
+
+def _add_gradient(student: Decoder, teacher: Decoder, batch: list[Window], weight: float) -> None:
+    """Add the gradient of the divergence from the teacher's next tokens to the student's."""
+    taught = teacher.features(batch)
+    with torch.enable_grad():
+        features = student.features(batch)
+    gradients = []
+    size = student.logit_tokens
+    for own, target in zip(features.detach().split(size), taught.split(size), strict=True):
+        shares = teacher.logits(target).softmax(1)
+        with torch.enable_grad():
+            logits = student.logits(own.requires_grad_())
+        errors = logits.detach().softmax(1)  # less the teacher's shares, this is the gradient
+        n_shared = min(errors.shape[1], shares.shape[1])
+        errors[:, :n_shared] -= shares[:, :n_shared].to(errors.device)
+        gradients.append(torch.autograd.grad(logits, own, errors)[0])
+    features.backward(torch.cat(gradients) * (weight / len(features)))
