@@ -26,12 +26,14 @@ from nc_extension.seeds import torch_generator
 
 STEP_TOKENS = 256
 """A step reads about this many old tokens, and as many new ones. Plain text is cut to fit."""
-EPOCHS, FEWEST_STEPS, MOST_STEPS = 3, 60, 400
+EPOCHS, FEWEST_STEPS, MOST_STEPS = 2, 60, 400
+"""Sixty steps win back nearly all that a small model forgot."""
 RANK = 16
 """The rank of the updates, if the fine-tuning has no LoRA adapter whose own can be trained."""
 RATE = 0.05
 """Adam's rate for a factor, as a share of the size that it needs to make the layer's change."""
-NEW_WEIGHT = 1.0
+NEW_WEIGHT = 3.0
+"""The new text counts this much more than the old one, since it may lose only a percent."""
 LONG_WINDOW = 512
 """For windows longer than this, the blocks are computed again for the backward pass."""
 
