@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from pretend import Pretend, is_on_device
 from pytest import approx
 from scipy import stats
 from tiny_language import (
@@ -323,6 +324,17 @@ def test_a_device_map_that_offloads_gives_the_same_result(tmp_path):
     torch.testing.assert_close(loaded.state_dict(), plainly.repaired.state_dict())
 
 
+@pytest.mark.parametrize("is_adapter", [False, True])
+def test_a_pretend_device_gives_the_same_result(is_adapter, monkeypatch):
+    monkeypatch.setattr(distillation, "MOST_STEPS", 2)
+    models = pretrained("gpt2"), adapted(pretrained("gpt2")) if is_adapter else fine_tuned("gpt2")
+    on_cpu = nc.compare(*models, OLD, NEW, tokenizer=WORDS)
+    with Pretend():
+        result = nc.compare(*(model.cuda() for model in models), OLD, NEW, tokenizer=WORDS)
+        assert all(map(is_on_device, result.repaired.parameters()))
+    assert "distillation" in set(result.repairs.kind) and str(result) == str(on_cpu)
+
+
 def test_each_data_set_has_a_row_and_the_worst_passages_are_text():
     old = {"lost": OLD, "learned": texts(2, seed=5)}
     result = diagnosed(pretrained("gpt2"), fine_tuned("gpt2"), old)
@@ -384,6 +396,9 @@ def test_bad_models_are_refused():
     ):
         with pytest.raises(InputError, match=message):
             diagnosed(before, after)
+    encoder = untrained("bert", initializer_range=0.2)
+    with pytest.raises(InputError, match="sees the tokens that it predicts"):
+        diagnosed(encoder, encoder)
     with pytest.raises(InputError, match="has changed the weights of before"):
         diagnosed(before, adapted(before, steps=1, bias="all"))
 

@@ -102,3 +102,16 @@ def test_a_frozen_run_agrees_with_the_cpu(tmp_path, precision):
     cpu = run(tmp_path / "cpu", data_root="cpu-data", **options)
     gpu = run(tmp_path / "gpu", device="cuda", precision=precision, **options)
     assert final(gpu) == pytest.approx(final(cpu), abs=2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_language_model_is_repaired_as_on_the_cpu(dtype):
+    from tiny_language import NEW, OLD, fine_tuned, pretrained, tokenizer
+
+    def summary_on(*place):
+        models = (model.to(*place) for model in (pretrained("llama"), fine_tuned("llama")))
+        return nc.compare(*models, OLD, NEW, tokenizer=tokenizer(), tolerance=10).summary
+
+    cpu, gpu = summary_on("cpu"), summary_on("cuda", dtype)
+    assert gpu["forgetting"] == pytest.approx(cpu["forgetting"], abs=0.05)
+    assert gpu["old_repaired"] == pytest.approx(cpu["old_repaired"], abs=0.2)

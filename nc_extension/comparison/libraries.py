@@ -97,6 +97,8 @@ def save(model: Any, folder: Path, processor: Any, shown: Path) -> str:
         model.save_pretrained(folder)
         if processor is not None:
             processor.save_pretrained(folder)
+        if is_peft(model) and not model.active_peft_config.base_model_name_or_path:
+            return f"peft.PeftModel.from_pretrained(base_model, {_quoted(shown)})"
         if is_peft(model):
             return f"peft.AutoPeftModelForCausalLM.from_pretrained({_quoted(shown)})"
         kind = type(model)

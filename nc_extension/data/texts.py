@@ -62,11 +62,12 @@ def read_documents(path: Path) -> dict[int, Any]:
             )
         filled = [name for name in columns if str(record.get(name) or "").strip()]
         if filled:
-            documents[line] = _document(record[filled[0]], filled[0], f"line {line} of {path}")
+            documents[line] = _document(record, filled[0], f"line {line} of {path}")
     return documents
 
 
-def _document(value: Any, column: str, where: str) -> Any:
+def _document(record: dict[str, Any], column: str, where: str) -> Any:
+    value = record[column]
     if column != "messages":
         if not isinstance(value, str | int | float):
             raise InputError(f"{where} has no single {column}; give one, or remove the line")
@@ -77,7 +78,7 @@ def _document(value: Any, column: str, where: str) -> Any:
         messages = None
     if not isinstance(messages, list):
         raise InputError(f"the messages in {where} are not a JSON list; save the chats as .jsonl")
-    return messages
+    return {"messages": messages, "tools": record.get("tools")}
 
 
 def _records(path: Path) -> Records:

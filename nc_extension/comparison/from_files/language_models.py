@@ -38,9 +38,8 @@ def is_causal(given: str) -> bool:
             config = adapter_config(given)
             if task := config.get("task_type"):
                 return task == "CAUSAL_LM"
-            return "base_model_class" in (mapping := config.get("auto_mapping") or {}) and (
-                _is_causal_class(mapping["base_model_class"])
-            )
+            mapping = config.get("auto_mapping") or {}
+            return "base_model_class" in mapping and _is_causal_class(mapping["base_model_class"])
         check_is_model(given)
         if path.is_dir() and "model_type" not in read_json(path / "config.json"):
             return False
@@ -66,9 +65,8 @@ def checkpoints_in(given: str) -> dict[Path, int]:
     }
     steps = dict(sorted(steps.items(), key=lambda item: item[1]))
     files = [file.name for file in folder.glob("*model*.safetensors")] if steps else []
-    if files and not any(
-        filecmp.cmpfiles(folder, path, files, False)[0] == files for path in steps
-    ):
+    are_same = (filecmp.cmpfiles(folder, path, files, shallow=False)[0] == files for path in steps)
+    if files and not any(are_same):
         steps[folder] = max(steps.values())
     return steps
 
@@ -86,11 +84,9 @@ class LanguageLoader:
         return self.load(self.before)
 
     def load(self, given: str) -> LanguageModel:
-        path = Path(given).expanduser()
+        is_adapter = (Path(given).expanduser() / ADAPTER_CONFIG).is_file()
         with loading(given):
-            return plain(
-                self._adapter(given) if (path / ADAPTER_CONFIG).is_file() else self._whole(given)
-            )
+            return plain(self._adapter(given) if is_adapter else self._whole(given))
 
     def tokenizers(self, after: list[str]) -> tuple[Any, Any]:
         """Return each model's tokenizer, or the other's. The later one is the first in `after`."""
@@ -137,7 +133,9 @@ class LanguageLoader:
         for name in held.keys() & embedding_names(net):
             if len(held[name]) != len(net.get_parameter(name)):
                 net.resize_token_embeddings(len(held[name]), mean_resizing=False)
-        return peft.PeftModel.from_pretrained(net, folder, torch_device="cpu")
+        adapted = peft.PeftModel.from_pretrained(net, folder, torch_device="cpu")
+        adapted.active_peft_config.base_model_name_or_path = named  # in case the base has moved
+        return adapted
 
 
 def different_tokenizers(before: str, after: str) -> InputError:

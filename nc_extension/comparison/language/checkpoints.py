@@ -9,7 +9,10 @@ import pandas as pd
 
 from nc_extension.comparison.language.adapters import LanguageModel
 from nc_extension.comparison.language.compare import Baseline, Examination, concluded
+from nc_extension.comparison.language.pair import LanguagePair
+from nc_extension.comparison.language.search import LossSearch
 from nc_extension.comparison.progress import step
+from nc_extension.comparison.repairs.attempts import Attempts
 from nc_extension.comparison.result import Comparison, with_reasons
 from nc_extension.errors import InputError, one_line, warn
 
@@ -42,12 +45,13 @@ def compare_checkpoints(baseline: Baseline, checkpoints: list[Checkpoint]) -> Co
     table = pd.DataFrame(rows)
     limit = float(table.pop("limit").min())
     table["allowed"] = table.forgetting.notna() & ~(table.new_choosing > limit)
-    allowed = [
-        own for own, is_allowed in zip(checkpoints, table.allowed, strict=True) if is_allowed
-    ]
-    chosen = allowed[-1]
+    allowed = table.index[table.allowed]
+    chosen = checkpoints[allowed[-1]]
     if baseline.new is not None and len(allowed) > 1:
-        chosen = min(allowed, key=lambda own: _promise(baseline, own, limit))
+        left = {
+            n: _left_by_interpolation(baseline, checkpoints[n], rows[n], limit) for n in allowed
+        }
+        chosen = checkpoints[min(left, key=left.__getitem__)]
     result = concluded(Examination.of(baseline, chosen.load()), limit)
     table["chosen"] = table.checkpoint == chosen.name
     summary = result.summary | {"checkpoint": chosen.name, "checkpoints": len(checkpoints)}
@@ -59,15 +63,18 @@ def _row(examination: Examination) -> dict[str, Any]:
     del values["old_samples"], values["old_tokens"], values["forgetting_statistics"]
     return with_reasons(values) | {
         "new_after": math.nan if on_new is None else on_new.scored,
-        "new_choosing": math.nan if on_new is None else on_new.choosing,
+        "old_choosing": examination.parts.after.choosing,
+        "new_choosing": examination.new_choosing,
         "limit": examination.limit,
     }
 
 
-def _promise(baseline: Baseline, checkpoint: Checkpoint, limit: float) -> float:
-    """Return the old loss that the cheapest repair leaves. The others start from that one."""
-    with step(f"Trying a repair of {checkpoint.name}"):
-        search = Examination.of(baseline, checkpoint.load()).search(limit)
-        if baseline.options.repair:
-            search.interpolate()
-        return search.tried.best.old
+def _left_by_interpolation(
+    baseline: Baseline, checkpoint: Checkpoint, row: dict[str, Any], limit: float
+) -> float:
+    """Return the old loss after the cheapest repair. Distilling every checkpoint takes too long."""
+    tried = Attempts(row["old_choosing"], row["new_choosing"], limit, are_losses=True)
+    if baseline.options.repair:
+        pair = LanguagePair(baseline.before, checkpoint.load())
+        LossSearch(pair, baseline.old, baseline.new, tried).interpolate()
+    return tried.best.old

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -47,6 +46,7 @@ class Baseline:
     before: LanguageModel
     old: Corpus
     new: Corpus | None
+    on_old: Losses
     tokenizer: Any
     window: int
     options: CompareOptions
@@ -59,18 +59,22 @@ class Baseline:
         tokenizer: Any,
         options: CompareOptions,
     ) -> "Baseline":
-        """Split the old and the new data."""
+        """Split the old and the new data, and score the earlier model on the old."""
         config = before.net.config.get_text_config()
         window = window_length(config, options.window)
         opening = getattr(config, "bos_token_id", None)
         old = Corpus.of(data[0], window, opening, options.seed)
         new = None if data[1] is None else Corpus.of(data[1], window, opening, options.seed)
         _check_vocabulary(old, "old", before, "before")
-        return cls(before, old, new, tokenizer, window, options)
-
-    @cached_property
-    def on_old(self) -> Losses:
-        return Losses.of(Decoder(self.before.net, self.before.variant), "before", self.old)
+        model = Decoder(before.net, before.variant)
+        if model.looks_ahead():
+            raise InputError(
+                "before sees the tokens that it predicts; give a causal language model"
+            )
+        with step("Scoring the earlier model"):
+            return cls(
+                before, old, new, Losses.of(model, "before", old), tokenizer, window, options
+            )
 
 
 @dataclass(frozen=True)
@@ -87,11 +91,10 @@ class Examination:
         pair, old, new = LanguagePair(baseline.before, after), baseline.old, baseline.new
         _check_vocabulary(old, "old", after, "after")
         _check_vocabulary(new, "new", after, "after")
-        with step("Scoring both models"):
-            on_old = baseline.on_old
+        with step("Scoring the later model"):
             on_new = None if new is None else Losses.of(pair.later, "after", new)
         with step("Splitting the forgetting into its parts"):
-            return cls(baseline, pair, split_forgetting(pair, old, on_old), on_new)
+            return cls(baseline, pair, split_forgetting(pair, old, baseline.on_old), on_new)
 
     def forgetting(self) -> dict[str, Any]:
         """Return the summary's values on the old text."""
@@ -115,15 +118,13 @@ class Examination:
         }
 
     @property
+    def new_choosing(self) -> float:
+        return math.nan if self.on_new is None else self.on_new.choosing
+
+    @property
     def limit(self) -> float:
         """The highest loss on the new text's choosing split that is within the tolerance."""
-        on_new = math.nan if self.on_new is None else self.on_new.choosing
-        return on_new * (1 + self.baseline.options.allowed_loss / 100)
-
-    def search(self, limit: float) -> LossSearch:
-        on_new = math.nan if self.on_new is None else self.on_new.choosing
-        tried = Attempts(self.parts.after.choosing, on_new, limit, are_losses=True)
-        return LossSearch(self.pair, self.baseline.old, self.baseline.new, tried)
+        return self.new_choosing * (1 + self.baseline.options.allowed_loss / 100)
 
 
 def compare_language_models(
@@ -163,7 +164,10 @@ def concluded(examination: Examination, limit: float) -> Comparison:
     old, new, options = baseline.old, baseline.new, baseline.options
     with step("Finding the layer"):
         layers = depth.by_layer(pair, old)
-    search = examination.search(limit)
+    tried = Attempts(
+        examination.parts.after.choosing, examination.new_choosing, limit, are_losses=True
+    )
+    search = LossSearch(pair, old, new, tried)
     if options.repair:
         search.run(baseline.on_old.choosing, examination.parts, int(options.seed))
     with step("Scoring the repair"):

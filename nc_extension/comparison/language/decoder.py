@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
 from nc_extension.comparison.language.corpus import Window
+from nc_extension.comparison.language.tokens import Tokens
 from nc_extension.comparison.language.weights import LowRank, Variant, assembled
 
 BATCH_TOKENS = {"cpu": 1024, "gpu": 4096}
@@ -55,6 +56,14 @@ class Decoder:
         with self.head.register_forward_pre_hook(take):
             self.net(input_ids=ids.to(self.device), use_cache=False)
         return at_scored(taken[0], batch)
+
+    def looks_ahead(self) -> bool:
+        """Tell whether a token's features depend on a later token, as in an encoder."""
+        scored = torch.tensor([False, True, False, False])
+        pair = [Window(Tokens(torch.tensor([3, 2, last, 2]), scored), 0) for last in (2, 3)]
+        first, second = self.features(pair)
+        rounding = 10 * torch.finfo(first.dtype).eps + 1e-5
+        return bool((first - second).float().norm() > rounding * first.float().norm())
 
     def logits(self, features: Tensor) -> Tensor:
         """Apply the head, and whatever the model does after it, such as capping the logits."""

@@ -135,4 +135,5 @@ def _add_gradient(student: Decoder, teacher: Decoder, batch: list[Window], weigh
         n_shared = min(errors.shape[1], shares.shape[1])
         errors[:, :n_shared] -= shares[:, :n_shared].to(errors.device)
         gradients.append(torch.autograd.grad(logits, own, errors)[0])
-    features.backward(torch.cat(gradients) * (weight / len(features)))
+    # Adam ignores the common factor, which keeps float16 from rounding small gradients to 0.
+    features.backward(torch.cat(gradients) * (weight * STEP_TOKENS / len(features)))

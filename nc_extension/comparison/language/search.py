@@ -42,7 +42,8 @@ class LossSearch:
         if self.new is None:
             return
         self.why_none = attempts.NONE_ALLOWED
-        share = self.interpolate()
+        # Distillation regains the old text more easily than the new, so it starts nearer after.
+        share = (self.interpolate() + 1) / 2
         if self.tried.best.old > before:
             with step("Distilling both models into one"):
                 updates = distil(self.pair, self.old, self.new, share, seed)

@@ -57,12 +57,13 @@ def documents_of(given: Any, name: str, tokenizer: Any, padding: int | None) -> 
 
 def tokenised(item: Any, where: str, tokenizer: Any) -> Document:
     """Tokenise a text or a chat."""
+    tools = None
     if isinstance(item, Mapping):
         if not (keys := [key for key in ("messages", "text") if item.get(key) is not None]):
             raise InputError(f"{where} has {some(item)}; give it text, messages or input_ids")
-        item = item[keys[0]]
+        item, tools = item[keys[0]], item.get("tools")
     if not isinstance(item, str):
-        return _chat(item, where, tokenizer)
+        return _chat(item, tools, where, tokenizer)
     ids = _ids(item, where, tokenizer, add_special_tokens=True)
     return [Tokens(torch.tensor(ids, dtype=torch.long), torch.ones(len(ids), dtype=torch.bool))]
 
@@ -146,7 +147,7 @@ def _row(item: Mapping[str, Any], where: str) -> Tokens:
     return tokens[torch.from_numpy(kept)]
 
 
-def _chat(messages: Any, where: str, tokenizer: Any) -> Document:
+def _chat(messages: Any, tools: Any, where: str, tokenizer: Any) -> Document:
     """Score each of the assistant's turns, with its closing token, on all that comes before it."""
     if not isinstance(messages, list | tuple) or not all(map(_is_message, messages)):
         raise InputError(
@@ -160,8 +161,8 @@ def _chat(messages: Any, where: str, tokenizer: Any) -> Document:
     sequences: Document = []
     for turn in turns:
         marked = [*messages[:turn], {"role": "assistant", "content": MARKER}]
-        prompt = _rendered(marked, where, tokenizer).rpartition(MARKER)[0]
-        whole = _rendered([*messages[: turn + 1]], where, tokenizer).rstrip()
+        prompt = _rendered(marked, tools, where, tokenizer).rpartition(MARKER)[0]
+        whole = _rendered([*messages[: turn + 1]], tools, where, tokenizer).rstrip()
         given, ids = (_ids(t, where, tokenizer, add_special_tokens=False) for t in (prompt, whole))
         n_given = len([*takewhile(lambda two: two[0] == two[1], zip(given, ids, strict=False))])
         scored = torch.arange(len(ids)) >= n_given
@@ -178,15 +179,15 @@ def _is_message(message: Any) -> bool:
     return isinstance(message.get("content"), str | list) or bool(message.get("tool_calls"))
 
 
-def _rendered(messages: list[Any], where: str, tokenizer: Any) -> str:
+def _rendered(messages: list[Any], tools: Any, where: str, tokenizer: Any) -> str:
     if not tokenizer.chat_template:
         raise InputError(
             f"{where} is a chat, but the tokenizer has no chat template; save the one that you "
             "trained with beside the fine-tuned model, or give the chats as text"
         )
     try:
-        return tokenizer.apply_chat_template(messages, tokenize=False)
-    except (TemplateError, TypeError) as error:
+        return tokenizer.apply_chat_template(messages, tools=tools or None, tokenize=False)
+    except (TemplateError, TypeError, ValueError) as error:
         raise InputError(
             f"the chat template refuses {where} ({one_line(error)[:160]}); fix or remove that chat"
         ) from error
