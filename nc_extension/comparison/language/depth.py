@@ -24,7 +24,7 @@ EMBEDDINGS = "embeddings"
 
 def by_layer(pair: LanguagePair, old: Corpus) -> pd.DataFrame:
     """Score the earlier model with its layers swapped for the later ones, one more at a time."""
-    layers = _tensors_by_layer(pair)
+    layers = _tensors_by_layer(pair, old.score[0])
     n_tokens = sum(window.n_scored for window in (*old.fit, *old.choose, *old.score))
     affordable = int(PASSES * n_tokens / (len(layers) + 1))
     windows = first(old.score, min(max(affordable, FEWEST_TOKENS), MOST_TOKENS))
@@ -49,22 +49,32 @@ def by_layer(pair: LanguagePair, old: Corpus) -> pd.DataFrame:
     return pd.DataFrame(table, columns=COLUMNS)
 
 
-def _tensors_by_layer(pair: LanguagePair) -> dict[str, list[str]]:
-    """List the backbone's tensors: the embeddings, each block, and then the last norm."""
-    net = pair.before.net
-    blocks = blocks_of(net)
+def _tensors_by_layer(pair: LanguagePair, window: Window) -> dict[str, list[str]]:
+    """List the backbone's tensors: all that runs before the blocks, each block, and the rest."""
+    blocks, places = blocks_of(pair.before.net), _running_order(pair.earlier, window)
+    first_block = min((places.get(block, 0) for block in blocks), default=0)
     layers: dict[str, list[str]] = {name: [] for name in (EMBEDDINGS, *blocks)}
-    for name in pair.before.variant.tensors:
-        owner = name.rpartition(".")[0]
-        block = next((block for block in blocks if name.startswith(f"{block}.")), None)
-        if block is None and name not in pair.by_token[1:]:
-            is_early = isinstance(net.get_submodule(owner), nn.Embedding) or any(
-                word in owner for word in ("embed", "project_in")
-            )
-            block = EMBEDDINGS if is_early else owner
-        if block is not None:
-            layers.setdefault(block, []).append(name)
+    owners = {name: name.rpartition(".")[0] for name in pair.before.variant.tensors}
+    for name in sorted(owners, key=lambda name: places.get(owners[name], 0)):
+        layer = next((block for block in blocks if name.startswith(f"{block}.")), None)
+        if layer is None:
+            layer = EMBEDDINGS if places.get(owners[name], 0) < first_block else owners[name]
+        if name not in pair.by_token[1:]:
+            layers.setdefault(layer, []).append(name)
     return layers
+
+
+def _running_order(model: Decoder, window: Window) -> dict[str, int]:
+    places: dict[str, int] = {}
+
+    def note(name: str, _module: nn.Module, _inputs: Any) -> None:
+        places.setdefault(name, len(places))
+
+    with ExitStack() as hooks:
+        for name, module in model.net.named_modules():
+            hooks.enter_context(module.register_forward_pre_hook(partial(note, name)))
+        model.features([Window(window.tokens[:2], window.document)])
+    return places
 
 
 def _outputs(model: Decoder, windows: list[Window]) -> dict[str, Tensor]:
