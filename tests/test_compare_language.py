@@ -32,9 +32,10 @@ import nc_extension as nc
 from nc_extension import InputError
 from nc_extension.comparison.feature_map import FeatureMap, FeatureSums
 from nc_extension.comparison.language import decoder, distillation
-from nc_extension.comparison.language.corpus import cut
+from nc_extension.comparison.language.corpus import Window, cut
 from nc_extension.comparison.language.scoring import mean_and_interval
 from nc_extension.comparison.language.tokens import Tokens, documents_of, tokenised
+from nc_extension.comparison.language.weights import LowRank, Variant, tensors_of
 
 both_kinds = pytest.mark.parametrize("kind", ["gpt2", "llama"])
 WORDS = tokenizer()
@@ -225,13 +226,23 @@ def test_the_repair_beats_interpolation_and_changes_neither_model(kind):
     assert_losses_are_their_own(result, before.eval(), after.eval())
 
 
-def test_computing_blocks_again_gives_the_same_repair(monkeypatch):
-    def repairs():
-        return nc.compare(pretrained("gpt2"), fine_tuned("gpt2"), OLD, NEW, tokenizer=WORDS).repairs
-
-    plainly = repairs()
-    monkeypatch.setattr(distillation, "LONG_WINDOW", 4)
-    pd.testing.assert_frame_equal(repairs(), plainly)
+def test_distillation_follows_the_gradient_of_the_divergence():
+    models = pretrained("gpt2"), fine_tuned("gpt2")
+    teacher, layer = (
+        decoder.Decoder(models[0], Variant(tensors_of(models[0]))),
+        "transformer.h.0.mlp.c_fc",
+    )
+    update = LowRank(torch.randn(2, 32) / 10, (torch.randn(128, 2) / 10).requires_grad_())
+    student = decoder.Decoder(models[1], Variant(tensors_of(models[1]), {layer: update}))
+    (tokens,) = tokenised(OLD[0], "it", WORDS)
+    taught, own = (
+        m.net(tokens.ids[None, :-1]).logits[0].log_softmax(1) for m in (teacher, student)
+    )
+    divergence = torch.nn.functional.kl_div(own, taught, reduction="batchmean", log_target=True)
+    (expected,) = torch.autograd.grad(divergence, update.up)
+    with torch.no_grad(), distillation._computed_again(student):
+        distillation._add_gradient(student, teacher, [Window(tokens, 0)], 1.0)
+    torch.testing.assert_close(update.up.grad / distillation.STEP_TOKENS, expected)
 
 
 @both_kinds

@@ -17,7 +17,7 @@ from nc_extension.comparison.language.weights import LowRank, Variant, assembled
 
 BATCH_TOKENS = {"cpu": 1024, "gpu": 4096}
 """A batch has this many tokens, padding included, or one window if that is longer."""
-LOGIT_TOKENS = {"cpu": 256, "gpu": 1024}
+LOGIT_TOKENS = {"cpu": 128, "gpu": 1024}
 """The logits of this many tokens are held at once."""
 
 

@@ -5,6 +5,7 @@ Only the updates are trained, so the optimiser needs next to no memory.
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -34,8 +35,6 @@ RATE = 0.05
 """Adam's rate for a factor, as a share of the size that it needs to make the layer's change."""
 NEW_WEIGHT = 3.0
 """The new text counts this much more than the old one, since it may lose only a percent."""
-LONG_WINDOW = 512
-"""For windows longer than this, the blocks are computed again for the backward pass."""
 
 
 def distil(pair: LanguagePair, old: Corpus, new: Corpus, share: float, seed: int) -> Updates:
@@ -47,25 +46,33 @@ def distil(pair: LanguagePair, old: Corpus, new: Corpus, share: float, seed: int
     student = Decoder(pair.after.net, pair.mixed(share, updates, merge=False))
     opening = getattr(student.net.config.get_text_config(), "bos_token_id", None)
     old_windows, new_windows = _short(old.fit, opening), _short(new.fit, opening)
-    lengths = [len(window.tokens) for window in (*old_windows, *new_windows)]
-    n_steps = min(max(EPOCHS * sum(lengths) // (2 * STEP_TOKENS), FEWEST_STEPS), MOST_STEPS)
-    blocks = blocks_of(student.net).values() if max(lengths) > LONG_WINDOW else ()
-    forwards = {block: block.forward for block in blocks}
-    for block, forward in forwards.items():
-        block.forward = partial(checkpoint, forward, use_reentrant=False)
+    n_tokens = sum(len(window.tokens) for window in (*old_windows, *new_windows))
+    n_steps = min(max(EPOCHS * n_tokens // (2 * STEP_TOKENS), FEWEST_STEPS), MOST_STEPS)
 
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99))
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, partial(pace, n_steps=n_steps))
     old_batches, new_batches = _endless(old_windows, draws), _endless(new_windows, draws)
-    for _ in trange(n_steps, unit=" steps", delay=2, leave=False, disable=None):
-        optimizer.zero_grad()
-        _add_gradient(student, pair.earlier, next(old_batches), 1.0)
-        _add_gradient(student, pair.later, next(new_batches), NEW_WEIGHT)
-        optimizer.step()
-        schedule.step()
-    for block in forwards:
-        del block.forward  # the cycle would keep the student's weights alive
+    with _computed_again(student):
+        for _ in trange(n_steps, unit=" steps", delay=2, leave=False, disable=None):
+            optimizer.zero_grad()
+            _add_gradient(student, pair.earlier, next(old_batches), 1.0)
+            _add_gradient(student, pair.later, next(new_batches), NEW_WEIGHT)
+            optimizer.step()
+            schedule.step()
     return {name: LowRank(own.down.detach(), own.up.detach()) for name, own in updates.items()}
+
+
+@contextmanager
+def _computed_again(student: Decoder) -> Iterator[None]:
+    """Run each block again in the backward pass, so that one block's activations are held."""
+    blocks = blocks_of(student.net).values()
+    for block in blocks:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    try:
+        yield
+    finally:
+        for block in blocks:
+            del block.forward  # the cycle would keep the student's weights alive
 
 
 def _trainable(
