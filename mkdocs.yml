@@ -50,7 +50,9 @@ nav:
       - Integrations: integrations.md
       - Saved features: saved-features.md
       - The report: report.md
-  - Before and after fine-tuning: compare.md
+  - Before and after fine-tuning:
+      - Classifiers: compare.md
+      - Language models: language-models.md
   - Run experiments:
       - Settings: settings.md
       - Data: data.md

@@ -24,7 +24,7 @@ from manual import DOCS, ROOT
 
 GUIDES = (
     *("tutorial", "own-loop", "mammoth", "integrations", "saved-features"),
-    *("compare", "data", "frozen", "sweeps", "report"),
+    *("compare", "language-models", "data", "frozen", "sweeps", "report"),
 )
 PAGES = (ROOT / "README.md", *(DOCS / f"{name}.md" for name in GUIDES))
 LINKED = (".venv", "examples", "patches", "pyproject.toml", "requirements.txt", "results", "run.sh")

@@ -26,6 +26,7 @@ from tiny_language import (
 )
 
 from nc_extension import InputError
+from nc_extension.comparison.from_files.language_models import LanguageLoader
 from nc_extension.data.texts import read_documents
 
 DATA = ("--old", "old.txt", "--new", "new.jsonl", "--tolerance", "10%", "--out", "out")
@@ -101,6 +102,15 @@ def test_an_adapter_gives_a_repaired_adapter(cli, n_added):
     repaired = eval(result.out.splitlines()[-1].strip(), {"peft": peft})
     for name, own in (("before", base()), ("after", after), ("repaired", repaired)):
         assert summary[f"old_{name}"] == approx(own_loss(own, OLD, scored_rows(samples)), abs=1e-5)
+
+
+def test_an_adapter_is_loaded_over_the_weights_of_before():
+    save(adapted(base(), steps=1), "after")
+    loader = LanguageLoader("before", torch.device("cpu"))
+    earlier, later = (own.variant.tensors for own in (loader.earlier, loader.load("after")))
+    assert [own.data_ptr() for own in later.values()] == [
+        own.data_ptr() for own in earlier.values()
+    ]
 
 
 def test_an_adapter_that_changes_its_base_leaves_before_alone(cli):

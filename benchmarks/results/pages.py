@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from benchmarks.language import tables as language
 from benchmarks.repair import tables as repair
 from benchmarks.replay import tables as replay
 from benchmarks.results import measurements, verdicts
@@ -13,7 +14,7 @@ from benchmarks.rivals import tables as rivals
 
 HERE, ROOT = Path(__file__).parent, Path(__file__).parents[2]
 SUMMARIES = ROOT / "results"
-GUIDES = ("results", "er-keep-results", "compare")
+GUIDES = ("results", "er-keep-results", "compare", "language-models")
 PAGES = (ROOT / "README.md", *(ROOT / f"docs/{name}.md" for name in GUIDES))
 
 PLACE = re.compile(r"<!-- table: ([\w-]+) -->\n.*?<!-- end -->", re.DOTALL)
@@ -30,6 +31,7 @@ def files(studies: Studies) -> dict[Path, str]:
         **rivals.tables(pd.read_csv(rivals.RESULTS)),
         **replay.tables(),
         **repair.tables(),
+        **language.tables(),
     }
 
     def filled(place: re.Match[str]) -> str:

@@ -27,8 +27,9 @@ from nc_extension.store.stored import read_config
 class ForgettingCallback(StagedRun, TrainerCallback):
     """A `Trainer` callback that measures forgetting and writes a run folder.
 
-    It is for models that classify whole sequences. Make one callback, after `set_seed` and before
-    the first `Trainer`, and give it to the `Trainer` of every task, as `callbacks=[callback]`.
+    It is for models that classify whole sequences. A language model is for `compare`. Make one
+    callback, after `set_seed` and before the first `Trainer`, and give it to the `Trainer` of
+    every task, as `callbacks=[callback]`.
 
     A call of `train` belongs to the latest task that has samples in its dataset, so a task may take
     several calls. The samples of earlier tasks count as the buffer, which is unknown if the dataset

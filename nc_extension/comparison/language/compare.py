@@ -171,7 +171,7 @@ def concluded(examination: Examination, limit: float) -> Comparison:
     if options.repair:
         search.run(baseline.on_old.choosing, examination.parts, int(options.seed))
     with step("Scoring the repair"):
-        best = search.make_best()
+        best = pair.settled(search.make_best())
         repaired = Decoder(pair.after.net, best) if search.tried.has_repair else None
         on_old = {"before": baseline.on_old.on_score, "after": examination.parts.after.on_score}
         on_old["repaired"] = repaired.losses(old.score) if repaired else on_old["after"]

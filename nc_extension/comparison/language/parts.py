@@ -60,7 +60,7 @@ def undone(pair: LanguagePair, matrix: Tensor) -> Variant:
         for part in rows.split(4096) if name == weight else ():
             part.copy_(part.float() @ matrix.T.to(part.device, torch.float32))
         tensors[name] = rows
-    return pair.settled(Variant(tensors, pair.after.variant.updates))
+    return Variant(tensors, pair.after.variant.updates)
 
 
 def _sums(pair: LanguagePair, windows: list[Window]) -> FeatureSums:

@@ -22,7 +22,8 @@ def by_data_set(scored: dict[str, pd.DataFrame]) -> pd.DataFrame:
             for model in MODELS:
                 loss, low, high = mean_and_interval(own, own[model])
                 row |= {model: loss, f"{model}_low": max(low, 0), f"{model}_high": high}
-                row[f"{model}_perplexity"] = perplexity(loss)
+                for end in ("", "_low", "_high"):
+                    row[f"{model}_perplexity{end}"] = perplexity(row[f"{model}{end}"])
             rise = mean_and_interval(own, own.after - own.before)
             rows.append(row | dict(zip(("forgetting", "low", "high"), rise, strict=True)))
     return pd.DataFrame(rows).sort_values(
