@@ -23,6 +23,7 @@ from tiny_language import (
     scored_rows,
     texts,
     tokenizer,
+    train,
     transformers,
     untrained,
 )
@@ -100,6 +101,8 @@ def test_every_form_of_data_gives_the_same_tokens():
         DataLoader(OLD, 7),
         [{"text": text, "source": 1} for text in OLD],
         ids,
+        DataLoader(right.input_ids.tolist(), 12),
+        pd.DataFrame({"text": OLD}),
         left,
         left.input_ids,
         right.input_ids.numpy(),
@@ -115,20 +118,30 @@ def test_every_form_of_data_gives_the_same_tokens():
 
 
 def test_a_closing_token_on_every_row_is_not_padding():
-    closed, padded = [[5, 6, 2], [7, 2]], [[5, 6, 7], [7, 2, 2]]
-    lengths = [[len(own) for (own,) in documents_of(x, "old", None, 2)] for x in (closed, padded)]
-    assert lengths == [[3, 2], [3, 1]]
+    def lengths(*data):
+        return [len(own) for (own,) in documents_of(data, "old", None, padding=2)]
+
+    assert lengths(torch.tensor([[5, 6, 2], [7, 8, 2]])) == [3, 3]
+    padded = torch.tensor([[5, 6, 7], [7, 2, 2]])
+    assert lengths(padded) == lengths(padded, padded) == [3, 1]
+    assert lengths(padded, torch.tensor([[5, 6, 7], [7, 2, -100]])) == [3, 2]
+    assert lengths([5, 6, 7], [7, 2], [8, 2]) == [3, 2, 2]
 
 
 @pytest.mark.parametrize("opening", [None, 0])
 def test_windows_score_each_token_once(opening):
     draws = torch.Generator().manual_seed(0)
     for n in range(40):
-        tokens = Tokens(torch.arange(n), torch.rand(n, generator=draws) < 0.7)
+        tokens = Tokens(torch.arange(n), torch.rand(n, generator=draws) < (0.7 if n % 2 else 1))
         windows = [*cut(tokens, 4 + n % 5, opening)]
         assert [int(own) for window in windows for own in window.targets] == tokens.targets.tolist()
         assert all(len(window) <= 4 + n % 5 for window in windows)
         assert opening is None or all(window.ids[0] == opening for window in windows)
+
+
+def test_a_chats_window_reaches_back_from_the_answer():
+    (window,) = cut(Tokens(torch.arange(35), torch.arange(35) >= 33), 32, opening=0)
+    assert window.ids.tolist() == [0, *range(4, 35)] and window.targets.tolist() == [33, 34]
 
 
 def test_long_texts_are_scored_whole_with_few_logits_at_a_time(monkeypatch):
@@ -177,6 +190,8 @@ def test_a_rescaled_last_norm_is_all_drift(kind):
     assert (summary["forgetting_head"], summary["layer"]) == (0, name)
     assert summary["old_repaired"] == approx(summary["old_before"], abs=0.01)
     assert summary["is_untied"] and "are now untied" in repr(result)
+    given = {weight.data_ptr() for weight in after.parameters()}
+    assert given.isdisjoint(weight.data_ptr() for weight in result.repaired.parameters())
     assert_losses_are_their_own(result, before, after)
 
 
@@ -184,11 +199,14 @@ def test_a_rescaled_last_norm_is_all_drift(kind):
 def test_reinitialised_blocks_are_deep(kind):
     before, after = pretrained(kind), pretrained(kind)
     name = "transformer.h" if kind == "gpt2" else "model.layers"
+    torch.manual_seed(0)
     for weight in after.get_submodule(name).parameters():
         weight.data.normal_(0, 1)
     result = diagnosed(before, after)
     summary = result.summary
-    assert summary["forgetting_deep"] > 1 and summary["layer"] == f"{name}.0"
+    # Any features allow a guess among the 16 words, so only the rest of the loss can be deep.
+    assert summary["forgetting_deep"] > 0.5 * (np.log(16) - summary["old_before"]) > 0.5
+    assert summary["layer"] == f"{name}.0"
     assert summary["forgetting_head"] == 0
     layers = result.by_layer.set_index("layer")
     assert layers.forgetting["embeddings"] == 0 and layers.cka[f"{name}.0"] < 0.9
@@ -256,6 +274,31 @@ def test_an_adapter_shares_its_base_and_stays_an_adapter(kind):
     for name, weight in result.repaired.named_parameters():
         assert (weight.data_ptr() == given[name].data_ptr()) == ("lora_" not in name)
     assert_losses_are_their_own(result, pretrained(kind), after)
+    result.repaired.merge_and_unload()
+    assert_losses_are_their_own(result, pretrained(kind), after)
+
+
+def test_an_adapter_is_saved_whatever_its_name(tmp_path):
+    after = adapted(pretrained("llama"), steps=1)
+    after.add_adapter("sft", deepcopy(after.peft_config["default"]))
+    after.set_adapter("sft")
+    train(after.eval(), 2, 10, 0.02)
+    result = nc.compare(
+        pretrained("llama"), after, OLD, NEW, tokenizer=WORDS, tolerance=10, out=tmp_path
+    )
+    loaded = peft.PeftModel.from_pretrained(pretrained("llama"), tmp_path / "repaired")
+    loss = own_loss(loaded, OLD, scored_rows(result.samples))
+    assert loss == approx(result.summary["old_repaired"], abs=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*tie")
+def test_undoing_merges_an_adapter_that_would_tie_the_head_again():
+    after = adapted(
+        pretrained("llama"), 8, modules_to_save=["embed_tokens"], ensure_weight_tying=True
+    )
+    result = nc.compare(pretrained("llama"), after, OLD, tokenizer=WORDS)
+    assert result.summary["is_untied"] and not result.summary["is_adapter"]
+    assert_losses_are_their_own(result, pretrained("llama"), after)
 
 
 @pytest.mark.filterwarnings("ignore:.*tie")
@@ -274,6 +317,7 @@ def test_other_adapters_are_merged_if_they_must_be(options, is_adapter, tmp_path
     result = nc.compare(base, after, OLD, NEW, tokenizer=WORDS, tolerance=10)
     assert result.summary["repair"] != "none" and result.summary["is_adapter"] == is_adapter
     assert_losses_are_their_own(result, pretrained("llama"), after)
+    assert result.summary["is_untied"] == ("lm_head" in str(options))
     result.repaired.save_pretrained(tmp_path)
     if is_adapter:
         loaded = peft.PeftModel.from_pretrained(pretrained("llama"), tmp_path)
@@ -347,10 +391,10 @@ def test_a_pretend_device_gives_the_same_result(is_adapter, monkeypatch):
 
 
 def test_each_data_set_has_a_row_and_the_worst_passages_are_text():
-    old = {"lost": OLD, "learned": texts(2, seed=5)}
+    old = {"lost": OLD, "text": texts(2, seed=5)}
     result = diagnosed(pretrained("gpt2"), fine_tuned("gpt2"), old)
     rows = result.by_class.set_index("class")
-    assert [*rows.index] == ["lost", "learned"] and rows.high.learned < 0 < rows.low.lost
+    assert [*rows.index] == ["lost", "text"] and rows.high.text < 0 < rows.low.lost
     assert np.average(rows.after, weights=rows.tokens) == approx(result.summary["old_after"])
     worst = result.lost.iloc[0]
     scored = result.samples.dropna().eval("rise = (after - before) * tokens").sort_values("rise")
@@ -387,6 +431,7 @@ def test_the_map_from_sums_is_the_map_from_rows():
         (torch.arange(100).view(20, 5), {}, "has the token 99, but before has only 30"),
         ((torch.ones(20, 5).long(), torch.zeros(20, 5).long()), {}, "not shifted"),
         ([[{"role": "user", "content": "w3"}]], {"tokenizer": WORDS}, "role assistant"),
+        ([{"input_ids": [5, 6, 7], "position_ids": [0, 1, 0]}], {}, "pack several"),
         (["\ud83d"], {"tokenizer": WORDS}, "half of a character"),
         (OLD, {"tokenizer": WORDS, "window": 33}, "the models read 32"),
         (OLD, {"head": "lm_head"}, "head has no meaning"),
@@ -397,7 +442,7 @@ def test_bad_data_is_refused(old, options, message):
         nc.compare(pretrained("gpt2"), fine_tuned("gpt2"), old, **options)
 
 
-def test_bad_models_are_refused():
+def test_bad_models_are_refused(tmp_path):
     before, broken = pretrained("gpt2"), pretrained("gpt2")
     broken.transformer.ln_f.bias.data[0] = torch.nan
     for after, message in (
@@ -407,6 +452,9 @@ def test_bad_models_are_refused():
     ):
         with pytest.raises(InputError, match=message):
             diagnosed(before, after)
+    broken.generation_config.temperature = 0.6
+    with pytest.raises(InputError, match="generation_config of after can't be saved"):
+        diagnosed(before, broken, out=tmp_path)
     encoder = untrained("bert", initializer_range=0.2)
     with pytest.raises(InputError, match="sees the tokens that it predicts"):
         diagnosed(encoder, encoder)

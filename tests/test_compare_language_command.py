@@ -36,7 +36,8 @@ import peft, torch, transformers
 
 model, words = eval(sys.argv[1]), transformers.AutoTokenizer.from_pretrained("out/repaired")
 batch = words(sys.argv[2:], padding=True, return_tensors="pt", return_token_type_ids=False)
-print("loss", model(**batch, labels=batch.input_ids.masked_fill(batch.attention_mask == 0, -100)).loss.item())
+labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
+print("loss", model(**batch, labels=labels).loss.item())
 made = model.generate(input_ids=batch.input_ids[:1, :3], min_new_tokens=5, max_new_tokens=5)
 print("text", words.decode(made[0]))
 """

@@ -11,7 +11,7 @@ from torch import nn
 from nc_extension.comparison import depth, folder, tables
 from nc_extension.comparison.examples import Examples
 from nc_extension.comparison.language.compare import compare_language_models
-from nc_extension.comparison.libraries import are_language_models
+from nc_extension.comparison.libraries import are_language_models, check_generation_config
 from nc_extension.comparison.matching import head_name, names_of, pair_of, plain_models
 from nc_extension.comparison.options import CompareOptions, refuse_unused
 from nc_extension.comparison.pair import ModelPair
@@ -85,6 +85,7 @@ def compare(
     if out is not None:
         out = Path(out).expanduser()
         folder.check(out, inputs=[])
+        check_generation_config(after)
     with own_warnings(), torch.inference_mode(False):
         if are_language_models(before, after):
             refuse_unused("language models", head=head, batch=batch, same_labels=same_labels)

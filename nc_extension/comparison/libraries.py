@@ -4,12 +4,13 @@ import json
 import re
 from copy import deepcopy
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from safetensors.torch import save_file
 from torch import nn
 
-from nc_extension.errors import InputError
+from nc_extension.errors import InputError, one_line
 from nc_extension.hosts.own_model import unwrapped
 from nc_extension.seeds import random_streams_kept
 
@@ -94,13 +95,11 @@ def save(model: Any, folder: Path, processor: Any, shown: Path) -> str:
     """Save the model as its library does, and return the Python that loads it from `shown`."""
     folder.mkdir()
     if is_transformers(model):
-        model.save_pretrained(folder)
         if processor is not None:
             processor.save_pretrained(folder)
-        if is_peft(model) and not model.active_peft_config.base_model_name_or_path:
-            return f"peft.PeftModel.from_pretrained(base_model, {_quoted(shown)})"
         if is_peft(model):
-            return f"peft.AutoPeftModelForCausalLM.from_pretrained({_quoted(shown)})"
+            return _save_adapter(model, folder, shown)
+        model.save_pretrained(folder)
         kind = type(model)
         library = "transformers." if kind.__module__.startswith("transformers.") else ""
         return f"{library}{kind.__name__}.from_pretrained({_quoted(shown)})"
@@ -109,6 +108,29 @@ def save(model: Any, folder: Path, processor: Any, shown: Path) -> str:
     if is_timm(model) and _write_timm_config(model, folder):
         return f"timm.create_model({_quoted(f'local-dir:{shown}')}, pretrained=True)"
     return f"model.load_state_dict(safetensors.torch.load_file({_quoted(shown / WEIGHTS)}))"
+
+
+def check_generation_config(model: Any) -> None:
+    """Refuse now what Transformers would refuse to save once all the work is done."""
+    if (config := getattr(unwrapped(model)[0], "generation_config", None)) is not None:
+        try:
+            with TemporaryDirectory() as folder:
+                config.save_pretrained(folder)
+        except ValueError as error:
+            raise InputError(
+                f"the generation_config of after can't be saved ({one_line(error)[:240]}); fix it"
+            ) from error
+
+
+def _save_adapter(model: Any, folder: Path, shown: Path) -> str:
+    """Save the active adapter. PEFT puts it in a subfolder, unless its name is `default`."""
+    with TemporaryDirectory(dir=folder) as name:
+        model.save_pretrained(name, selected_adapters=[model.active_adapter])
+        for file in [*Path(name).rglob("adapter_*.*")]:
+            file.rename(folder / file.name)
+    if model.active_peft_config.base_model_name_or_path:
+        return f"peft.AutoPeftModelForCausalLM.from_pretrained({_quoted(shown)})"
+    return f"peft.PeftModel.from_pretrained(base_model, {_quoted(shown)})"
 
 
 def _write_timm_config(model: Any, folder: Path) -> bool:

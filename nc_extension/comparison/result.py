@@ -29,10 +29,10 @@ class Comparison:
         samples: Every sample's row in your data, its split, and both models' answers or losses.
         lost: The old samples that `before` got right and `after` gets wrong, or the passages of
             text whose loss rose most.
-        repaired: A model of the class of `after`, in eval mode. With no repair worth making, it is
-            a copy of `after`. A classifier's PEFT adapter is merged. A language model keeps its
-            LoRA adapter where it can, and shares the tensors that the repair leaves alone with
-            `after`, so copy it before you train it.
+        repaired: A model of the class of `after`, in eval mode. A classifier's PEFT adapter is
+            merged. A language model keeps its LoRA adapter where it can, over the very base
+            weights of `after`. With no repair worth making, it is a copy of a classifier `after`,
+            and a language model `after` itself.
         for_old: The repaired backbone under a head for the old task. That is `repaired` itself,
             unless the head was replaced.
         by_checkpoint: The losses of each checkpoint, if the command was given a Trainer's folder.

@@ -76,7 +76,7 @@ def make_parser(argv: list[str]) -> Parser:
         "compare",
         "Find what a classifier or a language model forgot in one fine-tuning, and repair it.",
         "It prints the diagnosis, and writes a web page, tables and the repaired model. "
-        "docs/compare.md explains them.",
+        "docs/compare.md and docs/language-models.md explain them.",
     )
     _add_compare_flags(compare)
 

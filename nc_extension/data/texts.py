@@ -52,7 +52,7 @@ def read_documents(path: Path) -> dict[int, Any]:
     if not columns:
         raise InputError(
             f"{path} has the columns {some(names, 8)}; name the one with the documents `text`, or "
-            "the one with the chats `messages`, in its first line"
+            "the one with the chats `messages`, in its first line, with no title above it"
         )
     documents = {}
     for line, record in records.items():
@@ -115,11 +115,12 @@ def _table(content: str, path: Path) -> Records:
     separator = "\t" if path.suffix.lower() == ".tsv" else max(SEPARATORS, key=first_line.count)
     csv.field_size_limit(max(csv.field_size_limit(), min(len(content), 2**31 - 1)))
     reader = csv.reader(io.StringIO(content), delimiter=separator, strict=True)
-    rows = {}
+    rows, line = {}, 1
     try:
         for row in reader:
             if "".join(row).strip():
-                rows[reader.line_num] = row
+                rows[line] = row
+            line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(
             f"line {reader.line_num} of {path} can't be read ({error}); close its quotation marks, "

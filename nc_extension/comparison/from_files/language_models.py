@@ -21,7 +21,7 @@ from nc_extension.comparison.from_files.models import (
     transformers_config,
 )
 from nc_extension.comparison.language.adapters import KEEPS_THE_BASE, LanguageModel, plain
-from nc_extension.comparison.language.weights import assembled, embedding_names, tensors_of
+from nc_extension.comparison.language.weights import assembled, copies, embedding_names, tensors_of
 from nc_extension.errors import InputError, some
 from nc_extension.files import read_json
 
@@ -99,7 +99,9 @@ class LanguageLoader:
         first, second = first or deepcopy(second), second or deepcopy(first)
         if not first.get_vocab().items() <= second.get_vocab().items():
             raise different_tokenizers(self.before, after[0])
-        first.chat_template = first.chat_template or second.chat_template
+        added = second.get_vocab().keys() - first.get_vocab().keys()
+        if not any(token in str(second.chat_template) for token in added):
+            first.chat_template = first.chat_template or second.chat_template
         second.chat_template = second.chat_template or first.chat_template
         return first, second
 
@@ -124,12 +126,12 @@ class LanguageLoader:
         folder, named = str(Path(given).expanduser()), adapter_base(given, self.before)
         base = self.earlier.net if named == self.before else self._whole(named)
         saved = peft.load_peft_weights(folder, device="cpu")
-        # Loading may overwrite some of the base's tensors, so those are copied.
         held = {re.sub(r"^base_model\.model\.|\.base_layer", "", key): saved[key] for key in saved}
         tensors = tensors_of(base)
-        overwritten = held.keys() & tensors if keeps_base else tensors
-        copies = {id(tensors[name]): tensors[name].clone() for name in overwritten}
-        net = assembled(base, {name: copies.get(id(own), own) for name, own in tensors.items()})
+        # Loading overwrites the base's tensors that the file holds, and PiSSA changes them all.
+        at_risk = {id(tensors[name]) for name in tensors if name in held or not keeps_base}
+        overwritten = {name: tensor for name, tensor in tensors.items() if id(tensor) in at_risk}
+        net = assembled(base, tensors | copies(overwritten))
         for name in held.keys() & embedding_names(net):
             if len(held[name]) != len(net.get_parameter(name)):
                 net.resize_token_embeddings(len(held[name]), mean_resizing=False)

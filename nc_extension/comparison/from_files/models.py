@@ -246,6 +246,11 @@ def adapter_base(adapter: str, before: str | None) -> str:
         raise InputError(
             f"{adapter} names no base model; set base_model_name_or_path in its config"
         )
+    if named.startswith((".", "/", "~")) and not Path(named).expanduser().exists():
+        raise InputError(
+            f"{adapter} was trained over {named}, which is not here; set base_model_name_or_path "
+            f"in its {ADAPTER_CONFIG} to that model's name or folder"
+        )
     return named
 
 

@@ -1,20 +1,24 @@
 """Reads a PEFT model as a plain model with updates, and puts repaired ones into its adapter."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from nc_extension.comparison.language.weights import (
     LowRank,
+    Updates,
     Variant,
+    are_tied,
     assembled,
+    copies,
     is_linear,
     tensors_of,
     tie_if_equal,
 )
 from nc_extension.comparison.libraries import is_peft, merged_adapter
-from nc_extension.errors import InputError
+from nc_extension.errors import InputError, warn
 from nc_extension.hosts.own_model import unwrapped
 
 KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
@@ -25,27 +29,36 @@ WRAPPED = ("token_adapter", "original_module", "base_layer")
 
 @dataclass(frozen=True)
 class LanguageModel:
-    """A user's model as plain modules and their weights, which it shares with the user's."""
+    """A user's model as plain modules and their weights, which it shares with the user's.
 
+    `variant` has updates only if `given` is a PEFT model with an ordinary LoRA adapter.
+    """
+
+    given: Any
     net: Any
     variant: Variant
-    adapted: Any = None
-    """The user's PEFT model, if its adapter is in `variant.updates`."""
+
+    @property
+    def is_tied(self) -> bool:
+        return are_tied(self.net, self.variant.tensors)
 
 
 def both_models(before: nn.Module, after: nn.Module) -> tuple[LanguageModel, LanguageModel]:
     """If PEFT put the adapter of `after` into `before` itself, `before` is what lies under it."""
     earlier: Any = unwrapped(before)[0]
     later: Any = unwrapped(after)[0]
+    if earlier is later:
+        warn("before and after are one object. Training changes a model, so load before again.")
     if not is_peft(later) or later.get_base_model() is not earlier:
         return plain(earlier), plain(later)
     for config in later.peft_config.values():
         is_kept = getattr(config, "init_lora_weights", True) in KEEPS_THE_BASE
+        is_kept &= not getattr(config, "layer_replication", None)
         if not is_kept or getattr(config, "bias", "none") != "none":
             raise InputError("after's adapter has changed the weights of before; load before again")
     if any(getattr(module, "merged", False) for module in later.modules()):
         raise InputError("after's adapter is merged into before; call after.unmerge_adapter()")
-    return _of(_without_adapter(later, keeps_saved=False)), plain(later)
+    return _of(earlier, _without_adapter(later, keeps_saved=False), {}), plain(later)
 
 
 def plain(model: Any) -> LanguageModel:
@@ -56,10 +69,10 @@ def plain(model: Any) -> LanguageModel:
                 "a model has an adapter's layers but is no PeftModel; load it again without the "
                 "adapter, or with peft.PeftModel.from_pretrained"
             )
-        return _of(assembled(model, tensors_of(model)))
+        return _of(model, assembled(model, tensors_of(model)), {})
     layers = _lora_layers(model)
     if not layers:
-        return _of(merged_adapter(_with_own_adapted_layers(model)))
+        return _of(model, _merged(model), {})
     adapter, tensors = model.active_adapter, tensors_of(model.get_base_model())
     updates = {
         name: LowRank(
@@ -68,37 +81,46 @@ def plain(model: Any) -> LanguageModel:
         )
         for name, layer in layers.items()
     }
-    unloaded = _of(_without_adapter(model, keeps_saved=True))
-    return LanguageModel(unloaded.net, Variant(unloaded.variant.tensors, updates), model)
+    return _of(model, _without_adapter(model, keeps_saved=True), updates)
 
 
 def fits_adapter(after: LanguageModel, variant: Variant) -> bool:
     """Tell whether all that these weights change is something that the adapter's file holds."""
-    if after.adapted is None:
+    if not after.variant.updates or after.is_tied != are_tied(after.net, variant.tensors):
         return False
-    saved = _saved_whole(after.adapted).values()
-    own = after.variant.tensors
-    return all(name in saved or value is own[name] for name, value in variant.tensors.items())
+    saved, later = _saved_whole(after.given).values(), after.variant.tensors
+    return all(name in saved or value is later[name] for name, value in variant.tensors.items())
 
 
 def with_adapter(after: LanguageModel, variant: Variant) -> nn.Module:
-    """Return a PEFT model over the same base, with these weights in its adapter."""
-    model, adapter = after.adapted, after.adapted.active_adapter
-    tensors = tensors_of(model)
-    for name, layer in _lora_layers(model).items():
+    """Return a PEFT model over the same base weights, with these weights in its adapter."""
+    given, adapter = after.given, after.given.active_adapter
+    tensors = tensors_of(given)
+    for name, layer in _lora_layers(given).items():
         update, prefix = variant.updates[name], f"base_model.model.{name}"
         for factor, value in (("A", update.down), ("B", update.up / layer.scaling[adapter])):
             key = f"{prefix}.lora_{factor}.{adapter}.weight"
             tensors[key] = value.to(tensors[key], copy=True)
-    for key, name in _saved_whole(model).items():
-        tensors[key] = variant.tensors[name].to(tensors[key])
-    return assembled(model, tensors)
+    saved = _saved_whole(given)
+    copied = copies({name: variant.tensors[name] for name in saved.values()})
+    model = assembled(given, tensors | {key: copied[name] for key, name in saved.items()})
+    for name, parameter in given.named_parameters():
+        model.get_parameter(name).requires_grad_(parameter.requires_grad)
+    for layer in _lora_layers(model).values():
+        layer.merge = partial(_merge_into_a_copy, layer)
+    return model
 
 
-def _of(net: Any) -> LanguageModel:
+def _merge_into_a_copy(layer: Any, *args: Any, **kwargs: Any) -> None:
+    """PEFT merges in place, which would overwrite the base of the user's other models."""
+    layer.base_layer.weight.data = layer.base_layer.weight.data.clone()
+    type(layer).merge(layer, *args, **kwargs)
+
+
+def _of(given: Any, net: Any, updates: Updates) -> LanguageModel:
     tensors = tensors_of(net)
     tie_if_equal(net, tensors)
-    return LanguageModel(net, Variant(tensors))
+    return LanguageModel(given, net, Variant(tensors, updates))
 
 
 def _lora_layers(model: Any) -> dict[str, Any]:
@@ -128,12 +150,17 @@ def _saved_whole(model: Any) -> dict[str, str]:
     return {name: name.removeprefix("base_model.model.").replace(inside, ".") for name in names}
 
 
-def _with_own_adapted_layers(model: Any) -> Any:
-    """Copy only the weights that merging will overwrite."""
+def _merged(model: Any) -> Any:
+    """Merge the adapter, with copies of only those weights that this overwrites."""
     tensors = tensors_of(model)
-    return assembled(
-        model, {k: v.clone() if ".base_layer." in k else v for k, v in tensors.items()}
-    )
+    adapted = {name: tensor.clone() for name, tensor in tensors.items() if ".base_layer." in name}
+    copy = assembled(model, tensors | adapted)
+    # PEFT would take two equal copies of the embeddings for untied ones.
+    config = copy.config
+    is_tied, config.tie_word_embeddings = getattr(config, "tie_word_embeddings", False), False
+    merged = merged_adapter(copy)
+    config.tie_word_embeddings = is_tied
+    return merged
 
 
 def _without_adapter(model: Any, *, keeps_saved: bool) -> Any:

@@ -197,7 +197,7 @@ def concluded(examination: Examination, limit: float) -> Comparison:
 
     corpora = {"old": old} if new is None else {"old": old, "new": new}
     samples = [tables.document_table(own, data, scored[data]) for data, own in corpora.items()]
-    model = pair.model_of(best)
+    model = pair.model_of(best) if repaired else pair.after.given
     return Comparison(
         summary=with_reasons(summary),
         by_class=tables.by_data_set(scored),
@@ -254,8 +254,8 @@ def _repair(search: LossSearch, scored: dict[str, pd.DataFrame]) -> dict[str, An
 
 
 def _data_sets(given: Any, name: str, tokenizer: Any, padding: int | None) -> DataSets:
-    """A mapping holds several data sets by name, unless its keys are a data set's columns."""
-    is_several = isinstance(given, Mapping) and not given.keys() & {"input_ids", "text", "messages"}
+    """A mapping holds several data sets by name, unless it is one batch of token ids."""
+    is_several = isinstance(given, Mapping) and "input_ids" not in given
     named = given if is_several and given else {name: given}
     return {
         str(key): dict(enumerate(documents_of(own, str(key), tokenizer, padding)))
@@ -275,5 +275,6 @@ def _check_vocabulary(corpus: Corpus | None, data: str, model: LanguageModel, na
     if corpus is not None and corpus.largest_id >= n_tokens:
         raise InputError(
             f"the {data} data has the token {corpus.largest_id}, but {name} has only {n_tokens} "
-            f"tokens; tokenise it with the tokenizer of {name}"
+            f"tokens; give it without the tokens that {name} lacks, and as plain text if they are "
+            "those of a chat template"
         )

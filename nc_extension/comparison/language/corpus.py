@@ -82,19 +82,25 @@ def window_length(config: Any, asked: int | None) -> int:
 def cut(tokens: Tokens, length: int, opening: int | None) -> Iterator[Tokens]:
     """Cut a sequence so that each of its scored tokens is scored once.
 
-    A window starts with the last token of the one before. If the sequence starts with the token
+    A window of plain text starts with the last token of the one before. A window of a chat reaches
+    back as far as it can, since an answer needs its prompt. If the sequence starts with the token
     `opening`, so does each window, since some models are lost without it.
     """
-    reopens = len(tokens) > 0 and int(tokens.ids[0]) == opening
-    start = 0
-    while start < len(tokens) - 1:
-        n_added = int(reopens and start > 0)
-        stop = min(start + length - n_added, len(tokens))
-        piece = tokens[torch.tensor([*range(n_added), *range(start, stop)])]
-        piece.scored[: n_added + 1] = False
-        if piece.scored.any():
-            yield piece[: int(piece.scored.nonzero().max()) + 1]
-        start = stop - 1
+    waiting = tokens.scored[1:].nonzero()[:, 0] + 1
+    n_opening = int(len(tokens) > 0 and int(tokens.ids[0]) == opening)
+    is_plain, room = tokens.is_plain, length - n_opening
+    while len(waiting):
+        earliest = int(waiting[0])
+        start = earliest - (1 if is_plain else length // 2)
+        limit = length if earliest < length else start + room
+        taken, waiting = waiting.tensor_split([int(torch.searchsorted(waiting, limit))])
+        stop = int(taken[-1]) + 1
+        if stop <= length:
+            places = torch.arange(stop)
+        else:
+            places = torch.arange(start if is_plain else stop - room, stop)
+            places = torch.cat([torch.arange(n_opening), places])
+        yield Tokens(tokens.ids[places], torch.isin(places, taken))
 
 
 def first(windows: list[Window], n_tokens: int) -> list[Window]:

@@ -59,7 +59,7 @@ def _tensors_by_layer(pair: LanguagePair, window: Window) -> dict[str, list[str]
         layer = next((block for block in blocks if name.startswith(f"{block}.")), None)
         if layer is None:
             layer = EMBEDDINGS if places.get(owners[name], 0) < first_block else owners[name]
-        if name not in pair.by_token[1:]:
+        if name not in pair.head:
             layers.setdefault(layer, []).append(name)
     return layers
 

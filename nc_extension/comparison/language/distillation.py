@@ -109,7 +109,7 @@ def _short(windows: list[Window], opening: int | None) -> list[Window]:
     """Cut plain text into pieces. An answer is no use without its prompt, so chats stay whole."""
     pieces = []
     for window in windows[: MOST_STEPS * STEP_TOKENS]:
-        if window.tokens.scored[2:].all():
+        if window.tokens.is_plain:
             pieces += [
                 Window(own, window.document) for own in cut(window.tokens, STEP_TOKENS, opening)
             ]

@@ -3,7 +3,6 @@
 import gc
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +13,9 @@ from nc_extension.comparison.language.weights import (
     LowRank,
     Updates,
     Variant,
+    are_tied,
     assembled,
+    copies,
     embedding_names,
     is_transposed,
 )
@@ -50,16 +51,21 @@ class LanguagePair:
         return Decoder(self.after.net, self.after.variant)
 
     @cached_property
-    def by_token(self) -> tuple[str, str, str]:
-        """The tensors with a row for each token: the embedding, and the head's weight and bias."""
-        embedding, head = embedding_names(self.after.net)
-        return embedding, head, f"{head.removesuffix('weight')}bias"
+    def head(self) -> tuple[str, str]:
+        """The names of the head's weight and of its bias, which it may lack."""
+        _, weight = embedding_names(self.after.net)
+        return weight, f"{weight.removesuffix('weight')}bias"
+
+    @cached_property
+    def by_token(self) -> set[str]:
+        """The tensors that have a row for each token."""
+        return {*embedding_names(self.after.net), *self.head}
 
     @property
     def n_tokens(self) -> tuple[int, int]:
         """The sizes of the two vocabularies."""
-        head = self.by_token[1]
-        return len(self.before.variant.tensors[head]), len(self.after.variant.tensors[head])
+        weight, _ = self.head
+        return len(self.before.variant.tensors[weight]), len(self.after.variant.tensors[weight])
 
     def start_of(self, name: str) -> Tensor:
         """Return an earlier tensor in the later one's form. Added tokens keep their later rows."""
@@ -94,18 +100,25 @@ class LanguagePair:
             if sources not in made:
                 made[sources] = torch.lerp(self.start_of(name), later[name], share)
             tensors[name] = made[sources]
-        made.clear()
-        return self.settled(Variant(tensors, updates)) if merge else Variant(tensors, updates)
+        variant = Variant(tensors, updates)
+        if merge and not fits_adapter(self.after, variant):
+            made.clear()  # so that each mixed tensor is freed as its update is added
+            self._merge(tensors, updates)
+            return Variant(tensors)
+        return variant
 
     def settled(self, variant: Variant) -> Variant:
-        """Return the weights as they would be saved. This uses up the variant's dictionary."""
+        """Return the weights as they would be saved: merged, unless the adapter can hold them."""
         if fits_adapter(self.after, variant):
             return variant
-        tensors = variant.tensors
-        for layer, update in variant.updates.items():
+        tensors = dict(variant.tensors)
+        self._merge(tensors, variant.updates)
+        return Variant(tensors)
+
+    def _merge(self, tensors: Weights, updates: Updates) -> None:
+        for layer, update in updates.items():
             name = f"{layer}.weight"
             tensors[name] = self.updated(name, tensors[name], update)
-        return Variant(tensors)
 
     def updated(self, name: str, weight: Tensor, update: LowRank) -> Tensor:
         """Add an update to the weight of this name."""
@@ -122,21 +135,24 @@ class LanguagePair:
         return self.updated(name, end, update) if update else end
 
     def is_untied(self, tensors: Weights) -> bool:
-        """Tell whether these weights have two embeddings, where the later model should have one."""
-        embedding, head, _ = self.by_token
-        config = self.after.net.config.get_text_config()
-        is_meant = getattr(config, "tie_word_embeddings", False)
-        return is_meant and tensors[embedding] is not tensors[head]
+        """Tell whether these weights have two embeddings, where either model has one."""
+        was_tied = self.before.is_tied or self.after.is_tied
+        return was_tied and not are_tied(self.after.net, tensors)
 
     def model_of(self, variant: Variant) -> nn.Module:
-        """Return a model to keep, from weights that are `settled`."""
+        """Return a model to keep, from weights that are `settled`.
+
+        A whole model shares nothing with the user's, so it can be trained further.
+        """
         if fits_adapter(self.after, variant):
             return with_adapter(self.after, variant)
-        model: Any = assembled(self.after.net, variant.tensors)
-        if self.is_untied(variant.tensors):
+        later = self.after.variant.tensors
+        shared = {name: tensor for name, tensor in variant.tensors.items() if tensor is later[name]}
+        model = assembled(self.after.net, variant.tensors | copies(shared))
+        if not are_tied(model, variant.tensors):
             model.config.tie_word_embeddings = False
             model.config.get_text_config().tie_word_embeddings = False
-        return model
+        return model.requires_grad_()
 
     @staticmethod
     def _update_of(name: str, updates: Updates) -> LowRank | None:

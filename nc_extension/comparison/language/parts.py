@@ -52,7 +52,7 @@ def undone(pair: LanguagePair, matrix: Tensor) -> Variant:
 
     Each added token gets the mean of the old rows, so it is less likely than the average token.
     """
-    _, weight, bias = pair.by_token
+    weight, bias = pair.head
     tensors, n_old = dict(pair.after.variant.tensors), min(pair.n_tokens)
     for name in {weight, bias} & tensors.keys():
         rows = pair.start_of(name).clone()

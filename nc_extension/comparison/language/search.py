@@ -28,7 +28,7 @@ class LossSearch:
         self, pair: LanguagePair, old: Corpus, new: Corpus | None, tried: Attempts
     ) -> None:
         self.pair, self.old, self.new, self.tried = pair, old, new, tried
-        self.make_best: Callable[[], Variant] = partial(Variant, **vars(pair.after.variant))
+        self.make_best: Callable[[], Variant] = lambda: pair.after.variant
         self.why_none = attempts.NOT_ASKED
 
     def run(self, before: float, parts: LossParts, seed: int) -> None:

@@ -6,16 +6,18 @@ from itertools import takewhile
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from jinja2 import TemplateError
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from nc_extension.errors import InputError, one_line, some
 from nc_extension.inputs.ignored import IGNORE
 from nc_extension.inputs.labels import as_array
 
 FORMS = "give a list of texts or of chats, or token ids with a row for each text"
+ID_KEYS = ("input_ids", "attention_mask", "labels", "position_ids")
 MARKER = "\ue000"
 """A character that is in no template. Put in place of a turn, it shows where that turn starts."""
 
@@ -32,6 +34,11 @@ class Tokens:
 
     def __getitem__(self, part: slice | Tensor) -> "Tokens":
         return Tokens(self.ids[part], self.scored[part])
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has no prompt. An opening token may leave the second one unscored too."""
+        return bool(self.scored[2:].all())
 
     @property
     def targets(self) -> Tensor:
@@ -70,11 +77,22 @@ def tokenised(item: Any, where: str, tokenizer: Any) -> Document:
 
 def _items(given: Any, name: str) -> Iterator[Any]:
     """Yield each text or chat as it is, and each row of ids as a mapping."""
-    if isinstance(given, DataLoader) and given.batch_sampler is not None:
+    if isinstance(given, DataLoader) and given.collate_fn is default_collate:
+        # Its batches of Python lists would have a row for each position.
+        dataset: Any = given.dataset
+        rows = (
+            dataset
+            if isinstance(dataset, IterableDataset)
+            else map(dataset.__getitem__, given.sampler)
+        )
+        yield from map(_item, rows)
+    elif isinstance(given, DataLoader) and given.batch_sampler is not None:
         for batch in given:
             yield from _items(tuple(batch) if _is_pair(batch) else batch, name)
+    elif isinstance(given, pd.DataFrame):
+        yield from given.to_dict("records")
     elif isinstance(given, Mapping):
-        keys = [key for key in ("input_ids", "attention_mask", "labels") if key in given]
+        keys = [key for key in ID_KEYS if key in given]
         keys = keys if "input_ids" in keys else [k for k in ("messages", "text") if k in given]
         if not keys or len({len(given[key]) for key in keys}) > 1:
             raise InputError(f"{name} has {some(given)}, but no columns of one length; {FORMS}")
@@ -107,7 +125,9 @@ def _is_pair(given: Any) -> bool:
 def _item(item: Any) -> Any:
     if isinstance(item, str | Mapping):
         return item
-    if _is_pair(item) and not isinstance(item[0], Mapping):
+    if _is_pair(item) and isinstance(item[0], Mapping):
+        return {**item[0], **dict(zip(["labels"], item[1:], strict=False))}
+    if _is_pair(item):
         return dict(zip(("input_ids", "labels"), item, strict=False))
     is_chat = isinstance(item, list | tuple) and len(item) and isinstance(item[0], Mapping)
     return item if is_chat else {"input_ids": item}
@@ -116,17 +136,18 @@ def _item(item: Any) -> Any:
 def _without_padding(items: list[Any], name: str, padding: int | None) -> list[Tokens]:
     """Drop what a row's mask hides. Without a mask, drop the padding token at either end."""
     rows = [_row(item, f"row {row} of {name}") for row, item in enumerate(items)]
-    if padding is None or all("attention_mask" in item for item in items):
+    are_lists = all(isinstance(item["input_ids"], list) for item in items)
+    is_ragged = are_lists and len({len(row) for row in rows}) > 1
+    if padding is None or is_ragged or all("attention_mask" in item for item in items):
         return rows
-    starts = [_run_of(padding, row.ids) for row in rows]
-    ends = [_run_of(padding, row.ids.flip(0)) for row in rows]
+    # Labels that leave some tokens out also tell a closing token from padding with the same id.
+    has_gaps = not all(row.scored.all() for row in rows)
+    are_padding = [(row.ids == padding) & ~(row.scored & has_gaps) for row in rows]
+    starts = [int(flags.cumprod(0).sum()) for flags in are_padding]
+    ends = [int(flags.flip(0).cumprod(0).sum()) for flags in are_padding]
     # Many models pad with the token that opens or closes a text. One on every row is no padding.
     starts, ends = ([0] * len(rows) if set(runs) == {1} else runs for runs in (starts, ends))
     return [row[start : len(row) - end] for row, start, end in zip(rows, starts, ends, strict=True)]
-
-
-def _run_of(token: int, ids: Tensor) -> int:
-    return int((ids == token).cumprod(0).sum())
 
 
 def _row(item: Mapping[str, Any], where: str) -> Tokens:
@@ -138,6 +159,9 @@ def _row(item: Mapping[str, Any], where: str) -> Tokens:
     if mask.shape != ids.shape:
         raise InputError(f"the attention_mask of {where} is not as long as its input_ids; fix that")
     kept = mask != 0
+    positions = as_array(item.get("position_ids", np.arange(len(ids))), where)
+    if positions.shape != ids.shape or (np.diff(positions[kept]) < 0).any():
+        raise InputError(f"{where} seems to pack several documents; give a row for each")
     if labels.shape != ids.shape or ((labels != ids) & (labels != IGNORE))[kept].any():
         raise InputError(
             f"the labels of {where} are not its input_ids; give labels that are not shifted, with "
@@ -148,7 +172,7 @@ def _row(item: Mapping[str, Any], where: str) -> Tokens:
 
 
 def _chat(messages: Any, tools: Any, where: str, tokenizer: Any) -> Document:
-    """Score each of the assistant's turns, with its closing token, on all that comes before it."""
+    """Score each of the assistant's turns, with its closing token, on what comes before it."""
     if not isinstance(messages, list | tuple) or not all(map(_is_message, messages)):
         raise InputError(
             f"{where} is not a text or a chat; give messages as a list of "
@@ -182,8 +206,8 @@ def _is_message(message: Any) -> bool:
 def _rendered(messages: list[Any], tools: Any, where: str, tokenizer: Any) -> str:
     if not tokenizer.chat_template:
         raise InputError(
-            f"{where} is a chat, but the tokenizer has no chat template; save the one that you "
-            "trained with beside the fine-tuned model, or give the chats as text"
+            f"{where} is a chat, but there is no chat template whose tokens its model knows; save "
+            "one with that model's tokenizer, or give the chats as text"
         )
     try:
         return tokenizer.apply_chat_template(messages, tools=tools or None, tokenize=False)

@@ -2,7 +2,6 @@
 
 from copy import deepcopy
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any
 
 import torch
@@ -50,28 +49,34 @@ def tensors_of(net: Any) -> Weights:
 
 def assembled(net: Any, tensors: Weights) -> Any:
     """Return a copy of the model's modules, in eval mode, around these very tensors."""
-    hooks = [module._hf_hook for module in net.modules() if _is_offloaded(module)]
-    maps = [
-        getattr(getattr(module, "_hf_hook", None), "tied_params_map", None)
-        for module in net.modules()
-    ]
-    shared = chain(net.parameters(), net.buffers(), (hook.weights_map for hook in hooks), maps)
-    model = deepcopy(net, {id(own): own for own in shared})
+    shared = [*net.parameters(), *net.buffers()]
+    for module in net.modules():
+        hook = getattr(module, "_hf_hook", None)
+        shared += [getattr(hook, name, None) for name in ("weights_map", "tied_params_map")]
+    model = deepcopy(net, {id(part): part for part in shared})
 
-    parameters = {id(own): nn.Parameter(own, requires_grad=False) for own in tensors.values()}
+    parameters = {id(tensor): nn.Parameter(tensor, False) for tensor in tensors.values()}
     for prefix, module in model.named_modules():
         if "_original_forward" in vars(module):  # a Trainer leaves its mixed precision behind
             module.forward = vars(module).pop("_original_forward")
         names = [name for name, _ in module.named_parameters(recurse=False)]
-        own = {name: tensors[f"{prefix}.{name}".lstrip(".")] for name in names}
+        weights = {name: tensors[f"{prefix}.{name}".lstrip(".")] for name in names}
         if _is_offloaded(module):
-            hook = module._hf_hook
-            buffers = module.named_buffers(recurse=False) if hook.offload_buffers else ()
-            hook.weights_map = own | {k: hook.weights_map[k] for k, v in buffers if v.is_meta}
-            own = {name: value.to("meta") for name, value in own.items()}
-        for name, value in own.items():
-            setattr(module, name, parameters.get(id(value), nn.Parameter(value, False)))
+            _offload(module, weights)
+        else:
+            for name, tensor in weights.items():
+                setattr(module, name, parameters[id(tensor)])
     return model.eval()
+
+
+def _offload(module: Any, weights: Weights) -> None:
+    """Give these weights to the hook that fetches the module's own each time that it runs."""
+    hook, buffers = module._hf_hook, module.named_buffers(recurse=False)
+    hook.weights_map = weights | {
+        name: hook.weights_map[name] for name, own in buffers if own.is_meta
+    }
+    for name, tensor in weights.items():
+        setattr(module, name, nn.Parameter(tensor.to("meta"), False))
 
 
 def _is_offloaded(module: Any) -> bool:
@@ -88,6 +93,18 @@ def embedding_names(net: Any) -> tuple[str, str]:
     modules = (net.get_input_embeddings(), net.get_output_embeddings())
     first, second = (f"{name_in(net, module)}.weight" for module in modules)
     return first, second
+
+
+def are_tied(net: Any, tensors: Weights) -> bool:
+    embedding, head = embedding_names(net)
+    return tensors[embedding] is tensors[head]
+
+
+def copies(tensors: Weights) -> Weights:
+    """Copy the tensors, and keep tied ones tied."""
+    distinct = {id(tensor): tensor for tensor in tensors.values()}
+    copied = {key: tensor.clone() for key, tensor in distinct.items()}
+    return {name: copied[id(tensor)] for name, tensor in tensors.items()}
 
 
 def tie_if_equal(net: Any, tensors: Weights) -> None:
