@@ -36,7 +36,7 @@ from nc_extension.comparison.language import decoder, distillation
 from nc_extension.comparison.language.corpus import Window, cut
 from nc_extension.comparison.language.scoring import mean_and_interval
 from nc_extension.comparison.language.tokens import Tokens, documents_of, tokenised
-from nc_extension.comparison.language.weights import LowRank, Variant, tensors_of
+from nc_extension.comparison.language.weights import LowRank, ModelWeights, tensors_of
 
 both_kinds = pytest.mark.parametrize("kind", ["gpt2", "llama"])
 WORDS = tokenizer()
@@ -247,11 +247,11 @@ def test_the_repair_beats_interpolation_and_changes_neither_model(kind):
 def test_distillation_follows_the_gradient_of_the_divergence():
     models = pretrained("gpt2"), fine_tuned("gpt2")
     teacher, layer = (
-        decoder.Decoder(models[0], Variant(tensors_of(models[0]))),
+        decoder.Decoder(models[0], ModelWeights(tensors_of(models[0]))),
         "transformer.h.0.mlp.c_fc",
     )
     update = LowRank(torch.randn(2, 32) / 10, (torch.randn(128, 2) / 10).requires_grad_())
-    student = decoder.Decoder(models[1], Variant(tensors_of(models[1]), {layer: update}))
+    student = decoder.Decoder(models[1], ModelWeights(tensors_of(models[1]), {layer: update}))
     (tokens,) = tokenised(OLD[0], "it", WORDS)
     taught, own = (
         m.net(tokens.ids[None, :-1]).logits[0].log_softmax(1) for m in (teacher, student)

@@ -108,7 +108,7 @@ def test_an_adapter_gives_a_repaired_adapter(cli, n_added):
 def test_an_adapter_is_loaded_over_the_weights_of_before():
     save(adapted(base(), steps=1), "after")
     loader = LanguageLoader("before", torch.device("cpu"))
-    earlier, later = (own.variant.tensors for own in (loader.earlier, loader.load("after")))
+    earlier, later = (own.weights.tensors for own in (loader.earlier, loader.load("after")))
     assert [own.data_ptr() for own in later.values()] == [
         own.data_ptr() for own in earlier.values()
     ]

@@ -19,8 +19,9 @@ from nc_extension.comparison.from_files.models import (
     load_pair,
     whole_model,
 )
-from nc_extension.comparison.language.checkpoints import Checkpoint, compare_checkpoints
-from nc_extension.comparison.language.compare import Baseline, Examination, concluded, measuring
+from nc_extension.comparison.language.checkpoints import SavedStep, compare_checkpoints
+from nc_extension.comparison.language.conclusion import concluded
+from nc_extension.comparison.language.examination import Baseline, Examination, measuring
 from nc_extension.comparison.libraries import label_names
 from nc_extension.comparison.options import CompareOptions, refuse_unused
 from nc_extension.comparison.result import Comparison
@@ -81,7 +82,7 @@ def _language_models(
             examination = Examination.of(baseline, loader.load(after))
             return concluded(examination, examination.limit), tokenizers
         checkpoints = [
-            Checkpoint(str(path), step, partial(loader.load, str(path)))
+            SavedStep(str(path), step, partial(loader.load, str(path)))
             for path, step in steps.items()
         ]
         return compare_checkpoints(baseline, checkpoints), tokenizers

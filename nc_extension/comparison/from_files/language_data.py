@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from nc_extension.comparison.language.compare import DataSets
+from nc_extension.comparison.language.examination import DataSets
 from nc_extension.comparison.language.tokens import tokenised
 from nc_extension.data import texts
 from nc_extension.errors import InputError

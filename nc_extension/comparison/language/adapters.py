@@ -8,8 +8,8 @@ from torch import nn
 
 from nc_extension.comparison.language.weights import (
     LowRank,
+    ModelWeights,
     Updates,
-    Variant,
     are_tied,
     assembled,
     copies,
@@ -31,16 +31,16 @@ WRAPPED = ("token_adapter", "original_module", "base_layer")
 class LanguageModel:
     """A user's model as plain modules and their weights, which it shares with the user's.
 
-    `variant` has updates only if `given` is a PEFT model with an ordinary LoRA adapter.
+    `weights` has updates only if `given` is a PEFT model with an ordinary LoRA adapter.
     """
 
     given: Any
     net: Any
-    variant: Variant
+    weights: ModelWeights
 
     @property
     def is_tied(self) -> bool:
-        return are_tied(self.net, self.variant.tensors)
+        return are_tied(self.net, self.weights.tensors)
 
 
 def both_models(before: nn.Module, after: nn.Module) -> tuple[LanguageModel, LanguageModel]:
@@ -84,25 +84,25 @@ def plain(model: Any) -> LanguageModel:
     return _of(model, _without_adapter(model, keeps_saved=True), updates)
 
 
-def fits_adapter(after: LanguageModel, variant: Variant) -> bool:
+def fits_adapter(after: LanguageModel, weights: ModelWeights) -> bool:
     """Tell whether all that these weights change is something that the adapter's file holds."""
-    if not after.variant.updates or after.is_tied != are_tied(after.net, variant.tensors):
+    if not after.weights.updates or after.is_tied != are_tied(after.net, weights.tensors):
         return False
-    saved, later = _saved_whole(after.given).values(), after.variant.tensors
-    return all(name in saved or value is later[name] for name, value in variant.tensors.items())
+    saved, later = _saved_whole(after.given).values(), after.weights.tensors
+    return all(name in saved or value is later[name] for name, value in weights.tensors.items())
 
 
-def with_adapter(after: LanguageModel, variant: Variant) -> nn.Module:
+def with_adapter(after: LanguageModel, weights: ModelWeights) -> nn.Module:
     """Return a PEFT model over the same base weights, with these weights in its adapter."""
     given, adapter = after.given, after.given.active_adapter
     tensors = tensors_of(given)
     for name, layer in _lora_layers(given).items():
-        update, prefix = variant.updates[name], f"base_model.model.{name}"
+        update, prefix = weights.updates[name], f"base_model.model.{name}"
         for factor, value in (("A", update.down), ("B", update.up / layer.scaling[adapter])):
             key = f"{prefix}.lora_{factor}.{adapter}.weight"
             tensors[key] = value.to(tensors[key], copy=True)
     saved = _saved_whole(given)
-    copied = copies({name: variant.tensors[name] for name in saved.values()})
+    copied = copies({name: weights.tensors[name] for name in saved.values()})
     model = assembled(given, tensors | {key: copied[name] for key, name in saved.items()})
     for name, parameter in given.named_parameters():
         model.get_parameter(name).requires_grad_(parameter.requires_grad)
@@ -120,7 +120,7 @@ def _merge_into_a_copy(layer: Any, *args: Any, **kwargs: Any) -> None:
 def _of(given: Any, net: Any, updates: Updates) -> LanguageModel:
     tensors = tensors_of(net)
     tie_if_equal(net, tensors)
-    return LanguageModel(given, net, Variant(tensors, updates))
+    return LanguageModel(given, net, ModelWeights(tensors, updates))
 
 
 def _lora_layers(model: Any) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from typing import Any
 import pandas as pd
 
 from nc_extension.comparison.language.adapters import LanguageModel
-from nc_extension.comparison.language.compare import Baseline, Examination, concluded
+from nc_extension.comparison.language.conclusion import concluded
+from nc_extension.comparison.language.examination import Baseline, Examination
 from nc_extension.comparison.language.pair import LanguagePair
 from nc_extension.comparison.language.search import LossSearch
 from nc_extension.comparison.progress import step
@@ -18,7 +19,7 @@ from nc_extension.errors import InputError, one_line, warn
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class SavedStep:
     """A model that is loaded only while it is needed, so that one is in memory at a time."""
 
     name: str
@@ -26,7 +27,7 @@ class Checkpoint:
     load: Callable[[], LanguageModel]
 
 
-def compare_checkpoints(baseline: Baseline, checkpoints: list[Checkpoint]) -> Comparison:
+def compare_checkpoints(baseline: Baseline, checkpoints: list[SavedStep]) -> Comparison:
     """Return the comparison of the checkpoint to take, with a table of them all."""
     rows, errors = [], []
     for checkpoint in checkpoints:
@@ -70,7 +71,7 @@ def _row(examination: Examination) -> dict[str, Any]:
 
 
 def _left_by_interpolation(
-    baseline: Baseline, checkpoint: Checkpoint, row: dict[str, Any], limit: float
+    baseline: Baseline, checkpoint: SavedStep, row: dict[str, Any], limit: float
 ) -> float:
     """Return the old loss after the cheapest repair. Distilling every checkpoint takes too long."""
     tried = Attempts(row["old_choosing"], row["new_choosing"], limit, are_losses=True)

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from nc_extension.comparison.language.corpus import Window
 from nc_extension.comparison.language.tokens import Tokens
-from nc_extension.comparison.language.weights import LowRank, Variant, assembled
+from nc_extension.comparison.language.weights import LowRank, ModelWeights, assembled
 
 BATCH_TOKENS = {"cpu": 1024, "gpu": 4096}
 """A batch has this many tokens, padding included, or one window if that is longer."""
@@ -24,9 +24,9 @@ LOGIT_TOKENS = {"cpu": 128, "gpu": 1024}
 class Decoder:
     """A model's architecture with the given weights. The model itself is not touched."""
 
-    def __init__(self, net: Any, variant: Variant) -> None:
-        self.net = assembled(net, variant.tensors)
-        for name, update in variant.updates.items():
+    def __init__(self, net: Any, weights: ModelWeights) -> None:
+        self.net = assembled(net, weights.tensors)
+        for name, update in weights.updates.items():
             self.net.get_submodule(name).register_forward_hook(partial(_add_update, update))
         self.head = self.net.get_output_embeddings()
         embedding = self.net.get_input_embeddings()

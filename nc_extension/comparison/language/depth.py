@@ -13,7 +13,7 @@ from nc_extension.comparison.depth import COLUMNS, PASSES, relative_change
 from nc_extension.comparison.language.corpus import Corpus, Window, first
 from nc_extension.comparison.language.decoder import Decoder, at_scored
 from nc_extension.comparison.language.pair import LanguagePair
-from nc_extension.comparison.language.weights import Variant, blocks_of
+from nc_extension.comparison.language.weights import ModelWeights, blocks_of
 from nc_extension.measure.similarity import cka
 
 FEWEST_TOKENS, MOST_TOKENS = 768, 8192
@@ -32,17 +32,19 @@ def by_layer(pair: LanguagePair, old: Corpus) -> pd.DataFrame:
         _outputs(own, first(windows, CKA_TOKENS)) for own in (pair.earlier, pair.later)
     )
 
-    tensors, updates = dict(pair.before.variant.tensors), dict(pair.before.variant.updates)
+    tensors, updates = dict(pair.before.weights.tensors), dict(pair.before.weights.updates)
     losses = pair.earlier.losses(windows)
     at_first = loss = float(losses.mean())
     table = []
     for layer, names in layers.items():
         owners = {name.removesuffix(".weight") for name in names}
-        its_updates = {k: own for k, own in pair.after.variant.updates.items() if k in owners}
+        its_updates = {k: own for k, own in pair.after.weights.updates.items() if k in owners}
         if its_updates or pair.changed.intersection(names):
-            tensors |= {name: pair.after.variant.tensors[name].to(tensors[name]) for name in names}
+            tensors |= {name: pair.after.weights.tensors[name].to(tensors[name]) for name in names}
             updates = {k: own for k, own in updates.items() if k not in owners} | its_updates
-            loss = float(Decoder(pair.before.net, Variant(tensors, updates)).losses(windows).mean())
+            loss = float(
+                Decoder(pair.before.net, ModelWeights(tensors, updates)).losses(windows).mean()
+            )
         alike = float(cka(earlier[layer], later[layer])) if layer in earlier else math.nan
         change = relative_change((pair.start_of(name), pair.end_of(name)) for name in names)
         table.append((layer, loss - at_first, alike, change, len(losses)))
@@ -54,7 +56,7 @@ def _tensors_by_layer(pair: LanguagePair, window: Window) -> dict[str, list[str]
     blocks, places = blocks_of(pair.before.net), _running_order(pair.earlier, window)
     first_block = min((places.get(block, 0) for block in blocks), default=0)
     layers: dict[str, list[str]] = {name: [] for name in (EMBEDDINGS, *blocks)}
-    owners = {name: name.rpartition(".")[0] for name in pair.before.variant.tensors}
+    owners = {name: name.rpartition(".")[0] for name in pair.before.weights.tensors}
     for name in sorted(owners, key=lambda name: places.get(owners[name], 0)):
         layer = next((block for block in blocks if name.startswith(f"{block}.")), None)
         if layer is None:

@@ -80,8 +80,8 @@ def _trainable(
 ) -> tuple[Updates, list[dict]]:
     """Return the first updates, and the optimiser's groups for them."""
     updates, groups = {}, []
-    for name, full_size in (pair.after.variant.updates or _sized_like_changes(pair, draws)).items():
-        starting = share if pair.after.variant.updates else 0.0
+    for name, full_size in (pair.after.weights.updates or _sized_like_changes(pair, draws)).items():
+        starting = share if pair.after.weights.updates else 0.0
         down = full_size.down.float().clone().requires_grad_()
         up = (starting * full_size.up.float()).requires_grad_()
         updates[name] = LowRank(down, up)

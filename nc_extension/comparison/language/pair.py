@@ -11,8 +11,8 @@ from nc_extension.comparison.language.adapters import LanguageModel, fits_adapte
 from nc_extension.comparison.language.decoder import Decoder
 from nc_extension.comparison.language.weights import (
     LowRank,
+    ModelWeights,
     Updates,
-    Variant,
     are_tied,
     assembled,
     copies,
@@ -32,11 +32,12 @@ class LanguagePair:
     after: LanguageModel
 
     def __post_init__(self) -> None:
-        shapes = (
-            {k: v[:0] if k in self.by_token else v for k, v in own.variant.tensors.items()}
-            for own in (self.before, self.after)
-        )
-        if faults := mismatches(next(shapes), next(shapes), "before", "after"):
+        def without_tokens(model: LanguageModel) -> Weights:
+            tensors = model.weights.tensors
+            return tensors | {name: tensors[name][:0] for name in self.by_token & tensors.keys()}
+
+        earlier, later = without_tokens(self.before), without_tokens(self.after)
+        if faults := mismatches(earlier, later, "before", "after"):
             raise InputError(
                 f"the two models have different architectures: {faults}; give a model and a "
                 "fine-tuned copy of it"
@@ -44,11 +45,11 @@ class LanguagePair:
 
     @cached_property
     def earlier(self) -> Decoder:
-        return Decoder(self.before.net, self.before.variant)
+        return Decoder(self.before.net, self.before.weights)
 
     @cached_property
     def later(self) -> Decoder:
-        return Decoder(self.after.net, self.after.variant)
+        return Decoder(self.after.net, self.after.weights)
 
     @cached_property
     def head(self) -> tuple[str, str]:
@@ -65,55 +66,56 @@ class LanguagePair:
     def n_tokens(self) -> tuple[int, int]:
         """The sizes of the two vocabularies."""
         weight, _ = self.head
-        return len(self.before.variant.tensors[weight]), len(self.after.variant.tensors[weight])
+        return len(self.before.weights.tensors[weight]), len(self.after.weights.tensors[weight])
 
     def start_of(self, name: str) -> Tensor:
         """Return an earlier tensor in the later one's form. Added tokens keep their later rows."""
-        start, end = self.before.variant.tensors[name], self.after.variant.tensors[name]
+        start, end = self.before.weights.tensors[name], self.after.weights.tensors[name]
         start = start.to(end)
         if name in self.by_token and len(start) != len(end):
             start = torch.cat([start[: len(end)], end[len(start) :]])
-        if layer_update := self._update_of(name, self.before.variant.updates):
+        if layer_update := self._update_of(name, self.before.weights.updates):
             start = self.updated(name, start, layer_update)
         return start
 
     @cached_property
     def changed(self) -> set[str]:
         """The tensors that differ, leaving aside the later model's adapter."""
-        later = self.after.variant.tensors
+        later = self.after.weights.tensors
         return {name for name in later if not torch.equal(self.start_of(name), later[name])}
 
-    def mixed(self, share: float, updates: Updates | None = None, *, merge: bool) -> Variant:
+    def mixed(self, share: float, updates: Updates | None = None, *, merge: bool) -> ModelWeights:
         """Return (1 − share) · before + share · after, with `updates` in place of after's.
 
         With `merge`, the updates are added into the weights, unless the adapter can hold it all.
         """
         if getattr(self.after.net, "hf_device_map", None):
             gc.collect()  # its hooks form cycles, which would keep the previous mixture alive
-        earlier, later = self.before.variant.tensors, self.after.variant.tensors
+        earlier, later = self.before.weights.tensors, self.after.weights.tensors
         if updates is None:
-            own = self.after.variant.updates
+            own = self.after.weights.updates
             updates = {name: LowRank(u.down, share * u.up) for name, u in own.items()}
-        tensors, made = dict(later), dict[tuple[int, int], Tensor]()
+        tensors = dict(later)
+        made: dict[tuple[int, int], Tensor] = {}
         for name in self.changed:
             sources = id(earlier[name]), id(later[name])  # tied tensors stay tied
             if sources not in made:
                 made[sources] = torch.lerp(self.start_of(name), later[name], share)
             tensors[name] = made[sources]
-        variant = Variant(tensors, updates)
-        if merge and not fits_adapter(self.after, variant):
+        weights = ModelWeights(tensors, updates)
+        if merge and not fits_adapter(self.after, weights):
             made.clear()  # so that each mixed tensor is freed as its update is added
             self._merge(tensors, updates)
-            return Variant(tensors)
-        return variant
+            return ModelWeights(tensors)
+        return weights
 
-    def settled(self, variant: Variant) -> Variant:
+    def settled(self, weights: ModelWeights) -> ModelWeights:
         """Return the weights as they would be saved: merged, unless the adapter can hold them."""
-        if fits_adapter(self.after, variant):
-            return variant
-        tensors = dict(variant.tensors)
-        self._merge(tensors, variant.updates)
-        return Variant(tensors)
+        if fits_adapter(self.after, weights):
+            return weights
+        tensors = dict(weights.tensors)
+        self._merge(tensors, weights.updates)
+        return ModelWeights(tensors)
 
     def _merge(self, tensors: Weights, updates: Updates) -> None:
         for layer, update in updates.items():
@@ -128,10 +130,8 @@ class LanguagePair:
 
     def end_of(self, name: str) -> Tensor:
         """Return a later tensor, with the adapter's update of it."""
-        end, update = (
-            self.after.variant.tensors[name],
-            self._update_of(name, self.after.variant.updates),
-        )
+        end = self.after.weights.tensors[name]
+        update = self._update_of(name, self.after.weights.updates)
         return self.updated(name, end, update) if update else end
 
     def is_untied(self, tensors: Weights) -> bool:
@@ -139,17 +139,17 @@ class LanguagePair:
         was_tied = self.before.is_tied or self.after.is_tied
         return was_tied and not are_tied(self.after.net, tensors)
 
-    def model_of(self, variant: Variant) -> nn.Module:
+    def model_of(self, weights: ModelWeights) -> nn.Module:
         """Return a model to keep, from weights that are `settled`.
 
         A whole model shares nothing with the user's, so it can be trained further.
         """
-        if fits_adapter(self.after, variant):
-            return with_adapter(self.after, variant)
-        later = self.after.variant.tensors
-        shared = {name: tensor for name, tensor in variant.tensors.items() if tensor is later[name]}
-        model = assembled(self.after.net, variant.tensors | copies(shared))
-        if not are_tied(model, variant.tensors):
+        if fits_adapter(self.after, weights):
+            return with_adapter(self.after, weights)
+        later = self.after.weights.tensors
+        shared = {name: tensor for name, tensor in weights.tensors.items() if tensor is later[name]}
+        model = assembled(self.after.net, weights.tensors | copies(shared))
+        if not are_tied(model, weights.tensors):
             model.config.tie_word_embeddings = False
             model.config.get_text_config().tie_word_embeddings = False
         return model.requires_grad_()

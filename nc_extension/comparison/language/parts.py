@@ -11,7 +11,7 @@ from nc_extension.comparison.feature_map import FeatureMap, FeatureSums
 from nc_extension.comparison.language.corpus import Corpus, Window, first
 from nc_extension.comparison.language.pair import LanguagePair
 from nc_extension.comparison.language.scoring import Losses, check_finite, not_finite
-from nc_extension.comparison.language.weights import Variant
+from nc_extension.comparison.language.weights import ModelWeights
 
 MAP_TOKENS = 32_768
 """The map is fitted to at most this many tokens. That is 8 for each feature of a large model."""
@@ -47,20 +47,20 @@ def split_forgetting(pair: LanguagePair, old: Corpus, before: Losses) -> LossPar
     return LossParts(after, parts, matrix)
 
 
-def undone(pair: LanguagePair, matrix: Tensor) -> Variant:
+def undone(pair: LanguagePair, matrix: Tensor) -> ModelWeights:
     """Return the later model under the old head, with the map folded into that head.
 
     Each added token gets the mean of the old rows, so it is less likely than the average token.
     """
     weight, bias = pair.head
-    tensors, n_old = dict(pair.after.variant.tensors), min(pair.n_tokens)
+    tensors, n_old = dict(pair.after.weights.tensors), min(pair.n_tokens)
     for name in {weight, bias} & tensors.keys():
         rows = pair.start_of(name).clone()
         rows[n_old:] = rows[:n_old].mean(0)
         for part in rows.split(4096) if name == weight else ():
             part.copy_(part.float() @ matrix.T.to(part.device, torch.float32))
         tensors[name] = rows
-    return Variant(tensors, pair.after.variant.updates)
+    return ModelWeights(tensors, pair.after.weights.updates)
 
 
 def _sums(pair: LanguagePair, windows: list[Window]) -> FeatureSums:

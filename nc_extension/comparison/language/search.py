@@ -12,7 +12,7 @@ from nc_extension.comparison.language.decoder import Decoder
 from nc_extension.comparison.language.distillation import distil
 from nc_extension.comparison.language.pair import LanguagePair
 from nc_extension.comparison.language.parts import LossParts, undone
-from nc_extension.comparison.language.weights import LowRank, Updates, Variant
+from nc_extension.comparison.language.weights import LowRank, ModelWeights, Updates
 from nc_extension.comparison.progress import step
 from nc_extension.comparison.repairs import attempts
 from nc_extension.comparison.repairs.attempts import Attempts
@@ -28,7 +28,7 @@ class LossSearch:
         self, pair: LanguagePair, old: Corpus, new: Corpus | None, tried: Attempts
     ) -> None:
         self.pair, self.old, self.new, self.tried = pair, old, new, tried
-        self.make_best: Callable[[], Variant] = lambda: pair.after.variant
+        self.make_best: Callable[[], ModelWeights] = lambda: pair.after.weights
         self.why_none = attempts.NOT_ASKED
 
     def run(self, before: float, parts: LossParts, seed: int) -> None:
@@ -58,23 +58,23 @@ class LossSearch:
             return self._least_allowed("interpolation", mixture, SHARES)
 
     def _least_allowed(
-        self, kind: str, mixture: Callable[[float], Variant], shares: tuple[float, ...]
+        self, kind: str, mixture: Callable[[float], ModelWeights], shares: tuple[float, ...]
     ) -> float:
         def is_allowed(share: float) -> bool:
             return self._try(kind, share, partial(mixture, share))
 
         return (*shares, 1.0)[bisect_left(shares, True, key=is_allowed)]
 
-    def _towards_after(self, start: float, updates: Updates, share: float) -> Variant:
+    def _towards_after(self, start: float, updates: Updates, share: float) -> ModelWeights:
         """Move a distilled model back towards the later one. A LoRA adapter keeps its rank."""
         moved = {}
         for name, own in updates.items():
-            end = self.pair.after.variant.updates.get(name, LowRank(own.down, 0 * own.up))
+            end = self.pair.after.weights.updates.get(name, LowRank(own.down, 0 * own.up))
             down = torch.lerp(own.down, end.down.float(), share)
             moved[name] = LowRank(down, torch.lerp(own.up, end.up.float(), share))
         return self.pair.mixed(start + share * (1 - start), moved, merge=True)
 
-    def _try(self, kind: str, share: float, make: Callable[[], Variant]) -> bool:
+    def _try(self, kind: str, share: float, make: Callable[[], ModelWeights]) -> bool:
         model = Decoder(self.pair.after.net, make())
         on_old = float(model.losses(self.old.choose).mean())
         on_new = math.nan if self.new is None else float(model.losses(self.new.choose).mean())

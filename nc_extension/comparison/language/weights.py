@@ -24,7 +24,7 @@ Updates = dict[str, LowRank]
 
 
 @dataclass(frozen=True)
-class Variant:
+class ModelWeights:
     """All parameters of a model, and any updates that are added to them as it runs."""
 
     tensors: Weights
