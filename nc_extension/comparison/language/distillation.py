@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 
 import torch
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from tqdm import trange
 
@@ -132,15 +133,20 @@ def _add_gradient(student: Decoder, teacher: Decoder, batch: list[Window], weigh
     taught = teacher.features(batch)
     with torch.enable_grad():
         features = student.features(batch)
-    gradients = []
     size = student.logit_tokens
-    for own, target in zip(features.detach().split(size), taught.split(size), strict=True):
-        shares = teacher.logits(target).softmax(1)
-        with torch.enable_grad():
-            logits = student.logits(own.requires_grad_())
-        errors = logits.detach().softmax(1)  # less the teacher's shares, this is the gradient
-        n_shared = min(errors.shape[1], shares.shape[1])
-        errors[:, :n_shared] -= shares[:, :n_shared].to(errors.device)
-        gradients.append(torch.autograd.grad(logits, own, errors)[0])
+    pieces = zip(features.detach().split(size), taught.split(size), strict=True)
+    gradients = [
+        _gradient_at(own, student, teacher.logits(target).softmax(1)) for own, target in pieces
+    ]
     # Adam ignores the common factor, which keeps float16 from rounding small gradients to 0.
     features.backward(torch.cat(gradients) * (weight * STEP_TOKENS / len(features)))
+
+
+def _gradient_at(features: Tensor, student: Decoder, shares: Tensor) -> Tensor:
+    """At the logits, the divergence's gradient is the student's shares less the teacher's."""
+    with torch.enable_grad():
+        logits = student.logits(features.requires_grad_())
+    errors = logits.detach().softmax(1)
+    n_shared = min(errors.shape[1], shares.shape[1])
+    errors[:, :n_shared] -= shares[:, :n_shared].to(errors.device)
+    return torch.autograd.grad(logits, features, errors)[0]
