@@ -18,8 +18,7 @@ from nc_extension.comparison.language.weights import LowRank, ModelWeights, asse
 BATCH_TOKENS = {"cpu": 1024, "gpu": 4096}
 """A batch has this many tokens, padding included, or one window if that is longer."""
 LOGIT_TOKENS = {"cpu": 256, "gpu": 1024}
-"""The logits of this many tokens are held at once. Fewer would take more memory on a CPU, since
-the C library keeps freed blocks of under 32 MB."""
+"""The logits of this many tokens are held at once."""
 
 
 class Decoder:

@@ -4,12 +4,13 @@ Only the updates are trained, so the optimiser needs next to no memory.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import register_parametrization
 from torch.utils.checkpoint import checkpoint
 from tqdm import trange
 
@@ -18,6 +19,7 @@ from nc_extension.comparison.language.decoder import Decoder, batched
 from nc_extension.comparison.language.pair import LanguagePair
 from nc_extension.comparison.language.weights import (
     LowRank,
+    ModelWeights,
     Updates,
     blocks_of,
     is_linear,
@@ -44,7 +46,7 @@ def distil(pair: LanguagePair, old: Corpus, new: Corpus, share: float, seed: int
     updates, groups = _trainable(pair, share, draws)
     if not updates:
         return {}
-    student = Decoder(pair.after.net, pair.mixed(share, updates, merge=False))
+    student = _student(pair, share, updates)
     opening = getattr(student.net.config.get_text_config(), "bos_token_id", None)
     old_windows, new_windows = _short(old.fit, opening), _short(new.fit, opening)
     n_tokens = sum(len(window.tokens) for window in (*old_windows, *new_windows))
@@ -61,6 +63,29 @@ def distil(pair: LanguagePair, old: Corpus, new: Corpus, share: float, seed: int
             optimizer.step()
             schedule.step()
     return {name: LowRank(own.down.detach(), own.up.detach()) for name, own in updates.items()}
+
+
+def _student(pair: LanguagePair, share: float, updates: Updates) -> Decoder:
+    """Mix a block's weights only as it runs, which leaves room for the gradients."""
+    net = pair.after.net
+    blocks = tuple(f"{name}." for name in blocks_of(net))
+    in_blocks = {name for name in pair.changed if name.startswith(blocks)}
+    lazy = {name for name in in_blocks if not net.get_parameter(name).is_meta}  # not offloaded
+    student = Decoder(net, ModelWeights(pair.with_mixed(pair.changed - lazy, share), updates))
+    for name in lazy:
+        layer, _, tensor = name.rpartition(".")
+        mixing = _Mixing(partial(pair.start_of, name), share)
+        register_parametrization(student.net.get_submodule(layer), tensor, mixing, unsafe=True)
+    return student
+
+
+class _Mixing(nn.Module):
+    def __init__(self, start: Callable[[], Tensor], share: float) -> None:
+        super().__init__()
+        self.start, self.share = start, share
+
+    def forward(self, end: Tensor) -> Tensor:
+        return torch.lerp(self.start(), end, self.share)
 
 
 @contextmanager

@@ -84,30 +84,33 @@ class LanguagePair:
         later = self.after.weights.tensors
         return {name for name in later if not torch.equal(self.start_of(name), later[name])}
 
-    def mixed(self, share: float, updates: Updates | None = None, *, merge: bool) -> ModelWeights:
+    def mixed(self, share: float, updates: Updates | None = None) -> ModelWeights:
         """Return (1 − share) · before + share · after, with `updates` in place of after's.
 
-        With `merge`, the updates are added into the weights, unless the adapter can hold it all.
+        The updates are added into the weights, unless the adapter can hold it all.
         """
-        if getattr(self.after.net, "hf_device_map", None):
-            gc.collect()  # its hooks form cycles, which would keep the previous mixture alive
-        earlier, later = self.before.weights.tensors, self.after.weights.tensors
         if updates is None:
             own = self.after.weights.updates
             updates = {name: LowRank(u.down, share * u.up) for name, u in own.items()}
+        weights = ModelWeights(self.with_mixed(self.changed, share), updates)
+        if fits_adapter(self.after, weights):
+            return weights
+        self._merge(weights.tensors, updates)  # in place, so that there is one copy at a time
+        return ModelWeights(weights.tensors)
+
+    def with_mixed(self, names: set[str], share: float) -> Weights:
+        """Return the later tensors, with those of these names interpolated."""
+        if getattr(self.after.net, "hf_device_map", None):
+            gc.collect()  # its hooks form cycles, which would keep the previous mixture alive
+        earlier, later = self.before.weights.tensors, self.after.weights.tensors
         tensors = dict(later)
         made: dict[tuple[int, int], Tensor] = {}
-        for name in self.changed:
+        for name in names:
             sources = id(earlier[name]), id(later[name])  # tied tensors stay tied
             if sources not in made:
                 made[sources] = torch.lerp(self.start_of(name), later[name], share)
             tensors[name] = made[sources]
-        weights = ModelWeights(tensors, updates)
-        if merge and not fits_adapter(self.after, weights):
-            made.clear()  # so that each mixed tensor is freed as its update is added
-            self._merge(tensors, updates)
-            return ModelWeights(tensors)
-        return weights
+        return tensors
 
     def settled(self, weights: ModelWeights) -> ModelWeights:
         """Return the weights as they would be saved: merged, unless the adapter can hold them."""

@@ -54,8 +54,7 @@ class LossSearch:
     def interpolate(self) -> float:
         """Return the least share of the later model that keeps the new text."""
         with step("Interpolating the weights"):
-            mixture = partial(self.pair.mixed, merge=True)
-            return self._least_allowed("interpolation", mixture, SHARES)
+            return self._least_allowed("interpolation", self.pair.mixed, SHARES)
 
     def _least_allowed(
         self, kind: str, mixture: Callable[[float], ModelWeights], shares: tuple[float, ...]
@@ -72,7 +71,7 @@ class LossSearch:
             end = self.pair.after.weights.updates.get(name, LowRank(own.down, 0 * own.up))
             down = torch.lerp(own.down, end.down.float(), share)
             moved[name] = LowRank(down, torch.lerp(own.up, end.up.float(), share))
-        return self.pair.mixed(start + share * (1 - start), moved, merge=True)
+        return self.pair.mixed(start + share * (1 - start), moved)
 
     def _try(self, kind: str, share: float, make: Callable[[], ModelWeights]) -> bool:
         model = Decoder(self.pair.after.net, make())
