@@ -3,7 +3,7 @@
 python -m benchmarks.language --data_root DATA [CASE ...]
 
 DATA holds wikitext-2/ (valid.txt and test.txt, from pytorch/examples) and oos-eval/. The
-pretrained models are downloaded. A case takes about half an hour on one core, and its row
+pretrained models are downloaded. A case takes about a quarter of an hour on one core, and its row
 replaces the one in results.csv.
 """
 
