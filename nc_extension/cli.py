@@ -11,6 +11,7 @@ from typing import Any
 from nc_extension.config import Settings, resolve
 from nc_extension.config.command_line import ABOUT_TRAINING, make_parser
 from nc_extension.config.flags import given_settings, normalise, parse_method_flags
+from nc_extension.config.settings import listed_names
 from nc_extension.errors import MORE_MEMORY, InputError, if_out_of_memory, report_errors, some
 from nc_extension.files import remembering, strict
 
@@ -168,6 +169,7 @@ def _report(options: argparse.Namespace) -> None:
         options.summaries,
         one_dataset=options.one_dataset,
         pdf=options.pdf,
+        rows=listed_names(",".join(options.rows)),
     )
     print(report.text, flush=True)
     report.add_figures(most_workers=choose_threads(Settings()))

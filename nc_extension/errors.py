@@ -136,15 +136,26 @@ def some(names: Iterable[object], count: int = 4) -> str:
 
 _warned: set[str] = set()
 _warned_in_run: ContextVar[set[str] | None] = ContextVar("warned", default=None)
+_is_silenced = ContextVar("is_silenced", default=False)
 
 
 def warn(text: str) -> None:
     """Print one line on standard error, at most once per command or run."""
     said = _warned_in_run.get()
     said = _warned if said is None else said
-    if text not in said:
+    if text not in said and not _is_silenced.get():
         said.add(text)
         print(text, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """Within this block, a warning is neither printed nor recorded."""
+    token = _is_silenced.set(True)
+    try:
+        yield
+    finally:
+        _is_silenced.reset(token)
 
 
 @contextmanager

@@ -26,6 +26,7 @@ def pytest_runtest_setup(item):
 def no_pictures(monkeypatch):
     """Drawing takes most of a short run's time."""
     monkeypatch.setattr("nc_extension.store.board.Board.pictures", lambda *_: None)
+    monkeypatch.setattr("nc_extension.store.board.Board.diagnose", lambda *_: None)
     monkeypatch.setattr("nc_extension.report.build.plan_figures", lambda *_: [])
 
 

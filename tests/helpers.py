@@ -21,6 +21,8 @@ from nc_extension.hosts.builtin import train
 ROOT = Path(__file__).parents[1]
 MAIN = str(ROOT / "mammoth" / "main.py")
 QUICK = {"preset": "digits", "n_iters": 30, "nc_every": 20, "device": "cpu", "threads": 1}
+BETWEEN_STEPS = "tracked|anytime|stability|initial"
+"""A pattern for the metrics that need the network at other times than the ends of tasks."""
 
 
 def quick(**changes):

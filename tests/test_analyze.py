@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import ROOT, blobs, metrics, run
+from helpers import BETWEEN_STEPS, ROOT, blobs, metrics, run
 from pytest import approx
 from safetensors.torch import save_file
 from scipy.io import savemat
@@ -25,9 +25,8 @@ def test_saved_features_give_the_runs_own_numbers(tmp_path, scenario, probe):
     )
     rows = metrics(folder)
     for name, step in (("features.npz", 150), ("features-task1.npz", 60)):
-        own = rows[
-            (rows.step == step) & ~rows.metric.str.contains("forgetting|loss|incremental|cka")
-        ]
+        of_a_run = f"forgetting|loss|incremental|cka|learning|debias|{BETWEEN_STEPS}"
+        own = rows[(rows.step == step) & ~rows.metric.str.contains(of_a_run)]
         expected = {
             (r.metric, None if math.isnan(r.task) else r.task): r.value for r in own.itertuples()
         }

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 import nc_extension as nc
 from nc_extension.comparison import feature_map
 from nc_extension.comparison.parts import PARTS
-from nc_extension.comparison.scoring import paired_interval
+from nc_extension.report.runs.intervals import paired_interval
 
 OLD = task(0)
 HEADS = ("kept", "widened", "replaced")

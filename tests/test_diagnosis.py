@@ -23,6 +23,7 @@ NAN = float("nan")
 def no_drawing(monkeypatch):
     """Pictures take most of the time, and the page's text needs none."""
     monkeypatch.setattr("nc_extension.store.board.Board.pictures", lambda *_: None)
+    monkeypatch.setattr("nc_extension.store.board.Board.diagnose", lambda *_: None)
     monkeypatch.setattr("nc_extension.report.build.plan_figures", lambda *_: [])
 
 
@@ -44,28 +45,33 @@ def with_parts(features, competition, head, **more):
 
 
 @pytest.mark.parametrize(
-    ("fault", "part", "rule", "opening"),
+    ("fault", "part", "advised"),
     [
-        ({"bias": 60}, "head", "bias towards the newest task", "A better head could gain up to"),
-        ({"scrambled": 5}, "head", "weak head", "A better head could gain up to"),
-        ({"noise": 4}, "features", "damaged features", "Protecting the features could gain"),
-        ({"spread": 2}, "competition", "poor features", "Better features could gain up to"),
-        ({}, None, "no large gain", "No single change is likely to gain much"),
+        (
+            {"bias": 60},
+            "head",
+            "The head assigns 100% of the past tasks' test samples to the newest",
+        ),
+        ({"scrambled": 5}, "head", "With all the old training data, a refitted head (the probe)"),
+        ({"noise": 4}, "features", "Protect the features"),
+        ({"spread": 2}, "competition", "The features were never good enough"),
+        ({}, None, "No change that was measured gains much"),
     ],
     ids=["a biased head", "a noisy head", "noisy features", "poor frozen features", "no fault"],
 )
-def test_a_planted_fault_gets_its_diagnosis_and_advice(cli, tmp_path, fault, part, rule, opening):
+def test_a_planted_fault_gets_its_diagnosis_and_advice(cli, tmp_path, fault, part, advised):
     for seed in (1, 2):
         nc.analyze_tasks(planted(seed=seed, **fault), f"runs/{seed}", seed=seed)
     group = only_group(tmp_path / "runs")
     diagnosis, advice = Diagnosis.of(group), advise(group)
     if part:
         assert diagnosis.parts[part] > max(5, diagnosis.total.mean / 2)
-        assert re.match(rf"[^:,]*(: [\d.]+|, all) (in the|to) {part}", diagnosis.sentence)
+        assert re.match(rf"[^:,]*(: [\d.]+ ± [\d.]+|, all) (in the|to) {part}", diagnosis.sentence)
     else:
         assert diagnosis.sentence == "loses nothing on past tasks. Its features lose nothing."
     assert ("Its features lose nothing." in diagnosis.sentence) == ("noise" not in fault)
-    assert (advice.rule, advice.text.startswith(opening)) == (rule, True)
+    assert advised in advice.text
+    assert ("The head assigns" in advice.text) == ("bias" in fault)
     printed = cli("report", "runs").out
     page = html.unescape((tmp_path / "runs/report/index.html").read_text())
     for text in (diagnosis.sentence, advice.text):
@@ -77,7 +83,7 @@ def test_the_page_never_blames_frozen_features(cli, tmp_path, scenario):
     nc.analyze_tasks(planted(scenario, spread=2), "run")
     text = cli("report", "run").out + (tmp_path / "run/report/index.html").read_text()
     assert "Its features lose nothing." in text
-    assert "in the features" not in text and "Protecting the features" not in text
+    assert "in the features" not in text and "Protect the features" not in text
 
 
 @pytest.mark.parametrize(
@@ -85,8 +91,8 @@ def test_the_page_never_blames_frozen_features(cli, tmp_path, scenario):
     [
         (
             (5, 15, 60),
-            "loses 80.0 points on past tasks: 60.0 in the head (75%), 15.0 to competition from "
-            "later classes (19%) and 5.0 in the features (6%).",
+            "loses 80.0 points on past tasks: 60.0 in the head, 15.0 to competition from later "
+            "classes and 5.0 in the features.",
         ),
         (
             (0, 10.1, 0),
@@ -115,9 +121,42 @@ def test_the_page_never_blames_frozen_features(cli, tmp_path, scenario):
         ),
     ],
 )
-def test_the_sentence(tmp_path, parts, sentence):
+def test_the_sentence(tmp_path, monkeypatch, parts, sentence):
     write_run(tmp_path / "run", with_parts(*parts))
+    monkeypatch.setattr("nc_extension.report.findings.diagnosis.remarks", lambda _: [])
+    said = Diagnosis.of(only_group(tmp_path)).sentence
+    assert ("One seed gives no interval." in said) == (parts[0] is not NAN)
+    assert said.replace(" One seed gives no interval.", "") == sentence
+
+
+@pytest.mark.parametrize(
+    ("seeds", "sentence"),
+    [
+        (
+            [(4, 15, 60), (5, 15, 61), (6, 15, 62)],
+            "loses 81.0 ± 5.0 points on past tasks: 61.0 ± 2.5 in the head, 15.0 ± 0.0 to "
+            "competition from later classes and 5.0 ± 2.5 in the features.",
+        ),
+        (
+            [(-1, 10, 10), (0, 10, 34), (1, 10, 58)],
+            "loses 44.0 ± 62.1 points on past tasks: 34.0 ± 59.6 in the head and 10.0 ± 0.0 to "
+            "competition from later classes. The seeds can't tell the feature part or the head "
+            "part from 0, or settle which part is the largest.",
+        ),
+    ],
+)
+def test_the_sentence_gives_its_intervals_and_what_they_leave_open(tmp_path, seeds, sentence):
+    for seed, parts in enumerate(seeds):
+        write_run(tmp_path / str(seed), with_parts(*parts), seed=seed)
     assert Diagnosis.of(only_group(tmp_path)).sentence == sentence
+
+
+def test_the_layer_is_named_where_the_loss_rises_and_where_a_head_does_better(tmp_path):
+    layers = {"deep_forgetting@a": 2, "deep_forgetting@b": 3, "deep_forgetting@c": 17}
+    write_run(tmp_path / "run", with_parts(3, 15, 30, **layers, **{"probe_accuracy@b": 70}))
+    group = only_group(tmp_path)
+    assert Diagnosis.of(group).sentence.endswith("rises most at the layer c, by 14.0 points.")
+    assert "a head on the layer b gained 30.0 points" in advise(group).text
 
 
 def test_the_bars_open_the_page_on_one_scale_and_agree_with_the_figure(cli, tmp_path):
@@ -187,9 +226,10 @@ def test_old_and_new_runs_together_use_only_the_seeds_with_parts(tmp_path):
 
 
 WEAK = (
-    "A better head could gain up to 17.0 points of final accuracy: the probe reaches 38.0% and "
-    "the head 21.0%. "
+    "With all the old training data, a refitted head (the probe) gained 17.0 points of final "
+    "accuracy. "
 )
+NO_OLD_DATA = "points of final accuracy, with no further old data. With all the old training data"
 
 
 @pytest.mark.parametrize(
@@ -198,12 +238,18 @@ WEAK = (
         (
             {"corrected_accuracy": 32},
             {},
-            WEAK + "The corrected head gained 11.0 points in these runs.",
+            f"Predicting by the corrected head gained 11.0 {NO_OLD_DATA}",
+        ),
+        (
+            {"corrected_accuracy": 30, "lda_buffer": 33, "lda_buffer_means": 31},
+            {},
+            f"Predicting by an LDA of the buffer and the current task gained 12.0 {NO_OLD_DATA}, a "
+            "refitted head (the probe) gained 17.0 points. The corrected head gained 9.0 points.",
         ),
         (
             {"corrected_accuracy": 19},
             {},
-            WEAK + "The corrected head lost 2.0 points in these runs.",
+            WEAK + "Without it, the best was the corrected head, which lost 2.0 points.",
         ),
         ({}, {}, WEAK + "To try the corrected head, run again with --corrected_head on."),
         (
@@ -214,22 +260,26 @@ WEAK = (
         ),
         ({}, {"model": "er_keep"}, WEAK + "This method already predicts with the corrected head."),
         ({"corrected_accuracy": NAN}, {}, WEAK + "The corrected head is undefined here"),
-        ({"corrected_accuracy": 41}, {}, "A better head could gain at least 20.0 points"),
-        ({"forgetting_features": 25}, {}, WEAK),  # over three tasks, that is 16.7 of the accuracy
-        ({"forgetting_features": 27}, {}, "Protecting the features could gain about 18.0 points"),
-        ({"head_accuracy": 31}, {}, "A better head could gain up to 7.0"),  # a tenth of the errors
+        ({"initial_probe_accuracy": 40}, {}, WEAK),
+        (
+            {"initial_probe_accuracy": 41},
+            {},
+            "With all the old training data, a head on the network as it was before its first "
+            "step gained 20.0 points",
+        ),
+        (
+            {"head_accuracy": 38, "forgetting_features": 27},
+            {},
+            "Protect the features: the feature part is 27.0 points. Try a larger buffer, a lower "
+            "learning rate or feature distillation, which these runs did not measure.",
+        ),
         (
             {"head_accuracy": 32},
             {},
-            "Better features could gain up to 60.0 points of final accuracy: the probe reaches "
-            "38.0% and the head 32.0%. The features were never good enough",
+            "No change that was measured gains much: the probe reaches 38.0% and the head 32.0%. "
+            "The features were never good enough",
         ),
-        ({"head_accuracy": 94, "probe_accuracy": 97}, {}, "A better head could gain up to 3.0"),
-        (
-            {"head_accuracy": 95, "probe_accuracy": 97},
-            {},
-            "No single change is likely to gain much",
-        ),
+        ({"head_accuracy": NAN}, {}, "These runs have no head to improve on"),
         ({"probe_accuracy": NAN}, {}, "There is no advice without a probe"),
     ],
 )
@@ -239,14 +289,14 @@ def test_the_advice_and_its_numbers(tmp_path, values, about, text):
     assert advise(only_group(tmp_path)).text.startswith(text)
 
 
-def test_the_bias_is_what_the_head_gives_the_newest_task_beyond_the_probe(tmp_path):
-    folder = write_run(tmp_path / "run", with_parts(0, 5, 30))
+def test_a_bias_is_credited_with_what_its_removal_gained(tmp_path):
+    folder = write_run(tmp_path / "run", with_parts(0, 5, 30, debiased_accuracy=51))
     head = [[0.6, 0.0, 0.4], [0.0, 0.8, 0.2], [0.03, 0.0, 0.97]]
     probe = [[0.9, 0.0, 0.1], [0.0, 0.9, 0.1], [0.0, 0.0, 1.0]]
     np.savez(folder / "pictures-task2.npz", confusion_head=head, confusion_probe=probe)
     study = Study.load(tmp_path)
     assert (
-        "A bias towards the newest task can explain up to 12.3 of those points: the head assigns "
+        "An offset for each task's logits, fitted to it too, gained 11.0 points. The head assigns "
         "30% of the past tasks' test samples to the newest task, and the probe assigns 10%."
     ) in advise(study.groups[0]).text
     figure = forgetting.confusion(study, study.groups)
@@ -254,37 +304,38 @@ def test_the_bias_is_what_the_head_gives_the_newest_task_beyond_the_probe(tmp_pa
         np.testing.assert_allclose(axes.images[0].get_array(), 100 * np.array(shares))
 
 
-BIAS, WEAK_HEAD = "bias towards the newest task", "weak head"
+REFIT, DAMAGE, POOR = "a refitted head", "Protect the features", "never good enough"
 
 
 @pytest.mark.parametrize(
-    ("head", "probe", "damage", "bias", "rule"),
+    ("head", "probe", "damage", "advised"),
     [
-        (40, 60, 0, 10.1, BIAS),  # it explains half of the head's gain
-        (40, 60, 0, 9.9, WEAK_HEAD),
-        (40, 60, 19.9, 0, WEAK_HEAD),  # the larger gain wins
-        (40, 60, 20.1, 15, "damaged features"),
-        (40, 46.1, 0, 0, WEAK_HEAD),  # a tenth of the errors
-        (40, 45.9, 0, 0, "poor features"),
-        (40, 40, 6.1, 0, "damaged features"),
-        (40, 40, 5.9, 0, "poor features"),
-        (40, 40, 0, 6.1, BIAS),
-        (40, 40, 0, 5.9, "poor features"),
-        (90, 93.1, 0, 0, WEAK_HEAD),  # three points
-        (90, 92.9, 0, 0, "no large gain"),
-        (89.9, 89, 0, 0, "poor features"),  # ten points below 100
-        (90.1, 89, 0, 0, "no large gain"),
-        (89, 88, 1.1, 0, "no large gain"),  # the damage is no fault of the first features
-        (91, 91, -5, 0, "no large gain"),
+        (40, 60, 6.1, {REFIT, DAMAGE}),
+        (40, 46.1, 0, {REFIT}),  # a tenth of the errors
+        (40, 45.9, 0, {POOR}),
+        (40, 40, 6.1, {DAMAGE}),
+        (40, 40, 5.9, {POOR}),
+        (90, 93.1, 0, {REFIT}),  # three points
+        (90, 92.9, 0, set()),
+        (89.9, 89, 0, {POOR}),  # ten points below 100
+        (90.1, 89, 0, set()),
+        (89, 88, 1.1, set()),  # the damage is no fault of the first features
+        (91, 91, -5, set()),
     ],
 )
-def test_the_advice_changes_at_its_documented_limits(tmp_path, head, probe, damage, bias, rule):
-    values = with_parts(1.5 * damage, 5, 30, head_accuracy=head, probe_accuracy=probe)
-    folder = write_run(tmp_path / "run", values)
-    biased = np.eye(3)
-    biased[0] = 1 - 3 * bias / 100, 0, 3 * bias / 100
-    np.savez(folder / "pictures-task2.npz", confusion_head=biased, confusion_probe=np.eye(3))
-    assert advise(only_group(tmp_path)).rule == rule
+def test_the_advice_changes_at_its_documented_limits(tmp_path, head, probe, damage, advised):
+    write_run(tmp_path / "run", with_parts(damage, 5, 30, head_accuracy=head, probe_accuracy=probe))
+    text = advise(only_group(tmp_path)).text
+    assert {words for words in (REFIT, DAMAGE, POOR) if words in text} == advised
+
+
+def test_a_gain_that_the_seeds_leave_open_is_called_so(tmp_path):
+    for seed, percent in enumerate((42, 50, 58)):
+        write_run(tmp_path / str(seed), {"lda_buffer": percent}, seed=seed)
+    assert (
+        "gained 10.0 ± 19.9 points of final accuracy, with no further old data, though the seeds "
+        "can't settle that."
+    ) in advise(only_group(tmp_path)).text
 
 
 @pytest.mark.parametrize("feature_part", [42, 0], ids=["damaged", "poor"])
@@ -305,7 +356,7 @@ def test_features_that_may_only_have_shrunk_are_not_blamed(
         tmp_path / "run", with_parts(feature_part, 5, 0, head_accuracy=59) | values, probe=probe
     )
     printed = cli("report", ".").out
-    assert ("Protecting the features" in printed or "never good enough" in printed) == blames
+    assert ("Protect the features" in printed or "never good enough" in printed) == blames
     assert ("also counts features that only shrank" in printed) == (feature_part > 0 and not blames)
     assert "--probe converged" not in printed
 
@@ -320,7 +371,7 @@ def test_a_rerun_that_rounds_differently_gives_its_own_gain(cli, tmp_path, about
     more = {"own": about["own"] | {"corrected_head": True}} if about else {"corrected_head": True}
     write_run(tmp_path / "b", again, **more)
     printed = cli("report", ".").out
-    assert "The corrected head gained 11.0 points in these runs." in printed
+    assert "the corrected head gained 11.0 points" in printed
     assert "Left out of the report" not in printed and "run again" not in printed
     assert len(only_group(tmp_path).trials) == 1
 
@@ -334,7 +385,7 @@ def test_each_of_several_reruns_adds_what_it_measured(tmp_path):
     write_run(tmp_path / "c", {"head_accuracy": 39, "cka@body": 0.5}, layers="body", **frozen)
     group = only_group(tmp_path)
     assert [group.final(name).mean for name in ("head_accuracy", "cka@body")] == [40, 0.5]
-    assert advise(group).text.endswith("in these runs, ridge, gained 9.0 points.")
+    assert advise(group).text.startswith("Predicting by the classifier ridge gained 9.0 points")
 
 
 def test_an_own_loop_with_far_other_results_is_not_taken_for_a_rerun(tmp_path):
@@ -350,21 +401,16 @@ def test_a_biased_head_that_is_level_with_the_probe_is_not_blamed_on_the_feature
         )
     group = only_group(tmp_path / "runs")
     assert group.final("probe_accuracy").mean - group.final("head_accuracy").mean < 3
-    assert advise(group).text.startswith("Removing the head's bias towards the newest task could")
+    assert "an offset for each task's logits gained" in advise(group).text
+    assert "never good enough" not in advise(group).text
 
 
 @pytest.mark.parametrize(("deep", "warns"), [(45, True), (9, False)])
 def test_without_the_parts_the_advice_admits_that_features_may_offer_more(tmp_path, deep, warns):
     write_run(tmp_path / "run", {"deep_forgetting": deep})
     text = advise(only_group(tmp_path)).text
-    assert text.startswith("A better head could gain up to 20.0 points")
-    assert ("The features may offer a larger gain: the probe loses 45.0" in text) == warns
-
-
-def test_the_damage_counts_only_the_tasks_that_have_a_probe(tmp_path):
-    run = nc.analyze_tasks(planted(classes=(1, 3, 3), spread=3, noise=3), "run")
-    gain = run.summary["forgetting_features"] / 3
-    assert f"could gain about {gain:.1f} points" in advise(only_group(tmp_path)).text
+    assert "(the probe) gained 20.0 points" in text
+    assert ("The features may matter more: the probe loses 45.0" in text) == warns
 
 
 def test_files_without_a_head_say_so(tmp_path):

@@ -30,6 +30,7 @@ def few_synthetic_features(monkeypatch, request):
         monkeypatch.setattr("nc_extension.classifiers.sampling.TOTAL_DRAWS", 0)
         monkeypatch.setattr("nc_extension.classifiers.fitting.ITERATIONS", 8)
         monkeypatch.setattr("nc_extension.store.board.Board.pictures", lambda *_: None)
+        monkeypatch.setattr("nc_extension.store.board.Board.diagnose", lambda *_: None)
 
 
 def defined(folder):
@@ -49,7 +50,8 @@ def test_it_beats_er_nc_gets_its_statistics_and_predicts(tmp_path, scenario, per
     assert np.mean(accuracy[kept]) > np.mean(accuracy[plain]) + gain
     # In DIL the corrected head sums over several rows for each label, so it is not linear.
     unaligned = {key for key in defined(plain) if scenario == "dil" and key[0] in (160, 240)}
-    assert defined(kept) == defined(plain) - {key for key in unaligned if "nc3" in key[1]}
+    untracked = {key for key in defined(plain) if key[1].startswith(("tracked", "anytime"))}
+    assert defined(kept) == defined(plain) - untracked - {k for k in unaligned if "nc3" in k[1]}
 
     test = Setup.load(quick(**options)).stream.test
     images = test.images(torch.arange(len(test)))

@@ -19,6 +19,7 @@ def run_example(name):
 
 def test_the_pytorch_loop_gives_the_same_values_live_and_afterwards(monkeypatch):
     monkeypatch.setattr("nc_extension.store.board.Board.pictures", lambda *_: None)  # for speed
+    monkeypatch.setattr("nc_extension.store.board.Board.diagnose", lambda *_: None)  # for speed
     out = run_example("pytorch_loop.py")["OUT"]
     runs = load_runs(out).set_index("tags.from")
     names = ["shallow_forgetting", "deep_forgetting", "mean_gap", "nc1_ratio", "cka"]

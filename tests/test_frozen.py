@@ -223,7 +223,8 @@ def test_cached_features_measure_as_the_network_itself_does(tmp_path, layers):
     options = SHORT | {"layers": layers, "buffer_size": 0, "probe": "converged"}
     frozen = logged(run(tmp_path / "frozen", model="frozen", **options))[3]
     real = logged(run(tmp_path / "real", lr=0, n_iters=1, **options))[3]
-    assert frozen.keys() == real.keys() - {("train_loss", None)}
+    of_steps = {key for key in real if key[0].startswith(("train_loss", "tracked"))}
+    assert frozen.keys() - of_steps == real.keys() - of_steps
     at_layers = [key for key in real if "@" in key[0]]
     assert len(at_layers) > 10
     assert_same(*({key: values[key] for key in at_layers} for values in (frozen, real)), 1e-4)

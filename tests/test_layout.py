@@ -76,8 +76,8 @@ def test_the_identity_and_the_reports_groups_follow_from_the_roles():
     assert identity(quick(**hardware)) == identity(quick())
     benchmark = "dataset data images set n_classes n_tasks class_order holdout first_task_classes"
     assert " ".join(facts.BENCHMARK) == f"{benchmark} probe probe_classes"
-    measuring = "measure nc_every nc_samples track_population save_features corrected_head"
-    assert " ".join(facts.MEASURING) == f"{measuring} readouts layers"
+    measuring = "measure nc_every nc_samples track_population track_accuracy save_features"
+    assert " ".join(facts.MEASURING) == f"{measuring} corrected_head readouts layers"
 
 
 def test_every_setting_but_the_hardwares_and_the_preset_makes_another_run():

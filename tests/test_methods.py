@@ -46,6 +46,7 @@ from nc_extension.methods.trainer import Trainer
 from nc_extension.store.board import Board
 
 Board.pictures = lambda *_: None  # for speed
+Board.diagnose = lambda *_: None  # for speed
 take_step = Trainer.take_step
 
 

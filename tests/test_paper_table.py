@@ -65,13 +65,18 @@ def test_methods_that_share_no_buffer_size_all_compete(tmp_path):
     assert bold_means(tmp_path) == ["41.0", "52.0", "8.0"]
 
 
-def test_the_corrected_head_has_a_row_of_its_own(tmp_path):
+def test_a_readout_has_a_row_only_on_request(cli, tmp_path):
     names = ("accuracy", "pooled_accuracy", "pooled_incremental_accuracy", "forgetting")
     corrected = {f"corrected_{name}": v for name, v in zip(names, (1, 31, 44, 28), strict=True)}
     write_method(tmp_path, "er_nc", 1, 20, 45, 50, corrected)
     (table,) = paper_tables(Study.load(tmp_path))
-    assert [entry.name for entry in table.entries] == ["er_nc", "er_nc + corrected head"]
-    assert bold_means(tmp_path) == ["45.0", "31.0", "28.0"]
+    assert [entry.name for entry in table.entries] == ["er_nc"]
+    assert cli("report", tmp_path, "--rows", "corrected,probe").status == 0
+    table = pd.read_csv(tmp_path / "report/paper-table.csv")
+    assert table.method.tolist() == ["er_nc", "er_nc + corrected head", "er_nc + probe"]
+    assert table.last_best.tolist() == table.forgetting_best.tolist() == [False, True, False]
+    refused = cli("report", tmp_path, "--rows", "ridge")
+    assert refused.status == 2 and "choose from probe, corrected" in refused.err
 
 
 def test_the_mean_over_tasks_of_an_older_run_is_never_passed_off_as_last(tmp_path):

@@ -30,6 +30,7 @@ SHORT = {"n_classes": 6, "n_tasks": 3, "n_iters": 10, "nc_every": 0}
 def no_drawing(monkeypatch):
     """Skip TensorBoard's pictures, which take most of the time."""
     monkeypatch.setattr("nc_extension.store.board.Board.pictures", lambda *_: None)
+    monkeypatch.setattr("nc_extension.store.board.Board.diagnose", lambda *_: None)
 
 
 def final(folder):

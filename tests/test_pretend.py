@@ -30,6 +30,7 @@ EVERYTHING = SHORT | {
 @pytest.fixture(autouse=True)
 def _quicker(monkeypatch):
     monkeypatch.setattr("nc_extension.store.board.Board.pictures", lambda *_: None)
+    monkeypatch.setattr("nc_extension.store.board.Board.diagnose", lambda *_: None)
     monkeypatch.setattr("nc_extension.classifiers.fitting.ITERATIONS", 3)
     monkeypatch.setattr("nc_extension.classifiers.sampling.TOTAL_DRAWS", 0)
 

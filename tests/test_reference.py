@@ -2,12 +2,14 @@
 
 import csv
 import json
+import re
 from itertools import pairwise
 
 import numpy as np
 import pytest
 import reference
 import torch
+from helpers import BETWEEN_STEPS
 from safetensors.numpy import load_file
 
 import nc_extension as nc
@@ -46,6 +48,10 @@ def gaussians(scenario, seed=0, classes=(3, 3, 3), d=12, sizes=(20, 21), stored=
 
 
 def assert_same(found, expected, tolerance=1e-7):
+    tested_elsewhere = re.compile(f"learning|debias|{BETWEEN_STEPS}")
+    found = {
+        key: v for key, v in found.items() if key in expected or not tested_elsewhere.match(key[0])
+    }
     assert found.keys() == expected.keys()
     wrong = {
         key: (found[key], value)

@@ -78,6 +78,7 @@ SHOWN = {
     "forgetting": ("0", "shallow_forgetting deep_forgetting"),
     "accuracy": ("0", "head_accuracy probe_accuracy"),
     "accuracy-over-tasks": ("5", "head_accuracy probe_accuracy"),
+    "stability": ("5", "tracked_accuracy tracked_accuracy_past"),
     "accuracy-matrices": ("5", "head_accuracy/0 probe_accuracy/1"),
     "forgetting-by-depth": ("5", "deep_forgetting deep_forgetting@body.1"),
     "collapse": ("5", f"{CURVES} nc1_ratio/0"),
@@ -122,7 +123,7 @@ def test_every_kind_of_figure_shows_the_values_of_real_runs(trained, name):
         for value in stored_numbers(trained / folder, quantity):
             length = abs(value) if name == "forgetting-parts" else value  # a gain points left
             assert np.isclose(drawn, length, rtol=1e-5).any(), quantity
-    assert "digits" in figure.get_suptitle()
+    assert not figure.get_suptitle()
 
 
 def test_the_boundary_figure_shows_each_tasks_plane_and_names_its_marks(trained):
@@ -132,7 +133,7 @@ def test_the_boundary_figure_shows_each_tasks_plane_and_names_its_marks(trained)
         assert np.array_equal(axes.images[0].get_array(), stored)
     assert legend(figure)["fitted to observed data"].get_linestyle() == "--"
     assert sum(name.endswith("in the buffer") for name in legend(figure)) == 2
-    assert "digits" in figure.get_suptitle()
+    assert not figure.get_suptitle()
 
 
 def test_pandas_loaders(trained):
@@ -150,8 +151,9 @@ def test_the_answer_says_which_is_better_and_why(two_methods):
     assert sentences.rankings(study, []) == [
         "CIL, buffer 5%: der is better than er_nc, by 5.0 points of final accuracy "
         f"(95% interval {low:.1f} to {high:.1f}, from 3 paired seeds). The lead comes mostly from "
-        "its head: the features account for +1.0 points (the difference between the two probes), "
-        "and the head for +4.0. Of the 2 buffer sizes that both were run with, der is ahead at 2."
+        "its head: the features account for +1.0 ± 0.0 points (the difference between the two "
+        "probes), and the head for +4.0 ± 2.5. "
+        "Of the 2 buffer sizes that both were run with, der is ahead at 2."
     ]
 
 

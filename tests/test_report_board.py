@@ -1,12 +1,18 @@
 """TensorBoard's view, through the readers that TensorBoard itself uses."""
 
+import io
 from dataclasses import asdict
 
+import numpy as np
 from helpers import quick
+from PIL import Image, ImageColor
+from pytest import approx
 from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
 from tensorboard.plugins.hparams import api_pb2, metadata
 
-from nc_extension.store.board import Board
+from nc_extension.store import glance
+from nc_extension.store.board import ACCURACY, DIAGNOSIS, Board
+from nc_extension.store.colours import PART_COLOURS
 
 
 def curve(reader, line, tag):
@@ -18,40 +24,48 @@ def opened(folder):
     return reader.AddRunsFromDirectory(str(folder)).Reload()
 
 
-def test_lines_that_share_a_chart_each_have_a_folder(tmp_path):
-    values = {("head_accuracy", None): 1, ("probe_accuracy", None): 2, ("deep_forgetting", None): 3}
-    Board(tmp_path, {}).scalars(7, values | {("nc1_ratio", 0): 4, ("nc1_ratio", 1): 5})
-    reader = opened(tmp_path)
-    assert curve(reader, "readout/head", "At a glance/accuracy") == [(7, 1)]
-    assert curve(reader, "readout/probe", "At a glance/accuracy") == [(7, 2)]
-    assert curve(reader, "readout/probe", "At a glance/forgetting") == [(7, 3)]
-    assert curve(reader, "task/1", "Each task/nc1_ratio") == [(7, 5)]
-    assert curve(reader, ".", "nc1_by_task/nc1_ratio/1") == [(7, 5)]
+END = {("head_accuracy", None): 67.1, ("probe_accuracy", None): 90}
+PARTS = {"forgetting_features": 5, "forgetting_competition": 15, "forgetting_head": 30}
 
 
-def test_the_three_parts_share_a_chart(tmp_path):
-    Board(tmp_path, {}).scalars(7, {("forgetting_features", None): 1, ("forgetting_head", 0): 2})
+def test_a_run_is_one_entry_that_opens_on_its_diagnosis(tmp_path):
+    board = Board(tmp_path, {})
+    board.log(3, END | {("nc1_ratio", 1): 5})
+    board.log(7, END | {(name, None): value for name, value in PARTS.items()})
     reader = opened(tmp_path)
-    assert curve(reader, "part/features", "At a glance/parts") == [(7, 1)]
-    assert curve(reader, ".", "forgetting/forgetting_features") == [(7, 1)]
-    assert curve(reader, ".", "forgetting_by_task/forgetting_head/0") == [(7, 2)]
+    assert list(reader.Runs()) == ["."]
+    assert sorted(reader.Runs()["."]["tensors"])[:2] == [DIAGNOSIS, ACCURACY]
+    assert curve(reader, ".", "nc1_by_task/nc1_ratio/1") == [(3, 5)]
+    assert reader.Tensors(".", "diagnosis/text_summary")[-1].tensor_proto.string_val == [
+        b"After 2 tasks, the head's accuracy is 67.1% and the probe's is 90.0%. It loses 50.0 "
+        b"points on past tasks: 30.0 in the head, 15.0 to competition from later classes and 5.0 "
+        b"in the features."
+    ]
+    png = reader.Tensors(".", DIAGNOSIS)[-1].tensor_proto.string_val[2]
+    across_the_bar = np.asarray(Image.open(io.BytesIO(png)))[glance.TOP + 65]
+    for part, colour in PART_COLOURS.items():
+        share = (across_the_bar == ImageColor.getrgb(colour)).all(1).sum() / (glance.WIDTH - 32)
+        assert 100 * share == approx(PARTS[f"forgetting_{part}"], abs=0.5)
+
+
+def test_the_longest_sentence_fits_its_picture():
+    end = END | {(name, None): -33.3 for name in PARTS}
+    image = glance.diagnosis("\udcff雪" * 99, end, glance.sentence(end, 100, "cil"))
+    pixels = np.asarray(image)
+    assert (pixels[-2:] == 255).all() and (pixels[:, -2:] == 255).all()
 
 
 def test_an_open_tensorboard_follows_a_resumed_run(tmp_path):
     def log(value, *steps):
         board = Board(tmp_path, {})
         for step in steps:
-            board.scalars(step, {("head_accuracy", None): value})
+            board.log(step, {("head_accuracy", None): value})
 
     log(1, 50, 100, 150)
     already_open = opened(tmp_path)
     log(2, 50, 100, 150, 200)
     for reader in (already_open.Reload(), opened(tmp_path)):
-        for line, tag in (
-            (".", "accuracy/head_accuracy"),
-            ("readout/head", "At a glance/accuracy"),
-        ):
-            assert curve(reader, line, tag) == [(50, 2), (100, 2), (150, 2), (200, 2)]
+        assert curve(reader, ".", "accuracy/head_accuracy") == [(s, 2) for s in (50, 100, 150, 200)]
 
 
 def test_an_unset_number_leaves_its_column_a_number(tmp_path):

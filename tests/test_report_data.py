@@ -177,7 +177,7 @@ def test_recording_reads_few_items_of_a_lazy_dataset_again(seeds_of):
             return super().__getitem__(row)
 
     seeds_of([as_datasets(split, Counted) for split in in_tasks(*points(0, 500))])
-    assert 2000 <= len(reads) < 2400
+    assert 4000 <= len(reads) < 4400  # once for the labels, and once for the initial features
 
 
 def renamed(files):

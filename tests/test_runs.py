@@ -23,7 +23,7 @@ from nc_extension import RandomProjectionClassifier
 from nc_extension.hosts.setup import Setup
 from nc_extension.monitor import console
 from nc_extension.readouts.table import FORGETTING, NAMES
-from nc_extension.store.board import tag
+from nc_extension.store.board import ACCURACY, DIAGNOSIS, tag
 
 WITH_BATCH_NORM = {"backbone": "small-cnn", "augment": True, "n_iters": 12, "nc_every": 5}
 
@@ -86,7 +86,7 @@ def test_what_is_logged_and_when(tmp_path):
         assert {e.step: e.value for e in events} == approx(
             dict(zip(own.step, own.value, strict=True)), abs=1e-4
         )
-    assert set(board.Tags()["images"]) == {
+    assert set(board.Tags()["images"]) - {DIAGNOSIS, ACCURACY} == {
         f"pictures/{name}" for name in ("gram", "boundary", "confusion_head", "confusion_probe")
     }
 
@@ -101,6 +101,7 @@ def test_the_tables_name_what_is_logged_and_what_the_reference_page_describes(
     readouts = "corrected,knn,probe_all,probe_authors,ncm,ridge,ranpac,gaussian,quadratic"
     options = {"scenario": "til", "n_tasks": 2, "readouts": readouts}
     logged = set(metrics(run(tmp_path / "run", **options)).metric)
+    logged |= set(metrics(run(tmp_path / "cil", n_tasks=2, track_accuracy=True)).metric)
     for name in re.findall(r"`<readout>(\w+)`", first_cells):
         first_cells += " ".join(f"`{readout}{name}`" for readout in FORGETTING)
     assert logged == set(NAMES) == set(re.findall(r"`(\w+)`", first_cells))
@@ -108,7 +109,9 @@ def test_the_tables_name_what_is_logged_and_what_the_reference_page_describes(
 
 def test_nc_samples_caps_in_training_measurements_only(tmp_path):
     capped, whole = (metrics(run(tmp_path / str(n), nc_samples=n)) for n in (3, None))
-    differs = (capped.value != whole.value) & whole.value.notna()
+    differs = (
+        (capped.value != whole.value) & whole.value.notna() & (whole.metric != "anytime_accuracy")
+    )
     assert set(whole.step[differs]) == {20, 40, 80, 100, 140}
 
 

@@ -1,12 +1,13 @@
 """Turning one features file per task into a run folder."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import ROOT, blobs, config, metrics, run, summary
+from helpers import BETWEEN_STEPS, ROOT, blobs, config, metrics, run, summary
 from pytest import approx
 from torch import nn
 
@@ -19,6 +20,7 @@ SHORT = {"n_classes": 6, "n_tasks": 3, "n_iters": 10, "nc_every": 0, "save_featu
 def no_drawing(monkeypatch):
     """TensorBoard's pictures take most of the time."""
     monkeypatch.setattr("nc_extension.store.board.Board.pictures", lambda *_: None)
+    monkeypatch.setattr("nc_extension.store.board.Board.diagnose", lambda *_: None)
 
 
 def files_of(folder):
@@ -26,7 +28,8 @@ def files_of(folder):
 
 
 def values(folder):
-    rows = metrics(folder).query("metric != 'train_loss'").fillna({"task": -1})
+    rows = metrics(folder).fillna({"task": -1})
+    rows = rows[~rows.metric.str.contains(f"train_loss|{BETWEEN_STEPS}")]
     return rows.set_index(["trained_task", "metric", "task"]).value
 
 
@@ -97,8 +100,18 @@ def test_every_file_that_attach_writes_is_read(tmp_path, kind):
         assert {("head_accuracy", 0), ("nc3_cos", None), ("entropy_current", None)} < found.keys()
         assert found == approx({key: logged[key] for key in found}, nan_ok=True)
     again = analyze_tasks(files, "again").path
-    pd.testing.assert_series_equal(values(again), values(tmp_path / "live"), rtol=1e-9)
-    assert summary(again)["undefined"] == summary(tmp_path / "live")["undefined"]
+    # A file holds no test logits, so offsets can be scored only if the head's weights give them.
+    left_out = re.compile(
+        f"{BETWEEN_STEPS}|debias" if kind in ("cosine", "deep", "gaps") else BETWEEN_STEPS
+    )
+    saved, measured = (values(folder) for folder in (again, tmp_path / "live"))
+    saved, measured = (
+        own[[not left_out.match(k[1]) for k in own.index]] for own in (saved, measured)
+    )
+    pd.testing.assert_series_equal(saved, measured, rtol=1e-9)
+    reasons = (summary(folder)["undefined"].items() for folder in (again, tmp_path / "live"))
+    of_files, of_model = ({k: v for k, v in own if not left_out.match(k)} for own in reasons)
+    assert of_files == of_model
 
 
 def drifting(n_tasks=3):

@@ -13,7 +13,7 @@ SHORT = {"n_classes": 8, "n_tasks": 4, "n_iters": 12, "nc_every": 0, "threads": 
 
 @pytest.mark.parametrize(
     ("options", "n_in_threads"),
-    [({"probe": "paper"}, 3), ({"probe": "authors", "scenario": "til"}, 9)],
+    [({"probe": "paper"}, 3), ({"probe": "authors", "scenario": "til"}, 13)],
     ids=["the three parts", "the heads of TIL"],
 )
 def test_they_give_the_values_of_one_fit_at_a_time(

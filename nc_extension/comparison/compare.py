@@ -22,6 +22,7 @@ from nc_extension.comparison.result import NO_NEW_DATA, Comparison, with_reasons
 from nc_extension.comparison.scoring import ScoredTask, interval_between, percent
 from nc_extension.errors import own_warnings
 from nc_extension.inputs.model_inputs import BatchFunction
+from nc_extension.report.tables.by_class import by_class, lost_samples
 
 
 def compare(
@@ -204,8 +205,8 @@ def _tables(
         "right_after": undoing.after.predictions == old.targets,
     }
     samples = tables.sample_table(old, "old", answers)
-    lost = tables.lost_samples(samples, names, later_names)
-    classes = tables.by_class(samples, lost, names)
+    lost = lost_samples(samples.drop(columns=["data", "before"]), names, later_names)
+    classes = by_class(samples, lost, names)
     if new is not None:
         answers = {"after": new.predictions, "right_after": new.predictions == new.targets}
         samples = samples.astype({"before": "Int64", "right_before": "boolean"})

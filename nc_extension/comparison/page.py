@@ -5,10 +5,10 @@ from typing import Any
 from nc_extension.comparison.figures import repairs_figure, training_figure
 from nc_extension.comparison.result import Comparison, words_for
 from nc_extension.comparison.words import parts_of
-from nc_extension.report.figures.forgetting import PART_COLOURS
-from nc_extension.report.findings.diagnosis import stacked
+from nc_extension.measure.diagnosis import stacked
 from nc_extension.report.findings.opening import BarScale
 from nc_extension.report.page.templates import filled
+from nc_extension.store.colours import PART_COLOURS
 
 COLOURS = {
     "head": PART_COLOURS["head"],

@@ -2,17 +2,13 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from nc_extension.comparison.examples import Examples
 from nc_extension.comparison.reader import Answers, Reader
 from nc_extension.errors import InputError
-
-Z = 1.959964
-"""The normal quantile of a 95% interval."""
+from nc_extension.report.runs.intervals import paired_interval
 
 
 @dataclass(frozen=True)
@@ -77,24 +73,6 @@ def beats_chance(are_right: Tensor, n_classes: int) -> bool:
     """Tell whether more answers are right than guessing would give, by two standard deviations."""
     by_chance = len(are_right) / n_classes
     return int(are_right.sum()) > by_chance + 2 * (by_chance * (1 - 1 / n_classes)) ** 0.5
-
-
-def paired_interval(
-    n_lost: ArrayLike, n_gained: ArrayLike, n: ArrayLike
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the 95% interval, in points, for the accuracy that was lost on the same n samples.
-
-    It is Bonett and Price's (2012): Wald's interval, with one sample added to the lost and one to
-    the gained. That keeps it sound for small classes, and where no answer changed.
-
-    >>> np.round(paired_interval(12, 2, 100), 1).tolist()
-    [2.4, 17.3]
-    """
-    n = np.asarray(n) + 2
-    lost, gained = (np.asarray(n_lost) + 1) / n, (np.asarray(n_gained) + 1) / n
-    margin = Z * np.sqrt((lost + gained - (lost - gained) ** 2) / n)
-    low, high = lost - gained - margin, lost - gained + margin
-    return 100 * np.maximum(low, -1), 100 * np.minimum(high, 1)
 
 
 def interval_between(first: Tensor, second: Tensor) -> tuple[float, float]:

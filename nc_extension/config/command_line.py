@@ -92,7 +92,7 @@ def make_parser(argv: list[str]) -> Parser:
         metavar="DIR",
         help="The folder for the runs and their report. Default: runs/demo.",
     )
-    demo.set_defaults(baseline=[], summaries=None, one_dataset=False, pdf=False)
+    demo.set_defaults(baseline=[], summaries=None, one_dataset=False, pdf=False, rows=[])
     return parser
 
 
@@ -163,6 +163,14 @@ def _add_report_flags(report: argparse.ArgumentParser) -> None:
         action="store_true",
         help="Take all the runs of your own loop or of saved features to be on one dataset, even "
         "where their inputs differ, as they do when the seed permutes or draws them.",
+    )
+    report.add_argument(
+        "--rows",
+        nargs="+",
+        default=[],
+        metavar="READOUT",
+        help="Add a row for each method with these readouts, such as `corrected` or `probe`, to "
+        "the table for a paper.",
     )
     report.add_argument(
         "--pdf", action="store_true", help="Write each figure as a PDF too, beside its PNG."

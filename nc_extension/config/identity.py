@@ -21,6 +21,7 @@ APPLY_TO_ANY_RUN = (
     "measure",
     "nc_every",
     "track_population",
+    "track_accuracy",
     "probe",
     "probe_classes",
     "save_features",

@@ -254,7 +254,7 @@ class Settings:
     nc_samples: int | None = option(
         None,
         "Use at most this many samples per class, drawn by the seed, for the statistics during "
-        "training. It makes them cheaper, and leaves the values at the end of a task as they are.",
+        "training and the accuracy between steps. It leaves the other values as they are.",
         MEASURING,
         least=2,
         most=10**9,
@@ -263,6 +263,12 @@ class Settings:
         False,
         "Whether to log projection_norm and nc5_cos during training too. They need a pass over "
         "the whole training set.",
+        MEASURING,
+    )
+    track_accuracy: bool = option(
+        False,
+        "Whether to measure the stability gap, and its part in the features. The test data is "
+        "then also scored after steps 1, 2, 4, 8, … of each task, by the head and by a fresh LDA.",
         MEASURING,
     )
     probe: Literal["paper", "converged", "authors"] = option(
@@ -460,12 +466,13 @@ class Settings:
                 "--data_path goes with --dataset custom; for another dataset, give its parent "
                 "folder as --data_root"
             )
-        needs_monitor = self.corrected_head or self.track_population or self.save_features != "none"
+        tracks = self.track_population or self.track_accuracy
         if (self.readouts or self.layers) and not self.measure:
             raise InputError("--readouts and --layers need --measure on")
-        if needs_monitor and not self.measure:
+        if (self.corrected_head or tracks or self.save_features != "none") and not self.measure:
             raise InputError(
-                "--corrected_head, --track_population and --save_features need --measure on"
+                "--corrected_head, --track_accuracy, --track_population and --save_features need "
+                "--measure on"
             )
 
     @property

@@ -60,7 +60,8 @@ def attach(
 
     Use the result in a `with` block, and call its `end_task` after each task. It writes an ordinary
     run folder, which `nc-extension report` and TensorBoard read. Measuring leaves the model's
-    weights, its train and eval modes and every random stream as they were.
+    weights, its train and eval modes and every random stream as they were. Entering the block reads
+    the initial features, so put the model on its device first.
 
     The features are the input of the head. The head's accuracy comes from what the model returns,
     which may be logits, probabilities, a list with one tensor per head, or a tuple or dictionary
@@ -193,6 +194,8 @@ class AttachedMonitor:
         self._buffers, self._open = buffers, False
         self._said, self._said_aside = said, set[str]()
         self._corrected = CorrectedClassifier(recipe=1)
+        self._sees_start = True
+        """False if the monitor is known to be opened after the first task was trained."""
 
     @property
     def task(self) -> int:
@@ -234,6 +237,12 @@ class AttachedMonitor:
             raise InputError(f"{folder.path} holds a complete run; give another run_dir")
         with own_warnings(self._said_aside):
             self._recorder.open()
+            try:
+                if self._sees_start:
+                    self._recorder.measure_start()
+            except BaseException as error:
+                self._recorder.__exit__(type(error), error, None)
+                raise
         self._copy_corrected()
         self._open = True
         return self
@@ -259,10 +268,27 @@ class AttachedMonitor:
         """
         self._subject.net = unwrapped(model)[0]
 
-    def step(self, buffer: GivenBuffer = ...) -> None:
-        """Count one optimiser step, and log the collapse statistics every `nc_every` steps.
+    def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+        """Record values of your own, as in `monitor.log(loss=loss)`.
 
-        Calling it is optional. Without it, only the ends of tasks are measured.
+        They reach metrics.csv, TensorBoard and `on_metrics` as `log.NAME`. Each is averaged over
+        the calls since it was last written, which happens every 100 steps, at each measurement and
+        at each task's end. Call it before the `step` or `end_task` that the values belong to.
+
+        Args:
+            values: A dictionary of values by name. A slash in a name becomes a dot.
+            **named: Further values. Each value is a number, or a tensor that holds one.
+        """
+        self._check_turn()
+        if not isinstance(values, Mapping | None):
+            raise InputError("log needs a name for each value, as in monitor.log(loss=loss)")
+        self._recorder.own_values.add({**(values or {}), **named})
+
+    def step(self, buffer: GivenBuffer = ...) -> None:
+        """Count one optimiser step, and log the statistics and accuracy every `nc_every` steps.
+
+        Calling it is optional. Without it, only the ends of tasks are measured, so there is no
+        anytime accuracy, and `track_accuracy=True` gives no stability gap.
 
         Args:
             buffer: The replayed samples of earlier tasks, in any form that `end_task` takes. It

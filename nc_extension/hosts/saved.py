@@ -22,7 +22,7 @@ from nc_extension.monitor.recorder import Recorder
 from nc_extension.monitor.states import States
 from nc_extension.monitor.task_end import TaskEnd
 
-NEED_A_NETWORK = ("layers", "corrected_head", "track_population")
+NEED_A_NETWORK = ("layers", "corrected_head", "track_accuracy", "track_population")
 
 
 @own_warnings()
@@ -51,7 +51,8 @@ def analyze_tasks(
             table and figure.
         **settings: Settings from docs/flags.md. Some say how to measure, such as `scenario`,
             `probe` and `readouts`. Others only describe the run, such as `model` and `seed`.
-            `layers`, `corrected_head` and `track_population` need the network, and are refused.
+            `layers`, `corrected_head`, `track_accuracy` and `track_population` need the network,
+            and are refused.
 
     Returns:
         The run folder. Its `path` is where it is, and its `summary` is the content of

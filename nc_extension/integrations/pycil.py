@@ -86,6 +86,8 @@ def _about(name: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
 class LearnerRun(ToolboxRun):
     """A PyCIL run. A task is measured before `after_task`, which may change the network."""
 
+    OPENS_BEFORE_TRAINING = False
+
     def __init__(
         self, learner: Any, run_dir: str | Path, options: Mapping[str, Any], about: dict[str, Any]
     ) -> None:

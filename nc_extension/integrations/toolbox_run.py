@@ -35,6 +35,8 @@ class ToolboxRun:
     training continues.
     """
 
+    OPENS_BEFORE_TRAINING = True
+
     def __init__(self, run_dir: str | Path, options: Mapping[str, Any]) -> None:
         """Check `options`, the user's keywords for `attach`, and refuse a complete `run_dir`."""
         refuse_unknown_keywords(options, also=signature(attach).parameters)
@@ -65,6 +67,7 @@ class ToolboxRun:
             options.pop("buffer_size", None)
         self._unopened = partial(_folder_of, self.run_dir, model, len(train), options)
         monitor = attach(model, train=train, test=test, run_dir=self.run_dir, **options)
+        monitor._sees_start = self.OPENS_BEFORE_TRAINING
         self.monitor = self._cleanup.enter_context(monitor)
 
     def set_further_tags(self, tags: Mapping[str, Any], **more: Any) -> None:

@@ -46,6 +46,15 @@ def incremental_accuracy(accuracy: Matrix, untrained: Collection[int] = ()) -> f
     return mean_over_task_ends([sum(row) / len(row) for row in accuracy], untrained)
 
 
+def learning_accuracy(accuracy: Matrix, untrained: Collection[int] = ()) -> float:
+    """Return the mean of A[j][j], each task's accuracy just after it was learned.
+
+    >>> learning_accuracy([[90.0], [60.0, 80.0]])
+    85.0
+    """
+    return mean_over_task_ends([row[-1] for row in accuracy], untrained)
+
+
 def mean_over_task_ends(accuracies: Sequence[float], untrained: Collection[int] = ()) -> float:
     """Average the overall accuracies that were measured as each task ended, the first included."""
     if untrained:

@@ -42,6 +42,8 @@ class Snapshot:
     """False for features with no task ids: metrics of past classes then cover every class."""
     train_logits: Tensor | Undefined | None = None  # (n, labels)
     """The model's own logits, for when `head_weight` and `head_bias` don't give them."""
+    test_logits: Tensor | Undefined | None = None
+    """The same for the test samples."""
     layers: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
     """For each further layer, its features of the rows of `train` and of `test`."""
     unpaired: dict[int, Undefined] = field(default_factory=dict)

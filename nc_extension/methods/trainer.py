@@ -61,6 +61,7 @@ class Trainer:
             if self._resumed:
                 self._load_weights_and_memory(self._resumed)
             self.recorder.progress.before_first_step(self.monitor.seconds_an_image)
+            self.recorder.measure_start()
         except BaseException:
             self.recorder.folder.release()
             raise

@@ -9,11 +9,14 @@ from nc_extension.classifiers.base import Classifier
 from nc_extension.classifiers.driver import TrainedHead
 from nc_extension.inputs.buffers import Stored
 from nc_extension.measure.snapshot import Snapshot
+from nc_extension.measure.trajectory import NO_MEASUREMENT
+from nc_extension.measure.values import Undefined
 from nc_extension.monitor.earlier import ObservedFeatures
-from nc_extension.monitor.monitor import Monitor
+from nc_extension.monitor.monitor import MADE_AT_THE_END, Monitor
 from nc_extension.monitor.task_end import EndWithoutFeatures, TaskEnd
 from nc_extension.readouts.base import Inputs
 from nc_extension.store.checkpoint import Checkpoint
+from nc_extension.store.results import NOT_SEEN
 
 
 class Measurer(ABC):
@@ -25,6 +28,24 @@ class Measurer(ABC):
 
     def in_training(self, task: int) -> Snapshot | None:
         """Read the features between two steps, if that is possible."""
+        return None
+
+    def at_start(self) -> Snapshot | Undefined:
+        """Read the features of all the data, before the first step."""
+        return NOT_SEEN
+
+    def for_tracking(self, task: int) -> Snapshot | Undefined:
+        """Read what --track_accuracy scores."""
+        return NO_MEASUREMENT
+
+    @property
+    def why_not_tracked(self) -> Undefined | None:
+        """The reason, if any, why the logits between the steps don't give the model's accuracy."""
+        return NO_MEASUREMENT
+
+    @property
+    def doubts_start(self) -> Undefined | None:
+        """The reason, if any, to think that `at_start` read a model that was already trained."""
         return None
 
     @property
@@ -55,6 +76,16 @@ class ModelMeasurer(Measurer):
     def in_training(self, task: int) -> Snapshot | None:
         observed = self.monitor.observed(task, self.monitor.subject.stored())
         return self.monitor.in_training(task, observed) if isinstance(observed, Tensor) else None
+
+    def at_start(self) -> Snapshot | Undefined:
+        return self.monitor.at_start()
+
+    def for_tracking(self, task: int) -> Snapshot | Undefined:
+        return self.monitor.for_tracking(task)
+
+    @property
+    def why_not_tracked(self) -> Undefined | None:
+        return None if self.monitor.predicts_between_steps else MADE_AT_THE_END
 
     @property
     def classifiers(self) -> dict[str, Classifier]:

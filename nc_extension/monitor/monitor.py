@@ -23,6 +23,12 @@ from nc_extension.monitor.subject import Batch, Reading, Subject
 from nc_extension.nets.undisturbed import NotFinite
 from nc_extension.readouts.base import Weights
 
+LDA_SAMPLES = 100
+"""The LDA behind the stability gap is fitted to at most this many samples of each class."""
+MADE_AT_THE_END = Undefined("the model predicts by a classifier that it makes as a task ends")
+BYPASSES_HEAD = Undefined("the model predicts by its own classifier, and not by its head's logits")
+UNOBSERVED = Undefined("the buffer is not read for this measurement")
+
 
 class Monitor:
     """Reads the features, logits and head of a model on the data of one run."""
@@ -37,6 +43,11 @@ class Monitor:
     @property
     def has_head_per_domain(self) -> bool:
         return self.settings.scenario == "dil" and len(self.subject.heads) > 1
+
+    @property
+    def predicts_between_steps(self) -> bool:
+        """Whether the logits within a task are those that the model is judged by at its end."""
+        return not (self.subject.own_classifier or self.subject.predictor)
 
     def observed(self, task: int, stored: Stored) -> Stored:
         """Return a mask of the observed training samples: this task's, and the stored ones."""
@@ -55,6 +66,25 @@ class Monitor:
         # A model's own classifier may not exist until its task has ended, so NC4 waits for that.
         scored = None if self.subject.own_classifier else self._capped(test, test.tasks <= task)
         return self._snapshot(task, rows, observed[rows], scored)
+
+    def at_start(self) -> Snapshot:
+        """Read the features of all the data, before the first step. The head may be too narrow."""
+        splits = self.stream.train, self.stream.test
+        with seeds.fixed_random_streams():
+            train, test = (self._read(split, split.tasks >= 0, task=0)[0] for split in splits)
+        last = self.stream.n_tasks - 1
+        return Snapshot(train, test, UNOBSERVED, self.settings.scenario, last)
+
+    def for_tracking(self, task: int) -> Snapshot:
+        """Read the test data so far with the model's predictions, and a few samples for an LDA."""
+        train, test = self.stream.train, self.stream.test
+        with seeds.fixed_random_streams():
+            fitted = self.samples(self._capped(train, train.tasks <= task, LDA_SAMPLES), task)
+            scored, reading = self._read(test, self._capped(test, test.tasks <= task), task)
+        self.check_width(reading, task)
+        predictions = self._predictions(reading.logits, scored.tasks, task)
+        snapshot = Snapshot(fitted, scored, UNOBSERVED, self.settings.scenario, task)
+        return replace(snapshot, test_predictions=predictions)
 
     def at_task_end(self, task: int, observed: Stored) -> Snapshot:
         """Make a snapshot of all training data, and of the test data of the tasks so far."""
@@ -90,15 +120,15 @@ class Monitor:
             seconds.append(time.monotonic() - start)
         return min(seconds) / len(samples)
 
-    def _capped(self, split: Split, mask: Tensor) -> Tensor:
-        """Keep at most `nc_samples` samples of each class, and the same ones at every step."""
-        if self.settings.nc_samples is None:
+    def _capped(self, split: Split, mask: Tensor, most: int | None = None) -> Tensor:
+        """Keep at most `most` or `nc_samples` samples of each class, the same at every step."""
+        if (most := most or self.settings.nc_samples) is None:
             return mask
         order = torch.from_numpy(seeds.stream(self.settings.seed, "cap").permutation(len(split)))
         order = order[mask[order]]
         classes = Cells.of(split.labels, split.tasks).of_row[order]
         by_class = order[classes.argsort(stable=True)].split(classes.bincount().tolist())
-        kept = [rows[: self.settings.nc_samples] for rows in by_class]
+        kept = [rows[:most] for rows in by_class]
         return torch.zeros_like(mask).index_fill_(0, torch.cat(kept), True)
 
     def _snapshot(
@@ -132,9 +162,11 @@ class Monitor:
         test, tested = self._read(
             self.stream.test, scored, task, by_own_classifier=True, **on_device
         )
+        test_logits = BYPASSES_HEAD if self.subject.own_classifier else tested.logits
         return replace(
             snapshot,
             test=test,
+            test_logits=test_logits,
             test_predictions=self._predictions(tested.logits, test.tasks, task),
             layers={name: (own, tested.layers[name]) for name, own in seen.layers.items()},
         )

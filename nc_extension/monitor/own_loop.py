@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from nc_extension.errors import InputError, warn
+from nc_extension.errors import InputError, silenced, warn
 from nc_extension.inputs.batches import LazySplit
 from nc_extension.inputs.buffers import Stored
 from nc_extension.measure.samples import Cells
@@ -28,6 +28,11 @@ NO_BUFFER_GIVEN = Undefined(
     "no buffer was given; pass the replayed samples as buffer, or give attach buffer_size=0 if "
     "nothing is replayed"
 )
+MAY_BE_TRAINED = Undefined(
+    "the model had the same weights at a task's end as when the monitor was opened, so it may have "
+    "been trained before that"
+)
+NOT_BUILT = Undefined("the model has lazy modules, which a forward pass would have initialised")
 
 
 class CheckedMeasurer(Measurer):
@@ -39,25 +44,48 @@ class CheckedMeasurer(Measurer):
         self._checked_task, self._found = -1, CheckResult()
         self.given_accuracy: dict[int, float] | None = None
         """The accuracy on each task, from the user's own evaluation as the current task ends."""
+        self._weights_at_start: float | None = None
+        self._ended_as_it_started = self._predicts_otherwise = False
 
     def in_training(self, task: int) -> Snapshot | None:
-        if self._checked_task == task:
-            self._self_check.check_data()
-        else:
-            self._check(task)
-        if self._found.features_unusable is not None or self._found.depends_on_batch:
+        if self._unreadable(task) is not None:
             return None
         return self._unchecked.in_training(task)
+
+    def for_tracking(self, task: int) -> Snapshot | Undefined:
+        reason = self._unreadable(task)
+        return self._unchecked.for_tracking(task) if reason is None else reason
+
+    def at_start(self) -> Snapshot | Undefined:
+        """The warnings are left to the first task's self-check, which knows the finished model."""
+        subject = self.monitor.subject
+        if any(map(nn.parameter.is_lazy, (*subject.net.parameters(), *subject.net.buffers()))):
+            return NOT_BUILT
+        with silenced():
+            reason = self._self_check.run(0).features_unusable
+        self._weights_at_start = subject.checksum()
+        return self._unchecked.at_start() if reason is None else reason
+
+    @property
+    def why_not_tracked(self) -> Undefined | None:
+        return OWN_CLASSIFIER if self._predicts_otherwise else None
+
+    @property
+    def doubts_start(self) -> Undefined | None:
+        return MAY_BE_TRAINED if self._ended_as_it_started else None
 
     def at_task_end(self, task: int, stored: Stored) -> TaskEnd | EndWithoutFeatures:
         monitor = self.monitor
         self._check(task)
+        if self._weights_at_start is not None:
+            self._ended_as_it_started = monitor.subject.checksum() == self._weights_at_start
         if (reason := self._found.features_unusable) is not None:
             accuracy = self._users_accuracy(task) or self._accuracy_in_our_batches(task)
             sizes = monitor.stream.test.tasks.bincount().tolist()
             return EndWithoutFeatures(accuracy, sizes, reason)
         observed = monitor.observed(task, stored)
         snapshot = self._as_trusted(monitor.at_task_end(task, observed))
+        self._predicts_otherwise |= snapshot.predictions is OWN_CLASSIFIER
         if observed is NO_BUFFER_GIVEN:  # the classifiers can learn from the current task alone
             observed = snapshot.train.tasks == task
         return TaskEnd(snapshot, self._unchecked.inputs(snapshot, observed))
@@ -68,6 +96,8 @@ class CheckedMeasurer(Measurer):
         sizes = [torch.stack([c.tasks, c.labels, c.of_row.bincount()]).tolist() for c in each]
         return {
             "spare_outputs_compete": self.monitor.owned is not None,
+            "weights_at_start": self._weights_at_start,
+            "predicts_otherwise": self._predicts_otherwise,
             "class_sizes": sizes,
             "train_fingerprints": train.of_tasks,
             "test_fingerprints": test.of_tasks,
@@ -80,6 +110,8 @@ class CheckedMeasurer(Measurer):
                 f"{self.monitor.settings.run_dir} holds a run on other data: its tasks have other "
                 "classes or sizes; give the same data, or another run_dir"
             )
+        self._weights_at_start = then.get("weights_at_start")
+        self._predicts_otherwise = then.get("predicts_otherwise", False)
         if not then["spare_outputs_compete"]:  # all of a run's tasks must be scored alike
             self.monitor.owned = None
         if then["test_fingerprints"] != now["test_fingerprints"]:
@@ -88,6 +120,14 @@ class CheckedMeasurer(Measurer):
         if is_reordered and FEATURES in parts.get("previous", {}):
             del parts["previous"]  # its rows can't be paired either
         return replace(state, parts=parts)
+
+    def _unreadable(self, task: int) -> Undefined | None:
+        """Check the model between two steps, and return the reason why it can't be read, if any."""
+        if self._checked_task == task:
+            self._self_check.check_data()
+        else:
+            self._check(task)
+        return BY_BATCH if self._found.depends_on_batch else self._found.features_unusable
 
     def _check(self, task: int) -> None:
         self._checked_task, self._found = task, self._self_check.run(task)

@@ -18,10 +18,13 @@ from nc_extension.measure.table import measure
 from nc_extension.measure.values import Metrics
 from nc_extension.monitor.buffer_fill import short_buffer
 from nc_extension.monitor.console import Progress, say
+from nc_extension.monitor.initial import initial_probe
 from nc_extension.monitor.measurer import Measurer
+from nc_extension.monitor.own_values import OwnValues
 from nc_extension.monitor.provenance import Origin, about
 from nc_extension.monitor.states import States
 from nc_extension.monitor.task_end import TaskEnd
+from nc_extension.monitor.tracker import Tracker
 from nc_extension.readouts.base import Context, Weights
 from nc_extension.readouts.classifiers import recalled
 from nc_extension.readouts.table import chosen
@@ -64,6 +67,8 @@ class Recorder:
         self._remarks: set[str] = set()
         """The warnings that change no number, such as of a logger's failure."""
         self._readouts_state: dict[str, Weights] = {}
+        self.own_values = OwnValues()
+        self._tracker = Tracker(measurer, self.settings, stream)
         self._held: Metrics = {}
         self._ended_at = 0
         self._bookmark: Checkpoint | None = None
@@ -102,8 +107,13 @@ class Recorder:
 
     @property
     def measures_next_step(self) -> bool:
-        every = self.settings.nc_every
-        return bool(self.settings.measure and every and (self.steps + 1) % every == 0)
+        step = self.steps + 1
+        return self._has_statistics(step) or self._tracker.is_due(step, self.task)
+
+    def measure_start(self) -> None:
+        """Fit the final probe to the features as they are now, if no step has been taken yet."""
+        if self.settings.measure and self.steps == 0 and not self._is_frozen:
+            self.results.initial_probe = initial_probe(self._measurer, self.settings)
 
     def step(self, loss: Tensor | float | None = None, *, last: bool = False) -> None:
         """Record one optimiser step, and measure if a measurement is due.
@@ -123,6 +133,8 @@ class Recorder:
         if is_due:
             self.check_losses()
             self._held |= self._in_training()
+        if is_due or self.steps % LOSS_EVERY == 0:
+            self._held |= self.own_values.means()
 
     def count_steps(self, count: int) -> None:
         """Count steps that were taken unseen, as before a stored checkpoint."""
@@ -186,14 +198,24 @@ class Recorder:
             )
         return losses
 
+    @property
+    def _is_frozen(self) -> bool:
+        """Whether the features never change, so that the final probe is the initial one too."""
+        return self.settings.is_ours and self._origin.steps_per_task == 0
+
+    def _has_statistics(self, step: int) -> bool:
+        every = self.settings.nc_every
+        return bool(self.settings.measure and every and step % every == 0)
+
     def _close_steps(self) -> Metrics:
-        """End the task's steps, and return their loss since it was last logged."""
+        """End the task's steps, and return their loss and the user's values that are not logged."""
         if self.steps == self._ended_at:  # count one step, so that each task ends at its own
             self.steps += 1
         self._ended_at = self.steps
-        loss, self._held = self._mean_loss(), {}
+        means, self._held = self._mean_loss() | self.own_values.means(), {}
         self._losses.clear()
-        return loss
+        self.own_values.mark_as_logged()
+        return means
 
     def _mean_loss(self) -> Metrics:
         return {("train_loss", None): float(self.check_losses().mean())} if self._losses else {}
@@ -203,6 +225,7 @@ class Recorder:
 
     def _log(self, metrics: Metrics) -> None:
         self._keep_warnings()
+        self._tracker.trajectory.add(self.steps, self.task, metrics)
         with own_warnings(self._remarks):
             self.folder.log(self.steps, self.task, metrics)
 
@@ -215,13 +238,17 @@ class Recorder:
             self._log(self._held)
             if ("train_loss", None) in self._held:
                 self._losses.clear()
+            self.own_values.mark_as_logged()
             self._held = {}
 
     def _in_training(self) -> Metrics:
-        if (snapshot := self._measurer.in_training(self.task)) is None:
-            return {}
+        has_statistics = self._has_statistics(self.steps)
+        snapshot = self._measurer.in_training(self.task) if has_statistics else None
+        accuracies = self._tracker.between_steps(self.task, snapshot)
+        if snapshot is None:
+            return accuracies
         tracks = self.settings.track_population
-        return measure(snapshot, ("often", "tracked") if tracks else ("often",))
+        return measure(snapshot, ("often", "tracked") if tracks else ("often",)) | accuracies
 
     def _at_task_end(self, stored: Stored) -> Metrics:
         settings, task, device = self.settings, self.task, None
@@ -235,7 +262,12 @@ class Recorder:
         state = self._readouts_state
         context = Context(settings.scenario, task, settings.probe, device, settings.seed, state)
         measured = end.measure(self._readouts, context, is_last=is_last)
-        metrics = self.results.add_task(measured.metrics)
+        tracked = self._tracker.at_task_end(self.steps, task, measured.metrics)
+        metrics = self.results.add_task(measured.metrics | tracked)
+        if (doubt := self._measurer.doubts_start) is not None:
+            self.results.initial_probe = doubt.reason
+        if self._is_frozen:
+            self.results.initial_probe = self.results.accuracy["probe"][-1]
         if measured.refits:
             metrics = self.results.add_parts(metrics, measured.refits)
         self.folder.save_pictures(self.steps, task, measured.pictures)
@@ -280,6 +312,6 @@ class Recorder:
         self._readouts_state = {k: v for k, v in state.parts.items() if k not in OF_TRAINING}
         self._bookmark = None
         say(f"Resuming {self.folder.path.name} from step {notes['step']}.")
-        self.folder.open_logs(notes)
+        self._tracker.resume(self.folder.open_logs(notes))
         self._states.resumed(self.task)
         self._save_corrected_head()

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.values import Metrics, Undefined
+from nc_extension.readouts import debiasing
+from nc_extension.readouts.answers import answers_then_and_now, remember_answers
 from nc_extension.readouts.base import Context, Inputs, Readout
 from nc_extension.readouts.depth import measure_depth
 from nc_extension.readouts.pictures import confusions, pictures_of
@@ -37,6 +39,11 @@ class TaskEnd:
         metrics = scored.metrics | measure_depth(snapshot, context)
         refits = refit_probes(snapshot, context, metrics) if is_last else None
         pictures = confusions(snapshot, scored.predictions) | pictures_of(snapshot)
+        if is_last:
+            metrics |= debiasing.debiased(snapshot)
+            pictures |= answers_then_and_now(snapshot, context)
+        else:
+            remember_answers(snapshot, context)
         return Measured(metrics, refits, pictures)
 
 
@@ -51,4 +58,6 @@ class EndWithoutFeatures:
     def measure(self, readouts: list[Readout], context: Context, *, is_last: bool) -> Measured:
         unfitted = Refits(dict.fromkeys(range(context.task), self.reason), [])
         metrics = head_only(readouts, self.accuracy, self.test_sizes, self.reason)
-        return Measured(metrics, unfitted if is_last else None)
+        if not is_last:
+            return Measured(metrics, None)
+        return Measured(metrics | {(debiasing.ACCURACY, None): self.reason}, unfitted)

@@ -14,7 +14,7 @@ from nc_extension.readouts.table import PROBE
 
 STATE = "test_features"
 """The key of the state that holds each task's test features from the end of that task. Within it,
-they are under `<task>` or `<task>@<layer>`."""
+they are under `<task>` or `<task>@<layer>`. It also holds which of them the head got right."""
 
 
 @full_precision()

@@ -81,9 +81,7 @@ def score(
             continue
         rows = among(test.tasks, tasks)
         predicted[rows] = _predictions(classifier, snapshot, rows)
-        hits = test.tasks[predicted == test.labels].bincount(minlength=len(sizes)).tolist()
-        for task in tasks:
-            accuracy[task] = ratio(100.0 * hits[task], sizes[task], "the task has no test data")
+        accuracy |= _by_task(test, predicted, tasks)
         if classifier is not None:
             classifiers.append(classifier)
     if readout.fit is None and snapshot.head_accuracy is not None:
@@ -99,6 +97,19 @@ def score(
         unfitted = metrics[readout.accuracy, None]
         metrics[f"{readout.name}_converged", None] = converged if classifiers else unfitted
     return Scored(metrics, predictions)
+
+
+def accuracy_of(name: str, snapshot: Snapshot, predicted: Tensor) -> Metrics:
+    """Return the accuracy of these labels for the test samples, overall and for each seen task."""
+    assert snapshot.test is not None
+    return with_overall(name, _by_task(snapshot.test, predicted, snapshot.seen_tasks))
+
+
+def _by_task(test: Samples, predicted: Tensor, tasks: list[int]) -> dict[int, float]:
+    n_tasks = max(tasks) + 1
+    sizes = test.tasks.bincount(minlength=n_tasks).tolist()
+    hits = test.tasks[predicted == test.labels].bincount(minlength=n_tasks).tolist()
+    return {t: ratio(100.0 * hits[t], sizes[t], "the task has no test data") for t in tasks}
 
 
 def _fitted(

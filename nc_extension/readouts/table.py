@@ -5,16 +5,20 @@ from functools import partial
 
 from nc_extension.config.classifiers import CLASSIFIERS
 from nc_extension.errors import InputError
+from nc_extension.measure import trajectory
 from nc_extension.measure.parts import PARTS
 from nc_extension.measure.table import METRICS, Named
 from nc_extension.readouts import classifiers, knn, lda, probes
 from nc_extension.readouts.base import Readout
 
+OWN_HEAD = Readout("head", "head", None, forgetting="shallow_forgetting")
 PROBE = Readout("probe", "probe", probes.fit, ("probed",), "deep_forgetting", iterative=True)
+TRACKED_LDA = Readout("lda", "LDA", partial(lda.with_covariance, ledoit_wolf=True), ("population",))
+"""What --track_accuracy fits between the steps."""
 
 # fmt: off
 READOUTS = (
-    Readout("head", "head", None, forgetting="shallow_forgetting"),
+    OWN_HEAD,
     PROBE,
     Readout("lda_population", "LDA: population", lda.with_covariance, ("population",)),
     Readout("lda_population_means", "LDA: population means", lda.nearest_mean, ("population",)),
@@ -72,6 +76,16 @@ NAMES = {
         *METRICS,
         *(named for readout in READOUTS for named in _logged(readout)),
         *(Named(name, "forgetting", f"Forgetting: {part} part") for part, name in PARTS.items()),
+        Named("debiased_accuracy", "accuracy", "Accuracy: head with an offset for each task"),
+        Named("debiasing_offset", "accuracy", "The offset of a task's logits"),
+        Named("initial_probe_accuracy", "accuracy", "Accuracy: probe on the initial features"),
+        Named("learning_accuracy", "history", "Learning accuracy"),
+        Named("anytime_accuracy", "history", "Anytime accuracy"),
+        Named(trajectory.HEAD, "stability", "Accuracy on the tasks so far"),
+        Named(trajectory.HEAD_PAST, "stability", "Accuracy on the past tasks"),
+        Named(trajectory.LDA_PAST, "stability", "Accuracy on the past tasks: LDA"),
+        Named("stability_gap", "stability", "Stability gap"),
+        Named("stability_gap_features", "stability", "Stability gap: features"),
         Named("cka", "drift", "CKA with the features at the task's end"),
         Named("train_loss", "train", "Training loss"),
     )

@@ -19,7 +19,7 @@ from nc_extension.report.page import rendering
 from nc_extension.report.runs.baseline import Pair, against_baseline
 from nc_extension.report.runs.facts import split
 from nc_extension.report.runs.study import Study
-from nc_extension.report.tables import final_values, latex, paper_table
+from nc_extension.report.tables import by_class, final_values, latex, paper_table
 from nc_extension.report.tables.published import published_table
 
 INTERVALS = "Values are means over seeds, ± half the width of the 95% confidence interval."
@@ -28,6 +28,7 @@ head, probe: final accuracy (%, mean over tasks) of the model's own head, and of
 shallow, deep: forgetting (points of accuracy lost on past tasks) of the head, and of the probe.
 The three parts (features, competition and head) add up to shallow forgetting."""
 """The key that the terminal shows under its tables."""
+_OPTIONAL_TABLES = ("differences.csv", "published.csv", "by-class.csv")
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ def begin_report(
     *,
     one_dataset: bool = False,
     pdf: bool = False,
+    rows: Sequence[str] = (),
 ) -> Report:
     """Write the tables and the page, but not yet the figures, which take far longer."""
     folder = folder.expanduser()
@@ -90,7 +92,8 @@ def begin_report(
             title: final_values.difference_table(study, own)
             for title, own in split(pairs, lambda pair: study.title(pair.group)).items()
         },
-        paper_tables=paper_table.paper_tables(study),
+        paper_tables=paper_table.paper_tables(study, rows),
+        classes=by_class.of_study(study),
         findings=judge(study),
         notes=[
             *caveats.other_datasets(study),
@@ -107,7 +110,7 @@ def begin_report(
     try:
         out.mkdir(parents=True, exist_ok=True)
         with _alone_in(out):
-            for name in ("differences.csv", "published.csv"):  # not every report has these
+            for name in _OPTIONAL_TABLES:
                 (out / name).unlink(missing_ok=True)
             for name, text in _tables(content, pairs).items():
                 _write(out / name, text)
@@ -149,6 +152,8 @@ def _tables(content: rendering.Content, pairs: list[Pair]) -> dict[str, str]:
         files["differences.csv"] = final_values.as_csv(final_values.full_differences(study, pairs))
     if not content.published.empty:
         files["published.csv"] = final_values.as_csv(content.published)
+    if not content.classes.empty:
+        files["by-class.csv"] = final_values.as_csv(content.classes)
     return files
 
 

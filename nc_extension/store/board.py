@@ -1,20 +1,19 @@
 """The TensorBoard view of a run. It holds nothing that the run folder's other files don't.
 
-TensorBoard colours and names a line by its folder. So the lines that are meant to share a chart
-are written a second time, each to a sub-folder of its own, under one tag.
+TensorBoard lists every folder as a run, so all is written to one.
 """
 
 import io
 import math
 import time
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import fields
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2, summary_v2
@@ -23,16 +22,18 @@ from torch.utils.tensorboard import summary
 
 from nc_extension.config import Settings
 from nc_extension.files import appending
+from nc_extension.measure import trajectory
 from nc_extension.measure.parts import PARTS
 from nc_extension.measure.values import Metrics
 from nc_extension.readouts.table import READOUTS, describe
+from nc_extension.store import glance
 from nc_extension.store.pictures import images_of
 
 HEADLINES = ("head_accuracy", "probe_accuracy", "shallow_forgetting", "deep_forgetting")
 CURVES = ("nc1_ratio", "nc2_cos_mean", "nc2_cos_std", "nc3_distance", "nc4_agreement")
 
-# Capitals put these two sections first.
-GLANCE, EACH_TASK = "At a glance", "Each task"
+DIAGNOSIS, ACCURACY = "At a glance/diagnosis", "By task/accuracy"
+"""TensorBoard opens its first two sections, and capitals put these first."""
 _BY_TASK = (*HEADLINES[:2], *CURVES, "projection_norm")
 _SHOWN = ("model", "scenario", "buffer_percent", "buffer_size", "seed")
 """The hyperparameters that TensorBoard's table shows at first."""
@@ -46,21 +47,6 @@ def tag(name: str, task: int | None) -> str:
     return f"{group}/{name}" if task is None else f"{group}_by_task/{name}/{task}"
 
 
-def _shared_charts() -> Iterator[tuple[str, tuple[str, str]]]:
-    """Yield each metric that shares a chart, with its sub-folder and the chart's tag."""
-    for readout in READOUTS:
-        if readout.forgetting:
-            yield readout.accuracy, (f"readout/{readout.name}", f"{GLANCE}/accuracy")
-            yield readout.forgetting, (f"readout/{readout.name}", f"{GLANCE}/forgetting")
-        else:
-            yield readout.accuracy, (readout.name.replace("_", "/", 1), f"{GLANCE}/lda")
-    for part, name in PARTS.items():
-        yield name, (f"part/{part}", f"{GLANCE}/parts")
-
-
-_OVERALL = dict(_shared_charts())
-
-
 class Board:
     """The writer of a run's TensorBoard files.
 
@@ -69,41 +55,49 @@ class Board:
 
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
         """Start with empty files. A resumed run writes its history again, one value per step."""
-        self._folder, self._name = folder, f"events.out.tfevents.{time.time_ns()}.nc-extension"
+        self._path = folder / f"events.out.tfevents.{time.time_ns()}.nc-extension"
+        self._scenario, self._ends = settings.get("scenario", "cil"), list[Metrics]()
+        folder.mkdir(parents=True, exist_ok=True)
         for old in folder.rglob("events.out.tfevents.*.nc-extension"):
             # Empty it rather than delete it, since TensorBoard stops reading if a file vanishes.
             old.write_bytes(b"")
-        self._write("", *(Event(summary=s) for s in (*_hyperparameters(settings), _layout())))
+        # A second start tells an open TensorBoard to drop what it read of the first.
+        start = Event(session_log=SessionLog(status=SessionLog.START))
+        about = (Event(summary=s) for s in (*_hyperparameters(settings), _layout()))
+        self._write(Event(file_version="brain.Event:2"), start, *about)
 
-    def scalars(self, step: int, metrics: Metrics) -> None:
-        lines = defaultdict(list)
-        for (name, task), value in metrics.items():
-            places = [("", tag(name, task))]
-            if task is None and name in _OVERALL:
-                places.append(_OVERALL[name])
-            elif task is not None and name in _BY_TASK:
-                places.append((f"task/{task}", f"{EACH_TASK}/{name}"))
-            for line, chart in places if not math.isnan(value) else ():
-                lines[line].append(Summary.Value(tag=chart, simple_value=value))
-        for line, values in lines.items():
-            self._write(line, Event(step=step, summary=Summary(value=values)))
+    def log(self, step: int, metrics: Metrics) -> None:
+        """Write one step's defined values, and at a task's end the diagnosis so far."""
+        values = [
+            Summary.Value(tag=tag(name, task), simple_value=value)
+            for (name, task), value in metrics.items()
+            if not math.isnan(value)
+        ]
+        self._write(Event(step=step, summary=Summary(value=values)))
+        if ("probe_accuracy", None) in metrics:
+            self._ends.append({key: value for key, value in metrics.items() if key[1] is None})
+            self.diagnose(step)
+
+    def diagnose(self, step: int) -> None:
+        name = self._path.parents[1].name
+        words = glance.sentence(self._ends[-1], len(self._ends), self._scenario)
+        self._image(step, DIAGNOSIS, glance.diagnosis(name, self._ends[-1], words))
+        self._image(step, ACCURACY, glance.accuracy(name, self._ends))
+        self._write(Event(step=step, summary=summary.text("diagnosis", words)))
 
     def pictures(self, step: int, arrays: Mapping[str, np.ndarray]) -> None:
         for name, image in images_of(arrays).items():
-            image.save(png := io.BytesIO(), "png")
-            shape = {"width": image.width, "height": image.height, "colorspace": 3}
-            encoded = Summary.Image(encoded_image_string=png.getvalue(), **shape)
-            content = Summary(value=[Summary.Value(tag=f"pictures/{name}", image=encoded)])
-            self._write("", Event(step=step, summary=content))
+            self._image(step, f"pictures/{name}", image)
 
-    def _write(self, line: str, *events: Event) -> None:
-        path = self._folder / line / self._name
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            # A second start tells an open TensorBoard to drop what it read of the first.
-            start = Event(session_log=SessionLog(status=SessionLog.START))
-            events = (Event(file_version="brain.Event:2"), start, *events)
-        with appending(path) as file:
+    def _image(self, step: int, name: str, image: Image.Image) -> None:
+        image.save(png := io.BytesIO(), "png")
+        shape = {"width": image.width, "height": image.height, "colorspace": 3}
+        encoded = Summary.Image(encoded_image_string=png.getvalue(), **shape)
+        content = Summary(value=[Summary.Value(tag=name, image=encoded)])
+        self._write(Event(step=step, summary=content))
+
+    def _write(self, *events: Event) -> None:
+        with appending(self._path) as file:
             writer = RecordWriter(file)
             for event in events:
                 event.wall_time = time.time()
@@ -149,11 +143,17 @@ def _cell(value: object) -> float | str:
 
 
 def _layout() -> Summary:
-    """Return the layout of the Custom Scalars tab."""
-    charts = {GLANCE: ("accuracy", "forgetting", "parts", "lda"), EACH_TASK: _BY_TASK}
-    return summary.custom_scalars(
-        {
-            section: {name: ["Multiline", [f"{section}/{name}$"]] for name in names}
-            for section, names in charts.items()
-        }
-    )
+    """Return the layout of the Custom Scalars tab, whose charts each have several lines."""
+    readouts = [readout for readout in READOUTS if readout.forgetting]
+    together: dict[str, list[Any]] = {
+        "accuracy": [readout.accuracy for readout in readouts],
+        "forgetting": [readout.forgetting for readout in readouts],
+        "lda": [readout.accuracy for readout in READOUTS if not readout.forgetting],
+        "stability": [trajectory.HEAD_PAST, trajectory.LDA_PAST],
+    }
+    overall = {
+        chart: ["Multiline", [f"{tag(name, None)}$" for name in names]]
+        for chart, names in together.items()
+    }
+    by_task = {name: ["Multiline", [tag(name, 0).removesuffix("0")]] for name in _BY_TASK}
+    return summary.custom_scalars({"Readouts": overall, "Each task": by_task})

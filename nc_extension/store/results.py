@@ -4,16 +4,21 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from nc_extension.measure.linear import with_overall
 from nc_extension.measure.matrices import (
+    UNSCORED,
     Matrix,
     forgetting,
     incremental_accuracy,
+    learning_accuracy,
     mean_over_task_ends,
 )
 from nc_extension.measure.parts import PARTS, forgetting_parts
-from nc_extension.measure.values import Metrics, reasons
+from nc_extension.measure.values import Metrics, Undefined, reasons
 from nc_extension.readouts.refits import Refits
 from nc_extension.readouts.table import FORGETTING
+
+NOT_SEEN = Undefined("the network was not seen before its first step")
 
 
 @dataclass
@@ -39,6 +44,8 @@ class Results:
     """How far the buffer fell short of its size in the latest task, if it did."""
     warnings: list[str] = field(default_factory=list)
     """The warnings that bear on the run's numbers."""
+    initial_probe: list[float] | str = ""
+    """The probe's accuracy on each task with the initial features, or the reason for none."""
 
     def add_task(self, metrics: Metrics) -> Metrics:
         """Add a row to each matrix, and return the metrics with those derived from the matrices."""
@@ -54,6 +61,8 @@ class Results:
             average = mean_over_task_ends(pooled, self.untrained)
             metrics[f"{name}_pooled_incremental_accuracy", None] = average
             metrics |= forgetting(f"{name}_peak_forgetting", matrix, self.untrained, from_peak=True)
+        learned = learning_accuracy(self.accuracy["head"], self.untrained)
+        metrics["learning_accuracy", None] = learned
         for name in [name for name, task in metrics if task is None]:
             if (layer := name.removeprefix("probe_accuracy@")) != name:
                 matrix = self.layers.setdefault(layer, [])
@@ -65,13 +74,22 @@ class Results:
         return metrics
 
     def add_parts(self, metrics: Metrics, refits: Refits) -> Metrics:
-        """Return the last task's metrics with the three parts of forgetting added."""
+        """Return the last task's metrics with the three parts and the initial probe added."""
         head, probe = self.accuracy["head"], self.accuracy["probe"]
         metrics = metrics | forgetting_parts(head, probe, refits.accuracy, self.untrained)
+        metrics |= self._of_initial_probe()
         self.parts = {name: metrics[name, None] for name in PARTS.values()}
         self.refits_converged = refits.converged
         self.undefined = reasons(metrics)
         return metrics
+
+    def _of_initial_probe(self) -> Metrics:
+        name, known = "initial_probe_accuracy", self.initial_probe
+        if isinstance(known, str):
+            return {(name, None): Undefined(known) if known else NOT_SEEN}
+        return with_overall(
+            name, {j: UNSCORED if math.isnan(v) else v for j, v in enumerate(known)}
+        )
 
     def forgetting(self, name: str) -> float | None:
         """Return a readout's overall forgetting, or None if no task has been measured."""
@@ -83,7 +101,8 @@ class Results:
         drops = {FORGETTING[name]: self.forgetting(name) for name in self.accuracy}
         content: dict[str, Any] = {"accuracy": self.accuracy} | drops | self.parts
         content |= {"probe_converged": self.probe_converged, "undefined": self.undefined}
-        optional = ("pooled", "refits_converged", "layers", "untrained", "buffer_note", "warnings")
+        optional = ["pooled", "refits_converged", "layers", "untrained", "buffer_note", "warnings"]
+        optional.append("initial_probe")
         return content | {key: value for key in optional if (value := getattr(self, key))}
 
     @classmethod
@@ -94,6 +113,7 @@ class Results:
                 for name, matrix in content.get(key, {}).items()
             }
 
+        initial = content.get("initial_probe", "")
         return cls(
             matrices("accuracy"),
             content["probe_converged"],
@@ -105,6 +125,7 @@ class Results:
             content.get("refits_converged", []),
             content.get("buffer_note", ""),
             content.get("warnings", []),
+            initial if isinstance(initial, str) else [*map(_number, initial)],
         )
 
 

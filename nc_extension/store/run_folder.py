@@ -20,7 +20,7 @@ from nc_extension.store import corrected_file, states, wandb_run
 from nc_extension.store.board import Board
 from nc_extension.store.features_file import save_features
 from nc_extension.store.integrity import broken_pictures, has_rows, is_complete
-from nc_extension.store.metrics_file import MetricsFile, by_step, rows_before
+from nc_extension.store.metrics_file import MetricsFile, Row, by_step, rows_before
 from nc_extension.store.results import Results
 from nc_extension.store.stored import ATTEMPT, FORMAT, read_config, read_summary
 from nc_extension.store.wandb_run import WandbRun
@@ -115,8 +115,11 @@ class RunFolder:
             path.unlink()
         self.open_logs()
 
-    def open_logs(self, checkpoint: dict[str, Any] | None = None) -> None:
-        """Truncate metrics.csv to the checkpoint with these notes, and rebuild TensorBoard."""
+    def open_logs(self, checkpoint: dict[str, Any] | None = None) -> list[Row]:
+        """Truncate metrics.csv to the checkpoint with these notes, and rebuild TensorBoard.
+
+        It returns the rows that remain.
+        """
         log, rows = self.path / "metrics.csv", []
         if checkpoint:
             rows = rows_before(log, checkpoint, read_config(self.path).get("steps_per_task"))
@@ -125,7 +128,7 @@ class RunFolder:
         self._board = Board(self.path / "tensorboard", hparams)
         steps = by_step(rows)
         for step, metrics in steps.items():
-            self._board.scalars(step, metrics)
+            self._board.log(step, metrics)
         for path in (broken := broken_pictures(self.path)):
             warn(f"{path} can't be read, so the run continues without that task's pictures.")
         saved = (dict(np.load(p)) for p in self.path.glob("pictures-task*.npz") if p not in broken)
@@ -137,11 +140,12 @@ class RunFolder:
             tasks = {row.step: row.trained_task for row in rows}
             for step in steps if self.wandb.is_new else ():
                 self.wandb.log(_as_logged(step, tasks[step], steps[step]))
+        return rows
 
     def log(self, step: int, trained_task: int, metrics: Metrics) -> None:
         """Write one step's metrics to metrics.csv, TensorBoard, W&B and the listeners."""
         self.metrics.append(step, trained_task, metrics)
-        self._board.scalars(step, metrics)
+        self._board.log(step, metrics)
         for listener in (*self.listeners, *([self.wandb.log] if self.wandb else [])):
             listener(_as_logged(step, trained_task, metrics))
 

@@ -130,6 +130,7 @@ class Watcher:
             self._til.begin(self.subject, task, head_is_last=self._head_weight() is not NOT_LAST)
         if task == 0:
             self.open()
+            self.recorder.measure_start()
 
     def _step(self, inputs: Tensor, labels: Tensor, *others: Any, **extra: Any) -> float:
         model = self.model
@@ -211,14 +212,9 @@ class Watcher:
             raise InputError("--head_init norm_matched needs one nn.Linear head; leave it out")
         return head
 
-    def _checksum(self) -> float:
-        return float(
-            sum(p.detach().abs().sum().cpu().double() for p in self.subject.net.parameters())
-        )
-
     def start_here(self) -> None:
         """Treat the present weights as the untrained ones."""
-        self._at_start = self._checksum()
+        self._at_start = self.subject.checksum()
 
     def is_untrained(self) -> bool:
         """Return whether the model is still untrained, and if so tell the user once.
@@ -230,7 +226,7 @@ class Watcher:
             return False
         if (
             any(p.grad is not None for p in model.parameters())
-            or self._checksum() != self._at_start
+            or self.subject.checksum() != self._at_start
         ):
             return False
         self._leave_out("forgetting", "the network has not been trained by the end of this task")

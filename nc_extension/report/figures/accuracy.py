@@ -132,7 +132,7 @@ def accuracy_matrices(study: Study, groups: list[Group]) -> Figure | None:
 
 def depth(study: Study, groups: list[Group]) -> Figure | None:
     """Draw forgetting against depth. Networks with different layers get separate panels."""
-    alike = split(groups, lambda group: (group.scenario, group.buffer, layers_of(group)))
+    alike = split(groups, lambda group: (group.scenario, group.buffer, group.layers))
     figure, grid = wrapped_panels(len(alike), sharey=True, width=3.6)
     for axes, ((scenario, buffer, layers), members) in zip(grid, alike.items(), strict=True):
         metrics = [f"deep_forgetting@{layer}" for layer in layers]
@@ -147,9 +147,3 @@ def depth(study: Study, groups: list[Group]) -> Figure | None:
         axes.set_title(f"{scenario}, buffer {buffer.label}" if buffer.known else scenario)
     grid[0].set_ylabel("Forgetting, points")
     return figure
-
-
-def layers_of(group: Group) -> tuple[str, ...]:
-    """Return the names of a group's measured layers, in order of depth as they are logged."""
-    prefix = "deep_forgetting@"
-    return tuple(name.removeprefix(prefix) for name in group.metrics if name.startswith(prefix))

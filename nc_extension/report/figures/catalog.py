@@ -37,7 +37,7 @@ def along_buffer(study: Study, groups: list[Group]) -> list[Group]:
 
 
 def with_layers(study: Study, groups: list[Group]) -> list[Group]:
-    return [group for group in groups if accuracy.layers_of(group)]
+    return [group for group in groups if group.layers]
 
 
 def without_replay(study: Study, groups: list[Group]) -> list[Group]:
@@ -64,7 +64,7 @@ class Plan:
     def draw(self, study: Study) -> Figure | None:
         """Draw the figure, or return None if the groups turn out to have nothing to show."""
         if figure := self.kind.draw(study, self.groups):
-            finish(figure, self.title)
+            finish(figure)
         return figure
 
 
@@ -198,6 +198,19 @@ KINDS = (
         "buffer_size",
         "Each point is the mean test accuracy on the tasks so far. In CIL it falls as classes are "
         "added, even if nothing is forgotten.",
+    ),
+    Kind(
+        "stability",
+        "Accuracy within the tasks",
+        "",
+        over_training.stability,
+        Study.at_one_buffer,
+        "collapse_over_time --track_accuracy on",
+        "Anytime accuracy is the mean height of the first curve. A dip in the second that is later "
+        "regained is the stability gap. If an LDA that is fitted afresh dips too, the features "
+        "have suffered, and otherwise only the head. The LDA, and the first steps of each task, "
+        "need --track_accuracy on.",
+        "tracked_accuracy",
     ),
     Kind(
         "accuracy-matrices",

@@ -127,8 +127,8 @@ def key(axes: Axes, text: str, style: Style) -> None:
     axes.plot([], [], **style)
 
 
-def finish(figure: Figure, title: str) -> None:
-    """Add the title, and one legend for all the panels."""
+def finish(figure: Figure) -> None:
+    """Add one legend for all the panels. There is no title, since a paper has its own caption."""
     entries: dict[str, Any] = {}
     for axes in figure.axes:
         # Not matplotlib's own list, which skips a user's name that starts with "_".
@@ -143,8 +143,7 @@ def finish(figure: Figure, title: str) -> None:
         figure.legend(entries.values(), texts, **placing)
         figure.set_figheight(figure.get_figheight() + 0.2 * (math.ceil(len(texts) / columns) - 1))
     if len(figure.axes) == 1:
-        figure.axes[0].set_title("")  # the figure's title is enough
-    figure.suptitle(wrap(title, int(12 * figure.get_figwidth())), fontsize=10, weight="bold")
+        figure.axes[0].set_title("")
 
 
 def points(axes: Axes, places: Sequence[float], values: Sequence[Estimate], **style: Any) -> None:

@@ -14,15 +14,10 @@ from nc_extension.report.figures.drawing import (
 from nc_extension.report.findings.diagnosis import NOT_SPLIT, Diagnosis
 from nc_extension.report.runs.groups import Group
 from nc_extension.report.runs.study import Study
+from nc_extension.store.colours import PART_COLOURS
 from nc_extension.store.pictures import PERCENT_SCALE
 
-PART_COLOURS = {
-    "features": "#A3265B",
-    "competition": "#B8BEC6",
-    "head": "#2F4B7C",
-    NOT_SPLIT: "#E9E2D0",
-}
-"""They differ in lightness too, and are none of the methods' colours."""
+BAR_COLOURS = PART_COLOURS | {NOT_SPLIT: "#E9E2D0"}
 
 
 def parts(study: Study, groups: list[Group]) -> Figure | None:
@@ -31,7 +26,7 @@ def parts(study: Study, groups: list[Group]) -> Figure | None:
     axes = figure.subplots()
     for row, diagnosis in enumerate(map(Diagnosis.of, groups)):
         for segment in diagnosis.segments:
-            colour, width = PART_COLOURS[segment.part], abs(segment.value)
+            colour, width = BAR_COLOURS[segment.part], abs(segment.value)
             (bar,) = axes.barh(row, width, 0.7, segment.start, color=colour)
             bar.set_label(segment.part)
         total = diagnosis.total

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from nc_extension.measure import theory
+from nc_extension.measure import theory, trajectory
 from nc_extension.measure.collapse import welch_floor
 from nc_extension.report.claims.effects import classes_in_a_head, rank_bound
 from nc_extension.report.figures.against_buffer import decay_factor
@@ -27,6 +27,7 @@ from nc_extension.report.figures.drawing import (
     scaled_to,
     scenario_panels,
     time_axis,
+    within_percent,
     wrap,
     wrapped_panels,
 )
@@ -36,6 +37,29 @@ from nc_extension.report.runs.study import Study
 from nc_extension.store.board import CURVES
 
 MOST_TASKS_NAMED = 10
+
+
+def stability(study: Study, groups: list[Group]) -> Figure | None:
+    """Draw the accuracy on the tasks so far and on the past ones, with a row for each scenario."""
+    groups = [group for group in groups if group.trials[0].counts_steps]
+    if not groups:
+        return None
+    scenarios = split(groups, lambda group: group.scenario)
+    figure, grid = panels(len(scenarios), 2, width=4.2, sharey=True)
+    for (so_far, past), (scenario, members) in zip(grid, scenarios.items(), strict=True):
+        for group in members:
+            style = of_group(study, group, groups)
+            over_time(so_far, group, trajectory.HEAD, **style)
+            over_time(past, group, trajectory.HEAD_PAST, **_unnamed(style))
+            over_time(past, group, trajectory.LDA_PAST, band=False, **_unnamed(style) | HOLLOW)
+        time_axis(so_far, members[0], "The tasks so far")
+        time_axis(past, members[0], "The past tasks")
+        so_far.set_ylabel(f"Accuracy in {scenario}, %")
+    if any(group.has(trajectory.LDA_PAST) for group in groups):
+        key(grid[-1, -1], "head", SOLID | {"marker": ""})
+        key(grid[-1, -1], "LDA, fitted afresh", HOLLOW | {"marker": ""})
+    within_percent(grid[0, 0])
+    return figure
 
 
 def collapse(study: Study, groups: list[Group]) -> Figure | None:

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from nc_extension.measure.diagnosis import Segment
 from nc_extension.report.findings.advice import Advice, advise
 from nc_extension.report.findings.caveats import stored_warnings
-from nc_extension.report.findings.diagnosis import Diagnosis, Segment
+from nc_extension.report.findings.diagnosis import Diagnosis
 from nc_extension.report.runs.groups import Group
 from nc_extension.report.runs.study import Study
 

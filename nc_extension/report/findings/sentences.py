@@ -2,11 +2,13 @@
 
 import math
 
+from nc_extension.report.findings.remarks import NOTICEABLE, with_doubt
 from nc_extension.report.runs.baseline import Pair
 from nc_extension.report.runs.facts import split
-from nc_extension.report.runs.groups import Group
+from nc_extension.report.runs.groups import Group, paired
 from nc_extension.report.runs.intervals import Estimate, number
 from nc_extension.report.runs.study import Study
+from nc_extension.report.runs.trial import Trial
 
 
 def rankings(study: Study, pairs: list[Pair]) -> list[str]:
@@ -27,7 +29,8 @@ def rankings(study: Study, pairs: list[Pair]) -> list[str]:
             where = f"{title}, {scenario}" if len(study.benchmarks) > 1 else scenario
             if pair.group.buffer == pair.baseline.buffer and pair.group.buffer.known:
                 where += f", buffer {pair.group.buffer.label}"
-            parts = [_lead(study, pair), _corrected(study, pair), _elsewhere(study, pair, scored)]
+            parts = [_lead(study, pair), _forgetting(study, pair), _corrected(study, pair)]
+            parts.append(_elsewhere(study, pair, scored))
             sentences.append(f"{where}: " + " ".join(filter(None, parts)))
     return sentences
 
@@ -56,13 +59,57 @@ def _lead(study: Study, pair: Pair) -> str:
         text = f"{better} is ahead of {worse} by {size}."
     if math.isnan(features.mean):
         return text
-    head = lead.mean - features.mean
-    source = "features" if features.mean > head else "head"
+    if lead.n and features.n == lead.n:
+        head = paired(lambda a, b: _over_probe(a) - _over_probe(b), pair.group, pair.baseline)
+    else:
+        head = Estimate(lead.mean - features.mean, math.nan, 0)
+    source = "features" if features.mean > head.mean else "head"
     return (
         f"{text} The lead comes mostly from its {source}: the features account for "
-        f"{_signed(features.mean)} points (the difference between the two probes), and the head "
-        f"for {_signed(head)}."
+        f"{_signed(features)} points (the difference between the two probes), and the head "
+        f"for {_signed(head)}.{_from_the_start(pair)}"
     )
+
+
+def _over_probe(trial: Trial) -> float:
+    return trial["head_accuracy"] - trial["probe_accuracy"]
+
+
+def _from_the_start(pair: Pair) -> str:
+    """Say if the two networks' features already differed before they were trained."""
+    initial = pair.difference("initial_probe_accuracy")
+    if not abs(initial.mean) >= NOTICEABLE:
+        return ""
+    text = f" Before the first step, the two probes differed by {_signed(initial)} already"
+    return with_doubt(text, initial)
+
+
+def _forgetting(study: Study, pair: Pair) -> str:
+    """Say how much of a difference in forgetting comes from having learned less.
+
+    Forgetting is a past task's accuracy at its end minus its last, so the split is exact.
+    """
+    less = -pair.difference("shallow_forgetting")
+    if less.mean < 0:
+        pair, less = Pair(pair.baseline, pair.group), -less
+
+    def learned_less(own: Trial, other: Trial) -> float:
+        n_past = own.n_tasks - 1
+        return other.learned("head", n_past) - own.learned("head", n_past)
+
+    if not less.mean >= NOTICEABLE:
+        return ""
+    unlearned = paired(learned_less, pair.group, pair.baseline)
+    if not unlearned.mean >= NOTICEABLE:
+        return ""
+    name, other = _names(study, pair)
+    text = (
+        f"{name} forgets {less} points less than {other}, but it had learned the past tasks "
+        f"{unlearned} points less well"
+    )
+    if unlearned.mean >= less.mean:
+        text += ", which explains all of that"
+    return with_doubt(text, unlearned)
 
 
 def _difference(pair: Pair, metric: str, of_baseline: str | None = None) -> Estimate:
@@ -94,7 +141,7 @@ def _corrected(study: Study, pair: Pair) -> str:
     names, lead = _names(study, pair), _difference(pair, *metrics)
     if lead.mean < 0:
         names, metrics = names[::-1], metrics[::-1]
-        lead = Estimate(-lead.mean, lead.std, lead.n)
+        lead = -lead
     heads = ["corrected" if metric.startswith("corrected") else "own" for metric in metrics]
     return (
         f"With its {heads[0]} head, {names[0]} is {number(lead.mean)} points above {names[1]} "
@@ -113,5 +160,6 @@ def _elsewhere(study: Study, pair: Pair, groups: list[Group]) -> str:
     return f"Of the {len(shared)} buffer sizes that both were run with, {name} is ahead at {ahead}."
 
 
-def _signed(value: float) -> str:
-    return f"{value:+z.1f}".replace("-", "−")
+def _signed(value: Estimate) -> str:
+    mean = f"{value.mean:+z.1f}".replace("-", "−")
+    return f"{mean} ± {number(value.margin)}" if value.n > 1 else mean

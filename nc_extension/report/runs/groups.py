@@ -91,6 +91,17 @@ class Group:
     def final(self, metric: str) -> Estimate:
         return Estimate.of([trial[metric] for trial in self.trials])
 
+    def gain(self, metric: str, over: str = "head_accuracy") -> Estimate:
+        """Estimate one final value minus another, each seed's from a run that measured both."""
+        runs = [trial.measuring(metric, over) for trial in self.trials]
+        return Estimate.of([run[metric] - run[over] for run in runs])
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        """The names of the measured layers, in order of depth as they are logged."""
+        prefix = "deep_forgetting@"
+        return tuple(name.removeprefix(prefix) for name in self.metrics if name.startswith(prefix))
+
     def why(self, metric: str) -> str:
         """Give the reason that its runs recorded for an undefined final value."""
         reasons = ((run.summary.get("undefined") or {}).get(metric) for run in self.runs)

@@ -1,4 +1,4 @@
-"""Means over seeds, with their 95% intervals."""
+"""The 95% intervals of a mean over seeds, and of the accuracy lost on a set of samples."""
 
 import math
 from dataclasses import dataclass
@@ -8,6 +8,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
+
+Z = 1.959964
+"""The normal quantile of a 95% interval."""
 
 
 def margin(std: ArrayLike, n: ArrayLike) -> np.ndarray:
@@ -51,6 +54,14 @@ class Estimate:
     def high(self) -> float:
         return self.mean + self.margin
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether it has an interval, and that lies to one side of 0."""
+        return self.low > 0 or self.high < 0
+
+    def __neg__(self) -> "Estimate":
+        return Estimate(-self.mean, self.std, self.n)
+
     def text(self, digits: int = 1) -> str:
         if not self.n:
             return "undefined"
@@ -59,6 +70,24 @@ class Estimate:
 
     def __str__(self) -> str:
         return self.text()
+
+
+def paired_interval(
+    n_lost: ArrayLike, n_gained: ArrayLike, n: ArrayLike
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the 95% interval, in points, for the accuracy that was lost on the same n samples.
+
+    It is Bonett and Price's (2012): Wald's interval, with one sample added to the lost and one to
+    the gained. That keeps it sound for small classes, and where no answer changed.
+
+    >>> np.round(paired_interval(12, 2, 100), 1).tolist()
+    [2.4, 17.3]
+    """
+    n = np.asarray(n) + 2
+    lost, gained = (np.asarray(n_lost) + 1) / n, (np.asarray(n_gained) + 1) / n
+    margin = Z * np.sqrt((lost + gained - (lost - gained) ** 2) / n)
+    low, high = lost - gained - margin, lost - gained + margin
+    return 100 * np.maximum(low, -1), 100 * np.minimum(high, 1)
 
 
 def number(value: float, digits: int = 1) -> str:

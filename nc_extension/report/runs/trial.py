@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from nc_extension.measure.matrices import learning_accuracy
 from nc_extension.report.runs.record import RunRecord
 
 SHRUNK = 0.5
@@ -20,8 +21,8 @@ class Trial:
     """The runs of one seed that differ only in what they measure.
 
     Measuring never changes training, so their metrics are pooled. Each value comes from the first
-    run that has it. Rounding may still differ between the runs, so `measuring` gives the one run
-    within which a further metric is to be compared.
+    run that defines it. Rounding may still differ between the runs, so `measuring` gives the one
+    run within which a further metric is to be compared.
     """
 
     runs: list[RunRecord]
@@ -41,14 +42,24 @@ class Trial:
     @cached_property
     def final(self) -> dict[str, float]:
         """The overall values after the last task, in the order in which they were logged."""
-        values: dict[str, float] = {}
-        for run in self.runs:
-            values |= {metric: value for metric, value in run.final.items() if metric not in values}
-        return values
+        metrics = dict.fromkeys(metric for run in self.runs for metric in run.final)
+        return {metric: self._source_of(metric).final[metric] for metric in metrics}
 
-    def measuring(self, metric: str) -> "Trial":
-        """Return the trial of the one run that gives this metric, or this trial if none does."""
-        return next((Trial([run]) for run in self.runs if metric in run.final), self)
+    def measuring(self, *metrics: str) -> "Trial":
+        """Return the trial of the first run that defines all these metrics, or else this trial."""
+        for run in self.runs:
+            if not any(math.isnan(run.final.get(metric, math.nan)) for metric in metrics):
+                return self if len(self.runs) == 1 else Trial([run])
+        return self
+
+    def learned(self, readout: str, n_tasks: int | None = None) -> float:
+        """Return a readout's learning accuracy, on all the tasks or on the first `n_tasks`."""
+        matrix = self.first.summary["accuracy"][readout][:n_tasks]
+        return learning_accuracy([np.array(row, dtype=float).tolist() for row in matrix])
+
+    def _source_of(self, metric: str) -> RunRecord:
+        runs = [run for run in self.runs if metric in run.final]
+        return next((run for run in runs if not math.isnan(run.final[metric])), runs[0])
 
     @property
     def probe_converged(self) -> bool:

@@ -17,6 +17,21 @@ Columns = dict[str, tuple[str, str]]
 
 PARTS_HEADING = "Parts of shallow forgetting"
 
+MAIN_COLUMNS = {
+    *(("Accuracy", name) for name in ("head", "probe", "corrected")),
+    *(("Forgetting", name) for name in ("shallow", "deep")),
+    *((PARTS_HEADING, part) for part in PARTS),
+}
+"""The columns that fit a laptop's screen. The page gives the others a table of their own."""
+FURTHER_COLUMNS = {
+    "learning_accuracy": ("Accuracy", "learning"),
+    "anytime_accuracy": ("Accuracy", "anytime"),
+    "debiased_accuracy": ("Accuracy", "debiased"),
+    "initial_probe_accuracy": ("Accuracy", "initial probe"),
+    "stability_gap": ("Stability gap", "head"),
+    "stability_gap_features": ("Stability gap", "features"),
+}
+
 _ALWAYS = ("model", "dataset", "scenario")
 
 
@@ -46,7 +61,25 @@ def _row_names(study: Study, group: Group) -> dict[tuple[str, str], str]:
 
 def headline_table(study: Study, groups: list[Group]) -> pd.DataFrame:
     """Build the table of final accuracy and forgetting, as text under two rows of headings."""
-    columns = headline_columns(groups)
+    return _values(study, groups, headline_columns(groups))
+
+
+def further_table(study: Study, groups: list[Group]) -> pd.DataFrame:
+    """Build the table of the measures of learning and stability that any of the groups has."""
+    columns = {k: v for k, v in FURTHER_COLUMNS.items() if any(group.has(k) for group in groups)}
+    return _values(study, groups, columns)
+
+
+def for_a_screen(*tables: pd.DataFrame) -> list[pd.DataFrame]:
+    """Split the first table into its main columns and the rest. Drop any with no values."""
+    first, *others = tables
+    is_name = first.columns.get_level_values(0) == ""
+    is_main = first.columns.isin(MAIN_COLUMNS)
+    parts = [first.loc[:, is_name | is_main], first.loc[:, is_name | ~is_main], *others]
+    return [part for part in parts if any(part.columns.get_level_values(0))]
+
+
+def _values(study: Study, groups: list[Group], columns: Columns) -> pd.DataFrame:
     return _table(
         _row_names(study, group)
         | {("", "Seeds"): str(len(group.trials))}

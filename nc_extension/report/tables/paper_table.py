@@ -1,12 +1,13 @@
 """The table for a paper: Last, Avg and forgetting, with the best of each in bold."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
 
 from nc_extension.config.classifiers import CLASSIFIERS
-from nc_extension.readouts.table import FORGETTING
+from nc_extension.errors import InputError
+from nc_extension.readouts.table import FORGETTING, READOUTS
 from nc_extension.report.runs.facts import split
 from nc_extension.report.runs.groups import Group
 from nc_extension.report.runs.intervals import Estimate
@@ -16,7 +17,8 @@ from nc_extension.report.tables.joint import joint_bounds
 
 HEADINGS = {"last": "Last ↑", "avg": "Avg ↑", "forgetting": "Forgetting ↓"}
 NOT_RECORDED, NOT_APPLICABLE = "not recorded", "n/a"
-"""The readouts that see no more than the method does, and so could take its head's place."""
+FURTHER_ROWS = {readout.name: readout.label for readout in READOUTS if readout.forgetting}
+del FURTHER_ROWS["head"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +31,8 @@ class Entry:
     """The values by column. A column that the runs did not log is absent."""
     is_bound: bool = False
     """True for a joint upper bound, which has only a Last and is never marked as the best."""
+    competes: bool = True
+    """False for a readout that sees all the old data, which is never marked as the best."""
 
     @property
     def buffer(self) -> str:
@@ -80,6 +84,10 @@ class PaperTable:
         if sum(map(len, self.blocks)) > 1:
             where = " at each buffer size" if len(self.blocks) > 1 else ""
             sentences.append(f"The best mean{where} is in bold.")
+        if not all(entry.competes for entry in self.entries):
+            sentences.append(
+                "Probes and nearest neighbours see all the old data, so do not compete."
+            )
         if any(entry.is_bound for entry in self.entries):
             sentences.append(
                 "A joint row learns all tasks at once. It is the usual upper bound, but another "
@@ -92,9 +100,10 @@ class PaperTable:
 
         Means that are printed alike are both the best. An entry with no rival is never the best.
         """
-        if entry.is_bound:
+        if entry.is_bound or not entry.competes:
             return False
         block = next(block for block in self.blocks if entry in block)
+        block = [rival for rival in block if rival.competes]
         if any(column not in rival.values for rival in block):  # that rival may be the best
             return False
         scores = [_score(rival, column) for rival in block]
@@ -110,23 +119,29 @@ def _score(entry: Entry, column: str) -> float | None:
     return round(-value.mean if column == "forgetting" else value.mean, 1)
 
 
-def paper_tables(study: Study) -> list[PaperTable]:
-    """Make one table for each benchmark and scenario."""
+def paper_tables(study: Study, readouts: Sequence[str] = ()) -> list[PaperTable]:
+    """Make one table for each benchmark and scenario, with further rows for these readouts."""
+    measured = [n for n in FURTHER_ROWS if any(g.has(f"{n}_accuracy") for g in study.groups)]
+    if lacking := [name for name in readouts if name not in measured]:
+        raise InputError(
+            f"--rows {lacking[0]} is not a readout that these runs measured; choose from "
+            f"{', '.join(measured) or 'none'}, or run them again with --readouts"
+        )
     tables = []
     for title, groups in study.benchmarks.items():
         for scenario, members in split(groups, lambda group: group.scenario).items():
-            entries = [entry for group in members for entry in _entries(study, group)]
+            entries = [entry for group in members for entry in _entries(study, group, readouts)]
             for name, group, metric in joint_bounds(study, members):
                 entries.append(Entry(group, name, {"last": group.final(metric)}, is_bound=True))
             tables.append(PaperTable(title, scenario, entries))
     return tables
 
 
-def _entries(study: Study, group: Group) -> Iterator[Entry]:
+def _entries(study: Study, group: Group, readouts: Sequence[str]) -> Iterator[Entry]:
     names = {"head": study.method(group).name}
-    for readout, row in CLASSIFIERS.items():
+    for readout in readouts:
         if group.has(f"{readout}_accuracy"):
-            names[readout] = f"{names['head']} + {row.label}"
+            names[readout] = f"{names['head']} + {FURTHER_ROWS[readout]}"
     for readout, name in names.items():
         metrics = {
             "last": f"{readout}_pooled_accuracy",
@@ -134,7 +149,8 @@ def _entries(study: Study, group: Group) -> Iterator[Entry]:
             "forgetting": FORGETTING[readout],
         }
         recorded = {column: metric for column, metric in metrics.items() if metric in group.metrics}
-        yield Entry(group, name, {column: group.final(m) for column, m in recorded.items()})
+        values = {column: group.final(metric) for column, metric in recorded.items()}
+        yield Entry(group, name, values, competes=readout == "head" or readout in CLASSIFIERS)
 
 
 def as_frame(tables: list[PaperTable]) -> pd.DataFrame:
