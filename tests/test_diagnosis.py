@@ -249,7 +249,8 @@ NO_OLD_DATA = "points of final accuracy, with no further old data. With all the 
         (
             {"corrected_accuracy": 19},
             {},
-            WEAK + "Without it, the best was the corrected head, which lost 2.0 points.",
+            WEAK
+            + "With no further old data, the best was the corrected head, which lost 2.0 points.",
         ),
         ({}, {}, WEAK + "To try the corrected head, run again with --corrected_head on."),
         (
@@ -261,6 +262,7 @@ NO_OLD_DATA = "points of final accuracy, with no further old data. With all the 
         ({}, {"model": "er_keep"}, WEAK + "This method already predicts with the corrected head."),
         ({"corrected_accuracy": NAN}, {}, WEAK + "The corrected head is undefined here"),
         ({"initial_probe_accuracy": 40}, {}, WEAK),
+        ({"head_accuracy": 33, "initial_probe_accuracy": 40}, {}, "With all the old training data"),
         (
             {"initial_probe_accuracy": 41},
             {},

@@ -74,6 +74,21 @@ def test_both_hosts_give_the_same_numbers(mammoth, tmp_path, scenario):
     assert "tensorboard --logdir run/tensorboard" in output
 
 
+@pytest.mark.parametrize("model", ["der", "icarl"])
+def test_a_stock_models_accuracy_is_tracked_without_changing_it(mammoth, tmp_path, model):
+    options = WITH_BATCH_NORM | {"model": model, "n_classes": 4, "n_tasks": 2}
+    mammoth(*flags(run_dir="tracked", track_accuracy=True, **options))
+    mammoth(*flags(run_dir="bare", measure=False, **options))
+    assert same_tensors(weights(tmp_path / "tracked"), weights(tmp_path / "bare"))
+    rows = metrics(tmp_path / "tracked").dropna(subset="value")
+    steps = rows[rows.metric == "tracked_lda_accuracy_past"].step
+    assert steps.tolist() == [26, 27, 29, 30, 33, 40, 41, 50]
+    final = set(rows[rows.step == 50].metric)
+    of_logits = {"stability_gap", "anytime_accuracy", "debiased_accuracy"}
+    assert {"stability_gap_features", "initial_probe_accuracy"} < final
+    assert final & of_logits == (of_logits if model == "der" else set())
+
+
 @pytest.mark.parametrize(
     "options",
     [

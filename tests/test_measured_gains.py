@@ -120,27 +120,47 @@ def test_the_initial_probe_is_scikit_learns_on_the_untrained_features():
     assert abs(values["probe_accuracy", None] - expected) > 3
 
 
-def test_a_monitor_that_was_opened_on_a_trained_model_has_no_initial_probe():
+def test_a_run_that_is_measured_from_its_checkpoints_has_no_initial_probe():
     states = [copy.deepcopy(loops.fitted(fresh(seed)).state_dict()) for seed in range(3)]
-    for opened_at in (0, 2):
+    for opened_at, weights in enumerate((fresh(9).state_dict(), *states[::2])):
         model = fresh()
-        model.load_state_dict(states[opened_at])
+        model.load_state_dict(weights)
         with nc.attach(model, None, TRAIN, TEST, f"run{opened_at}") as monitor:
             for state in states:
                 model.load_state_dict(state)
                 values = monitor.end_task()
-        assert "may have been trained" in values["initial_probe_accuracy", None].reason
+        assert "not seen to be trained" in values["initial_probe_accuracy", None].reason
 
 
-def test_a_model_that_is_not_ready_at_the_start_trains_as_it_would_unmeasured(capsys):
+class CentredOnFirstBatch(nn.Linear):
+    is_set = False
+
+    def forward(self, inputs):
+        if not self.is_set:
+            self.bias.data, self.is_set = -(inputs @ self.weight.T).mean(0).detach(), True
+        return super().forward(inputs)
+
+
+@pytest.mark.parametrize(
+    ("layer", "reason"),
+    [(lambda: nn.LazyLinear(3), "lazy"), (lambda: CentredOnFirstBatch(5, 3), "first batch")],
+)
+def test_a_model_that_sets_itself_up_trains_as_it_would_unmeasured(layer, reason):
     trained = []
     for measure in (True, False):
         torch.manual_seed(0)
-        model = nn.Sequential(nn.LazyLinear(3), nn.Tanh(), nn.Linear(3, 6))
-        with nc.attach(model, "2", TRAIN, TEST, f"lazy-{measure}", measure=measure) as monitor:
+        model = nn.Sequential(layer(), nn.Tanh(), nn.Linear(3, 6))
+        with nc.attach(model, "2", TRAIN, TEST, f"run-{measure}", measure=measure) as monitor:
             trained.append((learn(model, monitor), model.state_dict()))
-    assert "lazy" in trained[0][0]["initial_probe_accuracy", None].reason
+    assert reason in trained[0][0]["initial_probe_accuracy", None].reason
     assert same_tensors(trained[0][1], trained[1][1])
+
+
+def test_a_head_that_comes_later_is_not_confused_with_another_layer(capsys):
+    model = nn.Sequential(nn.Linear(5, 6), nn.Tanh(), nn.Linear(6, 6), nn.Identity())
+    with nc.attach(model, None, TRAIN, TEST, "found") as monitor:
+        model[3] = nn.Sequential(nn.Tanh(), nn.Linear(6, 6))
+        assert "not the later one" in learn(model, monitor)["initial_probe_accuracy", None].reason
 
     model = nn.Sequential(*fresh()[:-1], None)
     with nc.attach(model, "2", TRAIN, TEST, "headless") as monitor:

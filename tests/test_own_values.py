@@ -47,9 +47,11 @@ def test_values_are_averaged_until_they_are_written(tmp_path):
     ],
 )
 def test_a_bad_value_is_refused_and_the_run_goes_on(given, cause):
-    with nc.attach(loops.plain(), None, TRAIN, TEST, "run", measure=False) as monitor:
+    with nc.attach(loops.plain(), None, TRAIN, TEST, "run") as monitor:
         with pytest.raises(nc.InputError, match=cause):
             monitor.log(given)
         monitor.log(rate=1)
         first, *_ = (monitor.end_task() for _ in range(3))
-    assert first == {("log.rate", None): 1}
+        monitor.log(too_late=1)
+    assert nc.load_runs("run").status.item() == "complete"
+    assert first["log.rate", None] == 1

@@ -98,10 +98,18 @@ def test_a_planted_dip_is_found_where_it_was_planted(tmp_path, where):
     assert gap > 15
     assert in_features == 0 if where == "head" else in_features > 15
     study = Study.load(tmp_path)
-    assert f"regains a further {gap:.1f} points" in Diagnosis.of(study.groups[0]).sentence
+    assert f"Its stability gap is {gap:.1f} points" in Diagnosis.of(study.groups[0]).sentence
     _, past = over_training.stability(study, study.groups).axes
-    head, lda = past.lines[:2]
+    head, lda = past.lines[1:3]
     assert list(head.get_xdata()) == list(lda.get_xdata()) == [7, 8, 10, 12, 13, 14, 16, 18]
+
+
+@pytest.mark.parametrize("scenario", ["cil", "til", "dil"])
+def test_without_replay_the_past_tasks_are_still_scored(tmp_path, scenario):
+    given = {"scenario": scenario, "buffer_percent": 0, "n_classes": 6, "n_tasks": 3}
+    folders = (run(tmp_path / str(on), track_accuracy=on, **given) for on in (False, True))
+    default, tracked = (nc.load_runs(folder).anytime_accuracy.item() for folder in folders)
+    assert default == tracked
 
 
 def test_a_loop_that_reports_no_steps_has_neither():
@@ -135,6 +143,18 @@ def test_a_classifier_that_is_made_at_the_end_has_only_the_feature_part(tmp_path
     reasons = summary(folder)["undefined"]
     assert "as a task ends" in reasons["stability_gap"] == reasons["anytime_accuracy"]
     assert not math.isnan(nc.load_runs(folder).stability_gap_features.item())
+
+
+def test_a_task_whose_end_is_taken_back_keeps_the_accuracy_of_that_step():
+    with nc.attach(loops.plain(), None, TRAIN, TEST, "run", nc_every=2, buffer_size=0) as monitor:
+        for stage in range(4):
+            monitor.step(), monitor.step()
+            bookmark, values = monitor._recorder.bookmark(), monitor.end_task()
+            if stage == 1:
+                monitor._recorder.go_back_to(bookmark)
+                monitor.__enter__()
+    first, second, last = monitor.results["pooled"]["head"]
+    assert values["anytime_accuracy", None] == approx(fmean([first, second, second, last]))
 
 
 def test_an_own_loop_resumes_to_the_same_values(tmp_path):

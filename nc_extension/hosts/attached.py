@@ -279,6 +279,9 @@ class AttachedMonitor:
             values: A dictionary of values by name. A slash in a name becomes a dot.
             **named: Further values. Each value is a number, or a tensor that holds one.
         """
+        if self._open and self.finished:  # an error would mark the finished run as failed
+            warn("Values that are logged after the last end_task are not recorded.")
+            return
         self._check_turn()
         if not isinstance(values, Mapping | None):
             raise InputError("log needs a name for each value, as in monitor.log(loss=loss)")
@@ -296,6 +299,7 @@ class AttachedMonitor:
                 every task but the first, unless `attach` was given `buffer_size=0`.
         """
         self._check_turn()
+        self._measurer.has_stepped = True
         self._subject.stored = lambda: self._stored_in_step(buffer)
         with self._measuring():
             self._recorder.step()

@@ -14,7 +14,10 @@ GAPS = {"stability_gap": HEAD_PAST, "stability_gap_features": LDA_PAST}
 
 NOT_TRACKED = Undefined("it needs --track_accuracy on")
 NO_MEASUREMENT = Undefined("the accuracy was not measured between the steps")
-INCOMPLETE = Undefined("the accuracy is unknown at some of the steps")
+INCOMPLETE = Undefined(
+    "the accuracy is unknown at some of the steps; without --track_accuracy, it is measured only "
+    "while the buffer is known"
+)
 
 
 class Trajectory:

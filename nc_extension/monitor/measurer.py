@@ -43,9 +43,8 @@ class Measurer(ABC):
         """The reason, if any, why the logits between the steps don't give the model's accuracy."""
         return NO_MEASUREMENT
 
-    @property
-    def doubts_start(self) -> Undefined | None:
-        """The reason, if any, to think that `at_start` read a model that was already trained."""
+    def doubt_about_start(self) -> Undefined | None:
+        """As the first task ends, give any reason why `at_start` did not read its beginning."""
         return None
 
     @property

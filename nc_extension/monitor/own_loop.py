@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from nc_extension.errors import InputError, silenced, warn
 from nc_extension.inputs.batches import LazySplit
@@ -17,6 +17,7 @@ from nc_extension.monitor.earlier import FEATURES
 from nc_extension.monitor.measurer import Measurer, ModelMeasurer
 from nc_extension.monitor.monitor import Monitor
 from nc_extension.monitor.self_check import AT_RANDOM, BY_BATCH, CheckResult, SelfCheck
+from nc_extension.monitor.start import Start, left_as_it_was
 from nc_extension.monitor.task_end import EndWithoutFeatures, TaskEnd
 from nc_extension.readouts.depth import STATE as TEST_FEATURES
 from nc_extension.store.checkpoint import Checkpoint
@@ -28,11 +29,6 @@ NO_BUFFER_GIVEN = Undefined(
     "no buffer was given; pass the replayed samples as buffer, or give attach buffer_size=0 if "
     "nothing is replayed"
 )
-MAY_BE_TRAINED = Undefined(
-    "the model had the same weights at a task's end as when the monitor was opened, so it may have "
-    "been trained before that"
-)
-NOT_BUILT = Undefined("the model has lazy modules, which a forward pass would have initialised")
 
 
 class CheckedMeasurer(Measurer):
@@ -44,8 +40,8 @@ class CheckedMeasurer(Measurer):
         self._checked_task, self._found = -1, CheckResult()
         self.given_accuracy: dict[int, float] | None = None
         """The accuracy on each task, from the user's own evaluation as the current task ends."""
-        self._weights_at_start: float | None = None
-        self._ended_as_it_started = self._predicts_otherwise = False
+        self.has_stepped = self._predicts_otherwise = False
+        self._start: Start | None = None
 
     def in_training(self, task: int) -> Snapshot | None:
         if self._unreadable(task) is not None:
@@ -59,26 +55,24 @@ class CheckedMeasurer(Measurer):
     def at_start(self) -> Snapshot | Undefined:
         """The warnings are left to the first task's self-check, which knows the finished model."""
         subject = self.monitor.subject
-        if any(map(nn.parameter.is_lazy, (*subject.net.parameters(), *subject.net.buffers()))):
-            return NOT_BUILT
-        with silenced():
+        with left_as_it_was(subject.net), silenced():
             reason = self._self_check.run(0).features_unusable
-        self._weights_at_start = subject.checksum()
-        return self._unchecked.at_start() if reason is None else reason
+            snapshot = self._unchecked.at_start() if reason is None else reason
+        self._start = Start.of(subject) if reason is None else None
+        return snapshot
 
     @property
     def why_not_tracked(self) -> Undefined | None:
         return OWN_CLASSIFIER if self._predicts_otherwise else None
 
-    @property
-    def doubts_start(self) -> Undefined | None:
-        return MAY_BE_TRAINED if self._ended_as_it_started else None
+    def doubt_about_start(self) -> Undefined | None:
+        if self._start is None:
+            return None
+        return self._start.doubt(self.monitor.subject, has_stepped=self.has_stepped)
 
     def at_task_end(self, task: int, stored: Stored) -> TaskEnd | EndWithoutFeatures:
         monitor = self.monitor
         self._check(task)
-        if self._weights_at_start is not None:
-            self._ended_as_it_started = monitor.subject.checksum() == self._weights_at_start
         if (reason := self._found.features_unusable) is not None:
             accuracy = self._users_accuracy(task) or self._accuracy_in_our_batches(task)
             sizes = monitor.stream.test.tasks.bincount().tolist()
@@ -96,7 +90,6 @@ class CheckedMeasurer(Measurer):
         sizes = [torch.stack([c.tasks, c.labels, c.of_row.bincount()]).tolist() for c in each]
         return {
             "spare_outputs_compete": self.monitor.owned is not None,
-            "weights_at_start": self._weights_at_start,
             "predicts_otherwise": self._predicts_otherwise,
             "class_sizes": sizes,
             "train_fingerprints": train.of_tasks,
@@ -110,7 +103,6 @@ class CheckedMeasurer(Measurer):
                 f"{self.monitor.settings.run_dir} holds a run on other data: its tasks have other "
                 "classes or sizes; give the same data, or another run_dir"
             )
-        self._weights_at_start = then.get("weights_at_start")
         self._predicts_otherwise = then.get("predicts_otherwise", False)
         if not then["spare_outputs_compete"]:  # all of a run's tasks must be scored alike
             self.monitor.owned = None

@@ -1,6 +1,7 @@
 """Starts a run, records each step and task, and closes it. Every training loop uses this."""
 
 from copy import deepcopy
+from dataclasses import replace
 from types import TracebackType
 from typing import Self
 
@@ -173,7 +174,8 @@ class Recorder:
 
     def bookmark(self) -> Checkpoint:
         """Return the run's state, in memory, just before a task's end that may be taken back."""
-        return self._state({})
+        state = self._state({})
+        return replace(state, notes=state.notes | {"held": self._held})
 
     def go_back_to(self, bookmark: Checkpoint) -> None:
         """Release the run, even a complete one, so that it opens again at the bookmark."""
@@ -264,7 +266,7 @@ class Recorder:
         measured = end.measure(self._readouts, context, is_last=is_last)
         tracked = self._tracker.at_task_end(self.steps, task, measured.metrics)
         metrics = self.results.add_task(measured.metrics | tracked)
-        if (doubt := self._measurer.doubts_start) is not None:
+        if task == 0 and (doubt := self._measurer.doubt_about_start()) is not None:
             self.results.initial_probe = doubt.reason
         if self._is_frozen:
             self.results.initial_probe = self.results.accuracy["probe"][-1]
@@ -301,10 +303,10 @@ class Recorder:
         return Checkpoint(of_readouts | parts, notes | self._measurer.notes())
 
     def _resume(self, state: Checkpoint) -> None:
-        notes, self._held = state.notes, {}
+        notes, self._held = state.notes, state.notes.get("held", {})
         if self._bookmark is None:
             self.steps = notes["step"]
-        else:  # the latest step stays taken, and its rows go, since they are the task's end
+        else:  # the latest step stays taken, and its own values replace those of the task's end
             notes = notes | {"step": self.steps - 1}
         if WITHIN_TASK not in state.parts:
             self._ended_at = notes["step"]

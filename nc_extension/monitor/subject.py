@@ -179,10 +179,6 @@ class Subject:
         named = (*self.net.named_parameters(), *self.net.named_buffers())
         return {name: tensor.detach().clone() for name, tensor in named}
 
-    def checksum(self) -> float:
-        """Return a number that changes whenever the weights do."""
-        return float(sum(p.detach().abs().sum().cpu().double() for p in self.net.parameters()))
-
     def fitting(self, weights: Weights) -> Weights | None:
         """Return those of some earlier weights that `read` can use, or None if some are missing.
 

@@ -35,7 +35,7 @@ class Tracker:
             return self._read_and_scored(task)
         if of_statistics is None or self._measurer.why_not_tracked is not None:
             return {}
-        return tracked_head(of_statistics, self._context(task))
+        return tracked_head(of_statistics)
 
     def at_task_end(self, step: int, task: int, measured: Metrics) -> Metrics:
         """Add the task's end to the curves, and return it with the metrics of those curves."""
@@ -54,15 +54,13 @@ class Tracker:
         return metrics | {(name, None): NOT_TRACKED for name in GAPS}
 
     def _read_and_scored(self, task: int) -> Metrics:
-        snapshot, context = self._measurer.for_tracking(task), self._context(task)
+        snapshot = self._measurer.for_tracking(task)
+        context = Context(self._settings.scenario, task, self._settings.probe)
         if isinstance(snapshot, Undefined):
             return self._undefined(task, snapshot, HEAD_PAST, LDA_PAST)
         if self._measurer.why_not_tracked is not None:
             return tracked_lda(snapshot, context)
-        return tracked_head(snapshot, context) | tracked_lda(snapshot, context)
+        return tracked_head(snapshot) | tracked_lda(snapshot, context)
 
     def _undefined(self, task: int, reason: Undefined, *of_past_tasks: str) -> Metrics:
         return {(name, None): reason for name in (HEAD, *(of_past_tasks if task else ()))}
-
-    def _context(self, task: int) -> Context:
-        return Context(self._settings.scenario, task, self._settings.probe)

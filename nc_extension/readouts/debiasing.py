@@ -22,7 +22,10 @@ NO_LOGITS = Undefined("the logits behind the model's predictions are unknown")
 
 @full_precision()
 def debiased(snapshot: Snapshot) -> Metrics:
-    """Fit the offsets to all the training data, and score the head with them on the test data."""
+    """Fit the offsets to all the training data, and score the head with them on the test data.
+
+    Outputs that belong to no task are left out, as a large offset for every task would do.
+    """
     if (reason := _why_not(snapshot)) is not None:
         return {(ACCURACY, None): reason}
     train, test, predictions = snapshot.train, snapshot.test, snapshot.predictions
@@ -90,6 +93,8 @@ def _best_offset(
 def _why_not(snapshot: Snapshot) -> Undefined | None:
     if snapshot.scenario != "cil" or snapshot.is_blurry:
         return NO_RIVALS
+    if snapshot.current_task == 0:
+        return Undefined("there is no past task")
     if not snapshot.gives(("test", "predictions", "scores")):
         return NO_LOGITS
     if snapshot.train_logits is not None and snapshot.test_logits is None:

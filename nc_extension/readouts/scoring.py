@@ -102,7 +102,8 @@ def score(
 def accuracy_of(name: str, snapshot: Snapshot, predicted: Tensor) -> Metrics:
     """Return the accuracy of these labels for the test samples, overall and for each seen task."""
     assert snapshot.test is not None
-    return with_overall(name, _by_task(snapshot.test, predicted, snapshot.seen_tasks))
+    so_far = [*range(snapshot.current_task + 1)]  # between steps, `train` may lack some of them
+    return with_overall(name, _by_task(snapshot.test, predicted, so_far))
 
 
 def _by_task(test: Samples, predicted: Tensor, tasks: list[int]) -> dict[int, float]:

@@ -1,16 +1,20 @@
 """The accuracies that are logged between the steps of a task."""
 
+from torch import Tensor
+
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.trajectory import HEAD, HEAD_PAST, LDA_PAST
 from nc_extension.measure.values import Metrics, mean_of_all
 from nc_extension.readouts.base import Context
-from nc_extension.readouts.scoring import score
+from nc_extension.readouts.scoring import accuracy_of, score
 from nc_extension.readouts.table import OWN_HEAD, TRACKED_LDA
 
 
-def tracked_head(snapshot: Snapshot, context: Context) -> Metrics:
+def tracked_head(snapshot: Snapshot) -> Metrics:
     """Score the model's predictions on each task so far, and on the past tasks together."""
-    return as_tracked(score(OWN_HEAD, snapshot, context).metrics, context.task)
+    assert isinstance(snapshot.predictions, Tensor)
+    scored = accuracy_of(OWN_HEAD.accuracy, snapshot, snapshot.predictions)
+    return as_tracked(scored, snapshot.current_task)
 
 
 def as_tracked(scored: Metrics, current_task: int) -> Metrics:

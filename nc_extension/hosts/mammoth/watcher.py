@@ -212,9 +212,14 @@ class Watcher:
             raise InputError("--head_init norm_matched needs one nn.Linear head; leave it out")
         return head
 
+    def _checksum(self) -> float:
+        return float(
+            sum(p.detach().abs().sum().cpu().double() for p in self.subject.net.parameters())
+        )
+
     def start_here(self) -> None:
         """Treat the present weights as the untrained ones."""
-        self._at_start = self.subject.checksum()
+        self._at_start = self._checksum()
 
     def is_untrained(self) -> bool:
         """Return whether the model is still untrained, and if so tell the user once.
@@ -226,7 +231,7 @@ class Watcher:
             return False
         if (
             any(p.grad is not None for p in model.parameters())
-            or self.subject.checksum() != self._at_start
+            or self._checksum() != self._at_start
         ):
             return False
         self._leave_out("forgetting", "the network has not been trained by the end of this task")

@@ -204,13 +204,12 @@ KINDS = (
         "Accuracy within the tasks",
         "",
         over_training.stability,
-        Study.at_one_buffer,
+        over_training.with_tracked_accuracy,
         "collapse_over_time --track_accuracy on",
         "Anytime accuracy is the mean height of the first curve. A dip in the second that is later "
         "regained is the stability gap. If an LDA that is fitted afresh dips too, the features "
         "have suffered, and otherwise only the head. The LDA, and the first steps of each task, "
         "need --track_accuracy on.",
-        "tracked_accuracy",
     ),
     Kind(
         "accuracy-matrices",

@@ -39,17 +39,20 @@ from nc_extension.store.board import CURVES
 MOST_TASKS_NAMED = 10
 
 
+def with_tracked_accuracy(study: Study, groups: list[Group]) -> list[Group]:
+    tracked = [g for g in groups if g.has(trajectory.HEAD) or g.has(trajectory.LDA_PAST)]
+    return study.at_one_buffer([group for group in tracked if group.trials[0].counts_steps])
+
+
 def stability(study: Study, groups: list[Group]) -> Figure | None:
     """Draw the accuracy on the tasks so far and on the past ones, with a row for each scenario."""
-    groups = [group for group in groups if group.trials[0].counts_steps]
-    if not groups:
-        return None
     scenarios = split(groups, lambda group: group.scenario)
     figure, grid = panels(len(scenarios), 2, width=4.2, sharey=True)
     for (so_far, past), (scenario, members) in zip(grid, scenarios.items(), strict=True):
         for group in members:
             style = of_group(study, group, groups)
-            over_time(so_far, group, trajectory.HEAD, **style)
+            key(past, style["label"], style | {"marker": ""})
+            over_time(so_far, group, trajectory.HEAD, **_unnamed(style))
             over_time(past, group, trajectory.HEAD_PAST, **_unnamed(style))
             over_time(past, group, trajectory.LDA_PAST, band=False, **_unnamed(style) | HOLLOW)
         time_axis(so_far, members[0], "The tasks so far")

@@ -83,13 +83,15 @@ class Evidence:
         return change if change and change.gain.mean >= self.least_gain else None
 
     def best_with_old_data(self) -> Change | None:
-        """Another layer, or the initial network, is advised only if it clearly beats the probe."""
+        """Return a worthwhile change. Another layer, or the initial network, needs a clear lead."""
         others = {f"{PROBE}@{layer}": f"a head on the layer {layer}" for layer in self.group.layers}
         others[INITIAL] = "a head on the network as it was before its first step"
         usual = {PROBE: "a refitted head (the probe)", DEBIASED: "an offset for each task's logits"}
         best, other = self.best_of(usual), self.best_of(others)
-        is_better = best and other and other.gain.mean >= best.gain.mean + LEAST_POINTS
-        return other if is_better else best
+        best, other = self.if_worthwhile(best), self.if_worthwhile(other)
+        if best and other:
+            return other if other.gain.mean >= best.gain.mean + LEAST_POINTS else best
+        return best or other
 
 
 def advise(group: Group) -> Advice:
@@ -98,7 +100,7 @@ def advise(group: Group) -> Advice:
     if math.isnan(found.probe):
         return Advice(f"There is no advice without a probe: {group.why(PROBE)}.")
     tried = found.best_of(WITHOUT_OLD_DATA)
-    practical, ideal = found.if_worthwhile(tried), found.if_worthwhile(found.best_with_old_data())
+    practical, ideal = found.if_worthwhile(tried), found.best_with_old_data()
     if not practical and not ideal:
         return Advice(_on_features(found, head_is_sound=True))
 
@@ -111,7 +113,8 @@ def advise(group: Group) -> Advice:
         sentences.append(with_doubt(text if practical else f"{text} of final accuracy", ideal.gain))
         sentences.append(_on_bias(found, ideal))
     if tried and not practical:
-        sentences.append(f"Without it, the best was {tried.words}, which {tried.outcome}.")
+        best = f"{tried.words}, which {tried.outcome}"
+        sentences.append(f"With no further old data, the best was {best}.")
     sentences += [_on_other_classifiers(group, tried), _on_features(found, head_is_sound=False)]
     return Advice(" ".join(filter(None, sentences)), practical or ideal)
 

@@ -76,5 +76,5 @@ def _stability(group: Group) -> str:
     gap, features = group.final("stability_gap"), group.final("stability_gap_features")
     if not gap.mean >= NOTICEABLE:
         return ""
-    text = f"Within a task it loses and regains a further {gap} points (the stability gap)"
-    return with_doubt(f"{text}, and its features {features}" if features.n else text, gap)
+    text = f"Its stability gap is {gap} points: the past tasks end that far above their lowest"
+    return with_doubt(f"{text}, and for its features it is {features}" if features.n else text, gap)

@@ -70,7 +70,8 @@ def of_study(study: Study) -> pd.DataFrame:
         about = {"benchmark": study.title(group), "setting": study.describe(group)}
         for trial in group.trials:
             if len(own := of_trial(trial)):
-                tables.append(pd.DataFrame(about | {"seed": trial.seed}, own.index).join(own))
+                run = {"run": trial.first.name, "seed": trial.seed}
+                tables.append(pd.DataFrame(about | run, own.index).join(own))
     return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
 
 
@@ -93,7 +94,7 @@ def most_forgotten(table: pd.DataFrame, study: Study, group: Group) -> list[Forg
     classes = []
     for name, rows in own.groupby("class"):
         mistakes = Counter(rows[rows.lost > 0].mistaken_for).most_common(1)
-        by_seed = rows.groupby("seed", dropna=False).forgetting.mean()  # a name recurs in DIL
+        by_seed = rows.groupby("run").forgetting.mean()  # a name recurs in DIL
         if mistakes and by_seed.mean() > 0:
             accuracies = rows.before.mean(), rows.after.mean()
             classes.append(ForgottenClass(name, Estimate.of(by_seed), *accuracies, mistakes[0][0]))

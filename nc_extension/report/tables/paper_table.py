@@ -124,8 +124,8 @@ def paper_tables(study: Study, readouts: Sequence[str] = ()) -> list[PaperTable]
     measured = [n for n in FURTHER_ROWS if any(g.has(f"{n}_accuracy") for g in study.groups)]
     if lacking := [name for name in readouts if name not in measured]:
         raise InputError(
-            f"--rows {lacking[0]} is not a readout that these runs measured; choose from "
-            f"{', '.join(measured) or 'none'}, or run them again with --readouts"
+            f"--rows {lacking[0]} has no accuracy after each task in these runs; choose from "
+            f"{', '.join(measured) or 'none'}, or measure another readout with --readouts"
         )
     tables = []
     for title, groups in study.benchmarks.items():
