@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from benchmarks.advice import tables as advice
 from benchmarks.language import tables as language
 from benchmarks.repair import tables as repair
 from benchmarks.replay import tables as replay
@@ -15,7 +16,7 @@ from benchmarks.rivals import tables as rivals
 
 HERE, ROOT = Path(__file__).parent, Path(__file__).parents[2]
 SUMMARIES = ROOT / "results"
-GUIDES = ("results", "er-keep-results", "no-buffer", "compare", "language-models")
+GUIDES = ("results", "er-keep-results", "no-buffer", "compare", "language-models", "report")
 PAGES = (ROOT / "README.md", *(ROOT / f"docs/{name}.md" for name in GUIDES))
 
 PLACE = re.compile(r"<!-- table: ([\w-]+) -->\n.*?<!-- end -->", re.DOTALL)
@@ -31,6 +32,7 @@ def files(studies: Studies) -> dict[Path, str]:
         "tally": verdicts.tally(judged),
         **rivals.tables(pd.read_csv(rivals.RESULTS)),
         **exemplar_free.tables(pd.read_csv(rivals.RESULTS)),
+        **advice.tables(),
         **replay.tables(),
         **repair.tables(),
         **language.tables(),

@@ -2,13 +2,18 @@
 
 import math
 
+import numpy as np
+
 from nc_extension.report.findings.remarks import NOTICEABLE, with_doubt
 from nc_extension.report.runs.baseline import Pair
 from nc_extension.report.runs.facts import split
-from nc_extension.report.runs.groups import Group, paired
+from nc_extension.report.runs.groups import Group, paired, shared_seeds
 from nc_extension.report.runs.intervals import Estimate, number
 from nc_extension.report.runs.study import Study
 from nc_extension.report.runs.trial import Trial
+
+LEAST_SHARE = 0.2
+"""Having learned less is mentioned if it explains this share of a difference in forgetting."""
 
 
 def rankings(study: Study, pairs: list[Pair]) -> list[str]:
@@ -59,20 +64,20 @@ def _lead(study: Study, pair: Pair) -> str:
         text = f"{better} is ahead of {worse} by {size}."
     if math.isnan(features.mean):
         return text
+    head, between = Estimate(lead.mean - features.mean, math.nan, 0), Estimate.of([])
     if lead.n and features.n == lead.n:
-        head = paired(lambda a, b: _over_probe(a) - _over_probe(b), pair.group, pair.baseline)
-    else:
-        head = Estimate(lead.mean - features.mean, math.nan, 0)
+        seeds = shared_seeds(pair.group, pair.baseline)
+        of_features = np.array([a["probe_accuracy"] - b["probe_accuracy"] for a, b in seeds])
+        of_head = (
+            np.array([a["head_accuracy"] - b["head_accuracy"] for a, b in seeds]) - of_features
+        )
+        head, between = Estimate.of(of_head), Estimate.of(of_head - of_features)
     source = "features" if features.mean > head.mean else "head"
-    return (
-        f"{text} The lead comes mostly from its {source}: the features account for "
-        f"{_signed(features)} points (the difference between the two probes), and the head "
-        f"for {_signed(head)}.{_from_the_start(pair)}"
+    origin = (
+        f"The lead comes mostly from its {source}: the features account for {_signed(features)} "
+        f"points (the difference between the two probes), and the head for {_signed(head)}"
     )
-
-
-def _over_probe(trial: Trial) -> float:
-    return trial["head_accuracy"] - trial["probe_accuracy"]
+    return f"{text} {with_doubt(origin, between)}{_from_the_start(pair)}"
 
 
 def _from_the_start(pair: Pair) -> str:
@@ -100,7 +105,7 @@ def _forgetting(study: Study, pair: Pair) -> str:
     if not less.mean >= NOTICEABLE:
         return ""
     unlearned = paired(learned_less, pair.group, pair.baseline)
-    if not unlearned.mean >= NOTICEABLE:
+    if not unlearned.mean >= max(NOTICEABLE, LEAST_SHARE * less.mean):
         return ""
     name, other = _names(study, pair)
     text = (
