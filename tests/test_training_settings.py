@@ -242,3 +242,16 @@ def test_a_preset_gives_the_same_run_under_mammoth(launch, tmp_path, preset):
     assert result.status == 0, result.out
     assert same_run(folder, run(tmp_path / "builtin", **options))
     assert summary(folder)["accuracy"]["head"] == printed(result.out, "cil")
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "muon"])
+def test_head_rate_scales_the_heads_step_alone(optimizer):
+    steps = []
+    for rate in (1.0, 4.0):
+        method = begun(head_rate=rate, optimizer=optimizer, lr=0.01)
+        before = [weight.detach().clone() for weight in method.net.parameters()]
+        method.step(0)
+        steps.append([new - old for new, old in zip(method.net.parameters(), before, strict=True)])
+    (*body, weight, bias), (*same_body, fast_weight, fast_bias) = steps
+    torch.testing.assert_close([*body, 4 * weight, 4 * bias], [*same_body, fast_weight, fast_bias])
+    assert weight.abs().max() > 1e-4

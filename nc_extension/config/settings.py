@@ -204,6 +204,14 @@ class Settings:
         most=10**6,
     )
     lr: float = option(0.1, "The learning rate as a task begins.", METHOD, least=0, most=1e30)
+    head_rate: float = option(
+        1.0,
+        "The head's learning rate, as a multiple of what it would be. In a short task, a slow new "
+        "head makes pretrained features bend to its random weights.",
+        least=0,
+        most=10**6,
+        ours=True,
+    )
     lr_schedule: Literal["constant", "linear", "cosine"] = option(
         "constant",
         "Whether the learning rate stays constant, or falls to 0 within each task.",

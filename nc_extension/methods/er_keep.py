@@ -153,7 +153,7 @@ class ErKeep(ErNc):
         self._observed = self.observed(task)
         self._whiten()
         super().begin_task(task)
-        rate = self.options.recovery_rate * self.settings.lr
+        rate = self.options.recovery_rate * self.settings.head_rate * self.settings.lr
         of_map = {"params": [*self.recovery.parameters()], "lr": rate, "hidden": False}
         self.optimizer.add_param_group(of_map)
 

@@ -26,14 +26,16 @@ def build_optimizer(
 ) -> torch.optim.Optimizer:
     """Build the optimiser that the settings name.
 
-    Muon is only for the feature extractor's weights, so with it the others form a second group.
+    Muon is only for the feature extractor's weights, and --head_rate only for the others. With
+    either, those form a second group.
     """
     groups: list[dict[str, Any]] = [{"params": parameters}]
-    if settings.optimizer == "muon":
+    if settings.optimizer == "muon" or settings.head_rate != 1:
         of_features = {*net.body.parameters(), *net.bottleneck.parameters()}
         hidden = [weight for weight in parameters if weight in of_features]
         others = [weight for weight in parameters if weight not in of_features]
-        groups = [{"params": hidden}, {"params": others, "hidden": False}]
+        of_head = {"params": others, "hidden": False, "lr": settings.head_rate * settings.lr}
+        groups = [{"params": hidden}, of_head]
     options = {"lr": settings.lr, "weight_decay": settings.optim_wd}
     if CAN_FUSE and fast_kernels(settings, net.classifier.weight.device):
         options["fused"] = True
