@@ -255,3 +255,9 @@ def test_head_rate_scales_the_heads_step_alone(optimizer):
     (*body, weight, bias), (*same_body, fast_weight, fast_bias) = steps
     torch.testing.assert_close([*body, 4 * weight, 4 * bias], [*same_body, fast_weight, fast_bias])
     assert weight.abs().max() > 1e-4
+
+
+def test_a_presets_rate_for_muon_is_kept_but_not_passed_to_another_optimiser():
+    assert resolve(preset="cifar100-adapt").lr == PRESETS["cifar100-adapt"]["lr"]
+    assert resolve(preset="cifar100-adapt", lr=0.5).lr == 0.5
+    assert resolve(preset="cifar100-adapt", model="lwf").lr == resolve(model="lwf").lr

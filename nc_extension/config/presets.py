@@ -97,7 +97,10 @@ PRESETS: dict[str, dict[str, Any]] = {
         "image_size": 64,
         "augment": False,
         "n_epochs": 1,
+        "batch_size": 128,
         "optimizer": "muon",
+        "lr": 0.008,
+        "head_rate": 10.0,
         "lr_schedule": "linear",
         "label_smoothing": 0.1,
         "freeze_batch_norm": True,
@@ -201,7 +204,9 @@ def resolve(**given: Any) -> Settings:
         values.setdefault("weights", "pretrained")
     if values.get("weights", "scratch") == "scratch" and "freeze_batch_norm" not in given:
         values.pop("freeze_batch_norm", None)  # a new network has no statistics to keep
-    values |= chosen_values(values, given)
+    preset = _followed_by(given["model"], PRESETS[given["preset"]])
+    has_muons_rate = preset.get("optimizer") == "muon" and "lr" in preset
+    values |= chosen_values(values, {*given, "lr"} if has_muons_rate else given)
     shared = {item.name for item in fields(Settings)}
     own = {name: values.pop(name) for name in values.keys() - shared}
     return Settings(**with_floats(Settings, values), method_settings=own)
@@ -216,7 +221,7 @@ def model_named(given: dict[str, Any]) -> str:
 def chosen_values(values: dict[str, Any], given: Collection[str]) -> dict[str, Any]:
     """Return the settings that the method and the optimiser choose in view of these values.
 
-    `given` names those that the user gave, and not the preset.
+    `given` names those that the user gave, and any rate that the preset has for Muon.
     """
     model = values["model"]
     chosen = method_class(model).choose(values, given) if model in OUR_MODELS else {}
@@ -249,7 +254,7 @@ def _followed_by(model: str, preset: dict[str, Any]) -> dict[str, Any]:
     left_out = {"classifier", *method_fields(presets_model)}
     if model not in OUR_MODELS or not trains(model):
         left_out |= {*settings_with(ours=True)}
-        left_out |= {"optimizer"} if preset.get("optimizer") == "muon" else set()
+        left_out |= {"optimizer", "lr"} if preset.get("optimizer") == "muon" else set()
     return {name: value for name, value in preset.items() if name not in left_out}
 
 
