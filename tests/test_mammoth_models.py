@@ -456,6 +456,8 @@ def test_checkpoints_give_the_live_runs_numbers(start, tmp_path, model):
     start("after", from_checkpoints="saved", **saving)
     live, after = final(tmp_path / "live"), final(tmp_path / "after")
     del live["train_loss"]
+    for name in ("anytime_accuracy", "initial_probe_accuracy"):  # no checkpoint shows them
+        live[name] = float("nan")
     assert after == approx(live, nan_ok=True)
     assert np.isfinite([after["forgetting_features"], after["forgetting_head"]]).all()
     assert len([*(tmp_path / "saved").iterdir()]) == 3
