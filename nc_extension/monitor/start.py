@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import nn
@@ -11,6 +11,7 @@ from torch import nn
 from nc_extension.errors import RunError
 from nc_extension.measure.values import Undefined
 from nc_extension.monitor.subject import Subject
+from nc_extension.nets.undisturbed import attributes_kept
 
 LIBRARIES = ("transformers", "peft", "timm", "torchvision")
 """Their models don't set weights in a forward pass, and may be too large to copy."""
@@ -29,17 +30,11 @@ def left_as_it_was(net: nn.Module) -> Iterator[None]:
     """Undo what a first forward pass may set up. Raise `RunError` if it has set any weights."""
     if any(map(nn.parameter.is_lazy, (*net.parameters(), *net.buffers()))):
         raise RunError("it has lazy modules")
-    tables: list[dict[str, Any]] = []
-    for module in net.modules():
-        tables += [vars(module), module._modules, module._parameters, module._buffers]
-    contents = [dict(table) for table in tables]
     weights = [(own, own.detach().to("cpu", copy=True)) for own in _users_weights(net)]
     try:
-        yield
+        with attributes_kept(net.modules()):
+            yield
     finally:
-        for table, content in zip(tables, contents, strict=True):
-            table.clear()
-            table.update(content)
         changed = [(own, kept) for own, kept in weights if not torch.equal(own.cpu(), kept)]
         for own, kept in changed:
             own.data = kept.to(own.device)

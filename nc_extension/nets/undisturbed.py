@@ -1,6 +1,6 @@
 """Runs a model for measuring, without affecting its training."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -43,6 +43,21 @@ def undisturbed(net: nn.Module, device: torch.device) -> Iterator[None]:
             for tensor, value in kept:
                 if tensor.shape == value.shape and all(tensor.stride()):
                     tensor.data.copy_(value)
+
+
+@contextmanager
+def attributes_kept(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Afterwards, give these modules back the attributes, children and tensors that they had."""
+    tables: list[dict[str, Any]] = []
+    for module in modules:
+        tables += [vars(module), module._modules, module._parameters, module._buffers]
+    contents = [dict(table) for table in tables]
+    try:
+        yield
+    finally:
+        for table, content in zip(tables, contents, strict=True):
+            table.clear()
+            table.update(content)
 
 
 def _uncompiled() -> AbstractContextManager[Any]:

@@ -27,6 +27,7 @@ from nc_extension.monitor.recorder import Recorder
 from nc_extension.monitor.states import LatestWeights
 from nc_extension.monitor.subject import Subject
 from nc_extension.nets.heads import start_head
+from nc_extension.nets.undisturbed import attributes_kept
 
 AGREEMENT = 1.0
 """The percentage points by which Mammoth's own accuracy may differ from ours, through rounding."""
@@ -246,15 +247,11 @@ class Watcher:
     @contextmanager
     def _guard(self) -> Iterator[None]:
         """Restore what a forward pass may change: cached attributes and the augmentation's RNG."""
-        model = self.model
-        tables = (vars(model), model._modules, model._buffers)
-        kept, views = [dict(table) for table in tables], getattr(self.dataset, "views", None)
+        views = getattr(self.dataset, "views", None)
         state = views and views.bit_generator.state
         try:
-            yield
+            with attributes_kept([self.model]):
+                yield
         finally:
-            for table, content in zip(tables, kept, strict=True):
-                table.clear()
-                table.update(content)
             if views:
                 views.bit_generator.state = state
