@@ -57,10 +57,7 @@ def test_a_run_that_its_row_would_misdescribe_is_refused(monkeypatch, words, mes
         command.main()
 
 
-@pytest.mark.parametrize(
-    ("checkout", "words"), [("PyCIL", "lwf"), ("AdaGauss", "adagauss S=8 lamb=10 lr=0.1")]
-)
-def test_a_rival_runs_from_its_own_checkout(checkout, words):
+def run_rival(checkout, words):
     if not (TOOLBOXES / checkout).is_dir() or not (DATA / "cifar100").is_dir():
         pytest.skip(f"needs {checkout} and CIFAR-100's image folders: see test_toolboxes.py")
     line = [sys.executable, "-m", "benchmarks.rivals", *words.split(), *TINY]
@@ -69,7 +66,18 @@ def test_a_rival_runs_from_its_own_checkout(checkout, words):
     environment = os.environ | paths | {"NC_TOOLBOXES": str(TOOLBOXES)}
     done = subprocess.run(line, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr[-2000:]
+
+
+def test_lwf_runs_from_its_own_checkout():
+    run_rival("PyCIL", "lwf")
     assert recorded().accuracy > 35  # chance is 25
+
+
+def test_adagauss_runs_from_its_own_checkout_and_scores_alike_when_it_is_not_measured():
+    run_rival("AdaGauss", "adagauss S=8 lamb=10 lr=0.1")
+    assert (measured := recorded().accuracy) > 35  # chance is 25
+    run_rival("AdaGauss", "adagauss S=8 lamb=10 lr=0.1 --measure=off")
+    assert pd.read_csv("results.csv").accuracy.tolist() == approx([measured, measured])
 
 
 def test_the_tables_pair_by_seed_and_keep_the_search_out():

@@ -4,10 +4,11 @@ Their `Appr` does all of the learning and the scoring. It is measured through `f
 
 It takes whole epochs. Its first task has four times our steps, since it adds rotated images as
 classes, and each later one also trains an adapter. Its network is ours with a linear layer to `S`
-features, which its probe reads. Its batch must be larger than `S`, so it has 32 features here. Its
-authors use a batch of 256, `S=64` and a stronger augmentation.
+features, which its probe reads. Its batch must be larger than `S`, so it has 32 features at a batch
+of 64. Its authors use a batch of 256, `S=64` and a stronger augmentation.
 """
 
+import statistics
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -87,13 +88,17 @@ def run(setup: Setup, run_dir: Path, changes: dict[str, Any]) -> Outcome:
 
     train, test = loaders(stream.train, toolbox.augmented), loaders(stream.test, toolbox.plain)
     about = {"seed": settings.seed, "probe": settings.probe, "tags": asdict(flags)}
-    measured = facil.attach(approach, train, test, run_dir, head="features", logits=logits, **about)
+    if settings.measure:
+        facil.attach(approach, train, test, run_dir, head="features", logits=logits, **about)
     # It only prints what it finds on its validation data, so that is training data too.
     for task, validation in enumerate(loaders(stream.train, toolbox.plain)):
         approach.train(task, train[task], validation)
-    measured.close()
     kept = (approach.means, approach.covs, *approach.old_model.state_dict().values())
-    return Outcome.of_measured(run_dir, sum(tensor.nbytes for tensor in kept))
+    stored = sum(tensor.nbytes for tensor in kept)
+    if settings.measure:
+        return Outcome.of_measured(run_dir, stored)
+    task_agnostic = [approach.eval(task, loader)[2] for task, loader in enumerate(test)]
+    return Outcome(100 * statistics.mean(task_agnostic), stored)
 
 
 def _scores(approach: Any, features: Tensor, n_labels: int) -> Tensor:
