@@ -2,6 +2,7 @@
 
 import argparse
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from benchmarks import (
     Clock,
     classifier,
     monitor,
+    prediction,
     probe,
     ranpac,
     run,
@@ -18,6 +20,7 @@ from benchmarks import (
     self_check,
     steps,
     synthetic,
+    whole_runs,
 )
 from nc_extension.nets.device import available_cores, choose_device
 
@@ -31,12 +34,18 @@ SECTIONS = (
     "ranpac",
     "run",
     "self_check",
+    "prediction",
+    "small",
 )
+IF_NAMED = ("large", "imagenet")
+"""These sections take minutes and an hour."""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+    parser.add_argument(
+        "sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS + IF_NAMED)
+    )
     parser.add_argument("--device", help="default: a GPU if there is one")
     parser.add_argument(
         "--rounds", type=int, default=3, help="rounds per timing; step timings take 3 times as many"
@@ -54,9 +63,12 @@ def main() -> None:
     parser.add_argument(
         "--cpu_time", action="store_true", help="time one thread's CPU time, on a busy machine"
     )
+    parser.add_argument(
+        "--against", type=Path, help="another checkout, to time in small, large and imagenet too"
+    )
     options = parser.parse_args()
-    if unknown := set(options.sections) - set(SECTIONS):
-        parser.error(f"{min(unknown)} is not a section; choose from {', '.join(SECTIONS)}")
+    if unknown := set(options.sections) - {*SECTIONS, *IF_NAMED}:
+        parser.error(f"{min(unknown)} is not a section; see --help")
     device, rounds = choose_device(options.device), options.rounds
     if device.type == "mps":  # the probe and the statistics need float64
         device = torch.device("cpu")
@@ -81,7 +93,12 @@ def main() -> None:
             "ranpac": lambda: ranpac.compare(clock),
             "self_check": lambda: self_check.compare(root, clock, rounds),
             "run": lambda: run.compare(preset, data_root, clock, shortened=not options.whole),
+            "prediction": lambda: prediction.compare(clock),
         }
+        for name in whole_runs.JOBS:
+            sections[name] = partial(
+                whole_runs.compare, name, data_root.absolute(), options.against
+            )
         for section in options.sections or SECTIONS:
             for row in sections[section]():
                 print(f"| {' | '.join(row)} |", flush=True)

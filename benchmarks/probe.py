@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
 from benchmarks import Clock, Row, ratio, synthetic
-from nc_extension.classifiers import logistic
+from nc_extension.classifiers import large_probe, logistic
 from nc_extension.inputs.features_file import read_features
 from nc_extension.inputs.from_arrays import to_snapshot
 from nc_extension.measure.linear import Linear
@@ -97,7 +97,7 @@ def _minimum(scaled: Tensor, labels: Tensor) -> Linear:
     """Find the exact minimum in float64. `_objective` checks it by an independent gradient."""
     ids, inputs = labels.unique(), pad(scaled.double(), (0, 1), value=1.0)
     classes, penalty = labels.to(inputs.device), 1 / (C * len(labels))
-    found = logistic.solve(inputs, classes, len(ids), penalty, method=logistic.LARGE)
+    found = logistic.solve(inputs, classes, len(ids), penalty, method=large_probe.BY_CLASS)
     parameters = found.parameters.cpu()
     return Linear(parameters[:, :-1], parameters[:, -1], ids)
 

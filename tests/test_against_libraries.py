@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import NearestCentroid
 
 from nc_extension import analyze, metrics
-from nc_extension.classifiers import logistic
+from nc_extension.classifiers import large_probe, logistic
 from nc_extension.measure.moments import group_means
 from nc_extension.readouts import probes
 from nc_extension.readouts.lda import shared_covariance
@@ -135,7 +135,7 @@ def test_the_large_probe_needs_half_the_steps_on_sparse_features():
     inputs = torch.nn.functional.pad(features, (0, 1), value=1.0)
     plain, ours = (
         logistic.solve(inputs, labels, 15, 1 / 300_000, method=method)
-        for method in (logistic.PLAIN, logistic.LARGE)
+        for method in (logistic.PLAIN, large_probe.BY_CLASS)
     )
     assert ours.converged and ours.objective == pytest.approx(plain.objective, rel=3e-5)
     assert ours.iterations < plain.iterations / 2

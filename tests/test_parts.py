@@ -166,11 +166,13 @@ def test_a_summary_that_disagrees_on_a_part_is_damaged(tmp_path):
 
 
 def test_a_refit_that_runs_out_of_iterations_is_recorded_and_said(cli, monkeypatch, capsys):
-    fit, verdicts = probes.converged_probe, iter([True, True, True, True, False])
+    fit, verdicts = probes.converged_probe, iter([True, True, True, False, True])
     monkeypatch.setattr(
         probes, "converged_probe", lambda *a: replace(fit(*a), converged=next(verdicts))
     )
-    found = nc.analyze_tasks(planted(), "run").summary
+    files = planted()
+    files[-1] = files[-1] | {"train_features": 1.01 * files[-1]["train_features"]}
+    found = nc.analyze_tasks(files, "run").summary
     assert (found["probe_converged"], found["refits_converged"]) == ([True] * 3, [True, False])
     assert capsys.readouterr().err.count("ran out of iterations") == 1
     assert "ran out of iterations in 1 of 1 runs" in cli("report", "run").out

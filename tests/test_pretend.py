@@ -224,7 +224,7 @@ def waits_in_the_last_task(folder, **changes):
 
 @pytest.mark.parametrize("scenario", ["cil", "til", "dil"])
 def test_waits_do_not_grow_with_classes_tasks_or_batches(tmp_path, monkeypatch, scenario):
-    monkeypatch.setattr("nc_extension.readouts.lda.K_MEANS_ROUNDS", 2)  # each round waits once
+    monkeypatch.setattr("nc_extension.readouts.clustering.ROUNDS", 2)  # each round waits
     small = waits_in_the_last_task(tmp_path / "a", scenario=scenario, n_classes=4, n_tasks=2)
     monkeypatch.setattr("nc_extension.monitor.subject.Subject.batch_size", lambda *_: 100)
     step, often, at_end = waits_in_the_last_task(tmp_path / "b", scenario=scenario, n_tasks=5)

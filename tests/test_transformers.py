@@ -288,7 +288,7 @@ def test_training_outlives_an_error_in_measuring(nc_every, monkeypatch):
     assert "no room" in summary(Path("run"))["error"]
 
 
-def test_only_the_first_process_measures(monkeypatch):
+def test_without_torch_distributed_only_the_first_process_measures(monkeypatch):
     monkeypatch.setattr(transformers.Trainer, "is_world_process_zero", lambda _: False)
     learn("bert", [ForgettingCallback(TRAIN, TEST, "run")], max_steps=1)
     assert not Path("run").exists()

@@ -18,6 +18,7 @@ from nc_extension.classifiers.task_samples import (
     task_samples,
 )
 from nc_extension.errors import InputError
+from nc_extension.measure.chunks import in_chunks
 from nc_extension.measure.device import full_precision
 from nc_extension.measure.samples import Samples
 
@@ -151,10 +152,12 @@ class Classifier(nn.Module, ABC):
                 )
         return observed, previous
 
-    def _checked_forward(
-        self, features: Tensor, tasks: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """Return the features in float32 or wider, and the tasks on the features' device."""
+    @abstractmethod
+    def _logits(self, features: Tensor, tasks: Tensor | None) -> Tensor:
+        """Return what `forward` does, for a few rows that have been checked."""
+
+    def _checked_logits(self, features: Tensor, tasks: Tensor | None) -> Tensor:
+        """Check the input of `forward`, and score it a chunk at a time, in float32 or wider."""
         require_tensor(features, "features")
         if not self.n_labels:
             raise InputError("the classifier has learned no class yet; call update first")
@@ -166,7 +169,8 @@ class Classifier(nn.Module, ABC):
             if (tasks > last).any():
                 raise InputError(f"tasks must be from 0 to {last}, the last task learned so far")
             tasks = tasks.to(features.device)
-        return features.to(torch.promote_types(features.dtype, torch.float32)), tasks
+        dtype = torch.promote_types(features.dtype, torch.float32)
+        return in_chunks(lambda rows, own: self._logits(rows.to(dtype), own), features, tasks)
 
     def _check_saved_width(self, saved: Tensor) -> None:
         if self.n_features not in (None, saved.shape[1]):

@@ -51,7 +51,9 @@ class ClosedFormClassifier(Classifier):
             The (n, largest label so far + 1) scores, on the features' device. A label that has not
             been learned, or that does not compete, gets −10,000.
         """
-        features, tasks = self._checked_forward(features, tasks)
+        return self._checked_logits(features, tasks)
+
+    def _logits(self, features: Tensor, tasks: Tensor | None) -> Tensor:
         with full_precision():
             scores = self._scores(features)
         logits = scores.new_full((len(scores), self.n_labels), UNSEEN)

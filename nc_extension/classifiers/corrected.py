@@ -135,7 +135,9 @@ class CorrectedClassifier(Classifier):
             The (n, largest label so far + 1) logits, on the features' device. A label that has not
             been learned gets −10,000.
         """
-        features, tasks = self._checked_forward(features, tasks)
+        return self._checked_logits(features, tasks)
+
+    def _logits(self, features: Tensor, tasks: Tensor | None) -> Tensor:
         logits = self._head().logits(features, tasks)
         return logits.masked_fill(logits == torch.finfo(logits.dtype).min, UNSEEN)
 

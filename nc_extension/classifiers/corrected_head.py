@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nc_extension.errors import InputError
+from nc_extension.measure.chunks import in_chunks
 from nc_extension.measure.device import full_precision
 
 
@@ -55,9 +56,7 @@ class CorrectedHead:
             >>> head.probabilities(torch.ones(1, 2)).tolist()
             [[0.5, 0.5]]
         """
-        if self.multi_head and tasks is None:
-            raise InputError("this head was trained in TIL; give each sample's task as tasks=")
-        return self.logits(features.to(self.weight), tasks if self.multi_head else None).softmax(1)
+        return in_chunks(self._probabilities, features, tasks)
 
     def predict(self, features: Tensor, tasks: Tensor | None = None) -> Tensor:
         """Return the most probable label of each sample.
@@ -76,7 +75,9 @@ class CorrectedHead:
             >>> head.predict(torch.tensor([[0.0, 3.0]])).tolist()
             [1]
         """
-        return self.probabilities(features, tasks).argmax(1)
+        return in_chunks(
+            lambda rows, own: self._probabilities(rows, own).argmax(1), features, tasks
+        )
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -97,6 +98,11 @@ class CorrectedHead:
         # `weight` and `bias` are a linear head's, with a row for each cell.
         weight, bias = self.weight.lerp(weight, share), self.bias.lerp(bias, share)
         return replace(self, weight=weight, bias=bias)
+
+    def _probabilities(self, features: Tensor, tasks: Tensor | None) -> Tensor:
+        if self.multi_head and tasks is None:
+            raise InputError("this head was trained in TIL; give each sample's task as tasks=")
+        return self.logits(features.to(self.weight), tasks if self.multi_head else None).softmax(1)
 
     def _cell_scores(self, features: Tensor) -> Tensor:
         return F.linear(features, self.weight.to(features), self.bias.to(features))

@@ -71,7 +71,9 @@ class QuadraticClassifier(Classifier):
             The (n, largest label so far + 1) scores, on the features' device. A label that has not
             been learned, or that does not compete, gets −10,000.
         """
-        features, tasks = self._checked_forward(features, tasks)
+        return self._checked_logits(features, tasks)
+
+    def _logits(self, features: Tensor, tasks: Tensor | None) -> Tensor:
         assert self._densities is not None
         scores = self._densities.logits(features, tasks)
         competes = scores != torch.finfo(scores.dtype).min

@@ -83,8 +83,8 @@ class QuadraticHead(CorrectedHead):
 
     def _cell_scores(self, features: Tensor) -> Tensor:
         sums = []
-        for cells in self.squares.to(features).split(CELLS_AT_ONCE):
-            rows = cells.flatten(0, 1)
+        for cells in self.squares.split(CELLS_AT_ONCE):
+            rows = cells.flatten(0, 1).to(features)
             terms = F.linear(features, rows[:, :-1], rows[:, -1])
             sums.append(terms.unflatten(1, cells.shape[:2]).square().sum(2))
         return super()._cell_scores(features) + torch.cat(sums, dim=1)

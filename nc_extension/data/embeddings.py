@@ -8,7 +8,7 @@ import numpy as np
 from nc_extension.data.images import Images, content_digest
 from nc_extension.errors import InputError
 from nc_extension.inputs.features_file import read_features
-from nc_extension.inputs.from_arrays import IN_FLOAT32, choice, to_snapshot
+from nc_extension.inputs.from_arrays import IN_FLOAT32, choice, largest_in, to_snapshot
 from nc_extension.inputs.ignored import without_ignored
 from nc_extension.inputs.npz import require
 from nc_extension.inputs.numbering import Numbering
@@ -44,7 +44,7 @@ def read_embeddings(path: Path) -> Images:
 
 
 def _as_images(samples: Samples, key: str) -> tuple[np.ndarray, np.ndarray]:
-    largest, (least, most) = float(samples.features.abs().max()), IN_FLOAT32
+    largest, (least, most) = largest_in(samples.features.numpy()), IN_FLOAT32
     if not least < largest < most:
         raise InputError(
             f"{key}'s largest value is {largest:.3g}, and a network needs {least:g} to {most:g}; "

@@ -103,7 +103,9 @@ class Preprocess(nn.Module):
     def _normalised(self, images: Tensor) -> Tensor:
         shift, scale = self.shift, self.scale
         if images.is_cpu and len(images) > 16:  # its kernel is vectorised only along whole rows
-            shift, scale = (each.repeat(*images.shape[1:3], 1) for each in (shift, scale))
+            shift, scale = (
+                each.expand(*images.shape[1:3], -1).contiguous() for each in (shift, scale)
+            )
         return torch.addcmul(shift, images.float(), scale)
 
     def _random(self, images: Tensor, views: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """Measures a model in a user's own PyTorch loop."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
@@ -32,8 +33,11 @@ from nc_extension.monitor.monitor import Monitor
 from nc_extension.monitor.not_finite import cause_of
 from nc_extension.monitor.own_loop import NO_BUFFER_GIVEN, CheckedMeasurer
 from nc_extension.monitor.provenance import Origin
-from nc_extension.monitor.recorder import Recorder
+from nc_extension.monitor.recorder import Position, Recorder
+from nc_extension.monitor.sharing import OPENING, Outcome, ReadStored, SharedPasses
 from nc_extension.monitor.states import StateOfEachTask
+from nc_extension.monitor.team import Team, is_distributed
+from nc_extension.nets.sharded import whole_weights
 from nc_extension.nets.undisturbed import NotFinite
 from nc_extension.seeds import random_streams_kept
 from nc_extension.store.run_folder import Listener
@@ -78,8 +82,8 @@ def attach(
     docs/own-loop.md has a whole script, and covers the self-check and resuming.
 
     Args:
-        model: Any `nn.Module`, also one wrapped by `torch.compile`, `DataParallel` or
-            `DistributedDataParallel`. In a distributed job, attach in one process only.
+        model: Any `nn.Module`, also under `torch.compile`, `DataParallel`, DDP or FSDP. In a
+            distributed job, every rank may attach, and rank 0 writes.
         head: The module whose (n, d) input is the features, or its name in `named_modules`. It
             may be a linear or cosine layer, a `ModuleList` of heads, or any other module. A head
             that is given by name may be replaced, may grow, and may be `None` until the first
@@ -119,7 +123,7 @@ def attach(
         >>> second["probe_accuracy", None]
         100.0
     """
-    model, wrappers = unwrapped(model)
+    wrapped, (model, wrappers) = model, unwrapped(model)
     check_functions(transform=transform, logits=logits, batch=batch, on_metrics=on_metrics)
     knows_task = str(settings.get("scenario")).lower() == "til" and logits is None
     batch = batch or UsualItems.for_model(model, with_task=knows_task)
@@ -160,7 +164,11 @@ def attach(
         measurer = CheckedMeasurer(Monitor(subject, stream, chosen), finds_head=head is None)
     recorder = Recorder(measurer, states, stream, Origin("attached"), said)
     buffers = BufferReader(stream.given_train or stream.train, batch)
-    return AttachedMonitor(recorder, measurer, buffers, said)
+    return AttachedMonitor(wrapped, recorder, measurer, buffers, said)
+
+
+def _no_buffer() -> Stored:
+    return NO_BUFFER_GIVEN
 
 
 class _Forgiving:
@@ -188,7 +196,12 @@ class AttachedMonitor:
     """
 
     def __init__(
-        self, recorder: Recorder, measurer: CheckedMeasurer, buffers: BufferReader, said: set[str]
+        self,
+        model: nn.Module,
+        recorder: Recorder,
+        measurer: CheckedMeasurer,
+        buffers: BufferReader,
+        said: set[str],
     ) -> None:
         self._recorder, self._measurer, self._subject = recorder, measurer, measurer.monitor.subject
         self._buffers, self._open = buffers, False
@@ -196,6 +209,8 @@ class AttachedMonitor:
         self._corrected = CorrectedClassifier(recipe=1)
         self._sees_start = True
         """False if the monitor is known to be opened after the first task was trained."""
+        self._model = model
+        self._shared: SharedPasses | None = None
 
     @property
     def task(self) -> int:
@@ -233,23 +248,32 @@ class AttachedMonitor:
         return self._recorder.results.as_json()
 
     def __enter__(self) -> Self:
-        if (folder := self._recorder.folder).complete:
-            raise InputError(f"{folder.path} holds a complete run; give another run_dir")
-        with own_warnings(self._said_aside):
-            self._recorder.open()
-            try:
+        if self._shared is None and is_distributed():
+            team = Team(str(self._recorder.settings.run_dir))
+            self._shared = self._measurer.monitor.passes = SharedPasses(team, self._measurer)
+        with own_warnings(self._said_aside), ExitStack() as if_it_fails:
+
+            def begin(_stored: ReadStored) -> None:
+                if (folder := self._recorder.folder).complete:
+                    raise InputError(f"{folder.path} holds a complete run; give another run_dir")
+                if_it_fails.enter_context(self._recorder)
                 if self._sees_start:
                     self._recorder.measure_start()
-            except BaseException as error:
-                self._recorder.__exit__(type(error), error, None)
-                raise
-        self._copy_corrected()
+
+            self._advance(OPENING, begin, _no_buffer)
+            if_it_fails.pop_all()
         self._open = True
         return self
 
     def __exit__(self, *failure: Any) -> None:
         self._open = False
-        with own_warnings(self._said_aside):
+        with own_warnings(self._said_aside), ExitStack() as at_last:
+            if self._shared and self.finished and failure[0] is None:
+                at_last.callback(self._shared.leave)
+            elif self._shared:
+                self._shared.team.fail(one_line(failure[1]) if failure[0] else "its loop ended")
+            if not self._writes:
+                return
             self._recorder.__exit__(*failure)
             if failure[0] is None and not self.finished:
                 warn(
@@ -266,7 +290,7 @@ class AttachedMonitor:
         Args:
             model: The new model. A head that was given to `attach` must have the same name in it.
         """
-        self._subject.net = unwrapped(model)[0]
+        self._model, self._subject.net = model, unwrapped(model)[0]
 
     def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Record values of your own, as in `monitor.log(loss=loss)`.
@@ -285,7 +309,8 @@ class AttachedMonitor:
         self._check_turn()
         if not isinstance(values, Mapping | None):
             raise InputError("log needs a name for each value, as in monitor.log(loss=loss)")
-        self._recorder.own_values.add({**(values or {}), **named})
+        if self._writes:
+            self._recorder.own_values.add({**(values or {}), **named})
 
     def step(self, buffer: GivenBuffer = ...) -> None:
         """Count one optimiser step, and log the statistics and accuracy every `nc_every` steps.
@@ -300,9 +325,21 @@ class AttachedMonitor:
         """
         self._check_turn()
         self._measurer.has_stepped = True
-        self._subject.stored = lambda: self._stored_in_step(buffer)
+        recorder = self._recorder
+
+        def take_step(stored: ReadStored) -> None:
+            self._subject.stored = stored
+            recorder.step()
+
         with self._measuring():
-            self._recorder.step()
+            if recorder.measures_next_step:
+                needs_buffer = recorder.has_statistics_next_step
+                stored = partial(self._stored_in_step, buffer) if needs_buffer else _no_buffer
+                self._together(f"step {recorder.steps + 1}", take_step, stored)
+            elif self._writes:
+                recorder.step()
+        if not self._writes:
+            recorder.count_steps(1)
 
     def end_task(
         self, buffer: GivenBuffer = ..., *, accuracy: Sequence[float] | None = None
@@ -330,9 +367,37 @@ class AttachedMonitor:
         recorder = self._recorder
         self._measurer.given_accuracy = checked_accuracy(accuracy, recorder.task + 1)
         with self._measuring():
-            metrics = recorder.end_task(self._stored(buffer))
+            call, stored = f"the end of task {self.task}", partial(self._stored, buffer)
+            return self._advance(call, lambda read: recorder.end_task(read()), stored)
+
+    @property
+    def _writes(self) -> bool:
+        """Whether this process writes the run. In a distributed job, only one does."""
+        return self._shared is None or self._shared.team.leads
+
+    def _together(
+        self, call: str, work: Callable[[ReadStored], Outcome], stored: ReadStored
+    ) -> Outcome:
+        """Do `work` in the process that writes, with the help of any others."""
+        if self._shared:
+            return self._shared.run(call, self._model, work, stored)
+        with whole_weights(self._model):
+            return work(stored)
+
+    def _advance(
+        self, call: str, work: Callable[[ReadStored], Outcome], stored: ReadStored
+    ) -> Outcome:
+        """Do the same, and then bring every process up to date with the run."""
+        recorder = self._recorder
+
+        def with_position(read: ReadStored) -> tuple[Outcome, Position]:
+            return work(read), recorder.position()
+
+        outcome, position = self._together(call, with_position, stored)
+        if not self._writes:
+            recorder.follow(position)
         self._copy_corrected()
-        return metrics
+        return outcome
 
     @contextmanager
     def _measuring(self) -> Iterator[None]:
@@ -353,7 +418,7 @@ class AttachedMonitor:
     def _stored_in_step(self, buffer: GivenBuffer) -> Stored:
         """Read the buffer of a step. An unknown one logs no row, so a warning gives the reason."""
         stored = self._stored(buffer)
-        if stored is NO_BUFFER_GIVEN and self.task > 0:
+        if stored is NO_BUFFER_GIVEN and self.task > 0 and self._writes:
             warn(f"The statistics of step are undefined, since {NO_BUFFER_GIVEN.reason}.")
         return stored
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from nc_extension.errors import EXPECTED, InputError, explained, one_line
 from nc_extension.inputs.model_inputs import AnyInputs, as_given, call_with, cloned, moved
 from nc_extension.monitor.subject import Subject
+from nc_extension.nets.sharded import is_fsdp
 
 
 def subject_of(
@@ -52,6 +53,8 @@ def unwrapped(model: nn.Module) -> tuple[nn.Module, list[str]]:
         raise InputError("TorchScript does not support hooks; give the model that it was made from")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         name = "module"
+    elif is_fsdp(model):
+        name = "_fsdp_wrapped_module"
     elif "_orig_mod" in dict(model.named_children()):
         name = "_orig_mod"
     else:

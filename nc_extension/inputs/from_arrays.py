@@ -125,13 +125,13 @@ def as_matrix(array: np.ndarray, key: str, width: int | None = None) -> Tensor:
         remedy = ", pooled or flattened" if array.ndim > 2 else ""
         raise InputError(f"{key} has shape {array.shape}; give (rows, {width or 'd'}){remedy}")
     is_narrow = array.dtype.kind == "f" and array.itemsize <= 4
-    dtype = np.float32 if is_narrow and IN_FLOAT32[0] < _largest(array) < IN_FLOAT32[1] else float
+    dtype = np.float32 if is_narrow and IN_FLOAT32[0] < largest_in(array) < IN_FLOAT32[1] else float
     return torch.from_numpy(np.require(array, dtype, ["C", "W"]))
 
 
 def _in_range(array: np.ndarray, key: str) -> np.ndarray:
     array, (least, most) = numbers(array, key), MAGNITUDES
-    if (largest := _largest(array)) and not least <= largest <= most:
+    if (largest := largest_in(array)) and not least <= largest <= most:
         raise InputError(
             f"{key}'s largest value is {largest:.3g}, outside the limits of {least:g} to {most:g}; "
             "multiply the array by a constant that brings it into that range"
@@ -139,7 +139,7 @@ def _in_range(array: np.ndarray, key: str) -> np.ndarray:
     return array
 
 
-def _largest(array: np.ndarray) -> float:
+def largest_in(array: np.ndarray) -> float:
     return max(abs(float(array.min())), abs(float(array.max())))
 
 

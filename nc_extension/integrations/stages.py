@@ -51,7 +51,8 @@ class StagedRun(ToolboxRun):
                 f"task {task} is being trained, but task {self.monitor.task} comes next; train the "
                 "tasks in their order, or give start_task to continue a run"
             )
-        self._record(task, hyperparameters)
+        if self.monitor._writes:
+            self._record(task, hyperparameters)
         self._datasets.append(replayed)
         if any(dataset is None for dataset in self._datasets):
             return None
@@ -61,7 +62,8 @@ class StagedRun(ToolboxRun):
         if self.monitor is None or self.is_over:
             return
         with self.failing_alone():
-            bookmark = self.monitor._recorder.bookmark()
+            recorder = self.monitor._recorder
+            bookmark = recorder.bookmark() if self.monitor._writes else Checkpoint({}, {})
             self.end_task(model, buffer)
             self._before_end = None if self.has_failed else bookmark
 
@@ -72,7 +74,8 @@ class StagedRun(ToolboxRun):
 
     def _take_back(self) -> None:
         assert self.monitor is not None and self._before_end is not None
-        self.monitor._recorder.go_back_to(self._before_end)
+        if self.monitor._writes:
+            self.monitor._recorder.go_back_to(self._before_end)
         if self.is_over:
             self._cleanup.push(self.monitor)
         self.is_over = False

@@ -20,6 +20,7 @@ from nc_extension.hosts.attached import AttachedMonitor, attach
 from nc_extension.hosts.folder import LocatedFolder
 from nc_extension.inputs.buffers import GivenBuffer
 from nc_extension.monitor.console import say
+from nc_extension.monitor.team import give_up, is_first_process
 from nc_extension.store.results import Results
 from nc_extension.store.stored import read_config, says_complete
 
@@ -66,7 +67,11 @@ class ToolboxRun:
         if "buffer_percent" in self.options:
             options.pop("buffer_size", None)
         self._unopened = partial(_folder_of, self.run_dir, model, len(train), options)
-        monitor = attach(model, train=train, test=test, run_dir=self.run_dir, **options)
+        try:
+            monitor = attach(model, train=train, test=test, run_dir=self.run_dir, **options)
+        except Exception as error:
+            give_up(self.run_dir, one_line(error))
+            raise
         monitor._sees_start = self.OPENS_BEFORE_TRAINING
         self.monitor = self._cleanup.enter_context(monitor)
 
@@ -76,6 +81,8 @@ class ToolboxRun:
         They are no part of the run's identity, so a resumed run may have other ones. `more` are
         further keys for config.json.
         """
+        if self.monitor and not self.monitor._writes:
+            return
         config = read_config(self.path)
         settings = config["settings"]
         new = {name: value for name, value in tags.items() if settings.get(name) != value}
@@ -142,7 +149,7 @@ class ToolboxRun:
             )
             with suppress(Exception):  # a full disk, say, can also keep the run from being marked
                 self.close(error)
-                if self.monitor is None and self._unopened is not None:
+                if self.monitor is None and self._unopened is not None and is_first_process():
                     _mark_as_failed(self._unopened(), error)
 
 

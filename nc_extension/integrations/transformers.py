@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import TrainerCallback
 
 from nc_extension.errors import InputError
+from nc_extension.hosts.own_model import unwrapped
 from nc_extension.inputs.task_finder import TaskFinder
 from nc_extension.integrations.stages import StagedRun
 from nc_extension.integrations.trainer_state import (
@@ -21,6 +22,7 @@ from nc_extension.integrations.trainer_state import (
     hyperparameters_of,
 )
 from nc_extension.monitor.console import say
+from nc_extension.monitor.team import is_distributed
 from nc_extension.store.stored import read_config
 
 
@@ -34,7 +36,7 @@ class ForgettingCallback(StagedRun, TrainerCallback):
     A call of `train` belongs to the latest task that has samples in its dataset, so a task may take
     several calls. The samples of earlier tasks count as the buffer, which is unknown if the dataset
     is a stream. The `Trainer`'s hyperparameters become the run's tags, and batches are made by its
-    collator. In a distributed job, the first process measures.
+    collator. In a distributed job, all ranks share the measuring, and rank 0 writes.
 
     Where tasks share labels and the inputs are augmented, the data may not show their task, and
     each call then counts as one. For a decoder such as GPT-2, the features are those of the token
@@ -63,7 +65,7 @@ class ForgettingCallback(StagedRun, TrainerCallback):
         self._seed.precedes_trainer = True
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if state.is_world_process_zero and self._takes_stages:
+        if (state.is_world_process_zero or is_distributed()) and self._takes_stages:
             with self.failing_alone(before_training=not self._datasets):
                 self._begin(args, given["model"], given["optimizer"], given["train_dataloader"])
 
@@ -130,6 +132,7 @@ class ForgettingCallback(StagedRun, TrainerCallback):
 
 def _columns_of(model: nn.Module) -> set[str]:
     """Return the names of the arguments of the model's `forward`, looking inside a PEFT wrapper."""
+    model, _ = unwrapped(model)
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
     return {*signature(inner.forward).parameters, "label", "label_ids"}
 

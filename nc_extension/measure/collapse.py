@@ -94,17 +94,22 @@ def welch_floor(n_classes: int, dimension: int) -> float:
 
 def nc3_distance(head: Tensor, centred: Tensor) -> float:
     """Return ‖W/‖W‖ − Ũ/‖Ũ‖‖ in the Frobenius norm, for a head W with one row per mean."""
-    return _if_directed((head / head.norm() - centred / centred.norm()).norm())
+    return if_directed((head / head.norm() - centred / centred.norm()).norm())
 
 
 def nc3_cos(head: Tensor, centred: Tensor) -> float:
     """Return the mean over the classes of cos(w, μ̃), where w is the class's head row."""
-    return _if_directed((_unit(head) * _unit(centred)).sum(1).mean())
+    return if_directed((_unit(head) * _unit(centred)).sum(1).mean())
 
 
 def nc5_cos(means: Tensor, observed_means: Tensor) -> float:
     """Return the mean of |cos(μ, μ̂)| over all pairs of a mean and an observed mean, uncentred."""
-    return _if_directed(cosines(means, observed_means).abs().mean())
+    return if_directed(nc5_cosines(means, observed_means).mean())
+
+
+def nc5_cosines(means: Tensor, observed_means: Tensor) -> Tensor:
+    """Return that mean for each of `means` alone."""
+    return cosines(means, observed_means).abs().mean(1)
 
 
 def cosines(a: Tensor, b: Tensor) -> Tensor:
@@ -116,5 +121,5 @@ def _unit(vectors: Tensor) -> Tensor:
     return vectors / vectors.norm(dim=1, keepdim=True)
 
 
-def _if_directed(value: Tensor) -> float:
+def if_directed(value: Tensor) -> float:
     return Undefined(NO_DIRECTION) if value.isnan() else float(value)

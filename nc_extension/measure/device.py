@@ -27,6 +27,14 @@ def take(rows: Tensor, chosen: Tensor) -> Tensor:
     return rows.index_select(0, send(indices, rows.device))
 
 
+def part_of(rows: Tensor, mask: Tensor) -> Tensor:
+    """Return rows[mask], to be read and not kept. Neighbouring rows are not copied."""
+    indices = mask.nonzero().flatten()
+    if len(indices) and indices[-1] - indices[0] + 1 == len(indices):
+        return rows.narrow(0, int(indices[0]), len(indices))
+    return take(rows, indices)
+
+
 def fetch(values: Mapping[Key, Pending]) -> dict[Key, float]:
     """Turn the values into numbers, waiting for the device only once.
 

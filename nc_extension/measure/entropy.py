@@ -8,14 +8,18 @@ from torch import Tensor
 from nc_extension.measure.population import Population
 from nc_extension.measure.values import Undefined
 
+NEGLIGIBLE = -700
+"""A lower log-probability would give a denormal number, which is slow, or else 0 times infinity."""
+
 
 def relative_entropy(logits: Tensor) -> Tensor:
     """Return the (n,) entropies of the softmax of (n, K) logits, divided by their maximum log K.
 
-    >>> relative_entropy(torch.tensor([[0.0, 0.0], [0.0, -torch.inf]])).tolist()
+    >>> relative_entropy(torch.tensor([[0.0, 0.0], [0.0, -torch.inf]])).round(decimals=9).tolist()
     [1.0, 0.0]
     """
-    return torch.special.entr(logits.double().softmax(1)).sum(1) / math.log(logits.shape[1])
+    log_p = logits.double().log_softmax(1).clamp(min=NEGLIGIBLE)
+    return torch.linalg.vecdot(log_p.exp(), -log_p) / math.log(logits.shape[1])
 
 
 def mean_entropy(part: Population) -> float:
@@ -26,7 +30,7 @@ def mean_entropy(part: Population) -> float:
     snapshot = part.snapshot
     cells, train = snapshot.cells, snapshot.train
     rows, decoder = part.keep[cells.of_row], train.tasks.clamp(max=snapshot.current_task)
-    each = []
+    each: list[Tensor] = []
     for tasks in snapshot.heads:
         own = rows & (decoder >= tasks[0]) & (decoder <= tasks[-1])
         labels = cells.labels[(cells.tasks >= tasks[0]) & (cells.tasks <= tasks[-1])].unique()
@@ -34,6 +38,6 @@ def mean_entropy(part: Population) -> float:
         if own.any() and len(labels) < 2:
             return Undefined("the head has one class")
         if own.any():
-            each.append(relative_entropy(snapshot.logits_of(own, labels)))
+            each += map(relative_entropy, snapshot.logits_of(own, labels))
     value = float(torch.cat(each).mean())
     return Undefined("the model gives a sample no finite logit") if math.isnan(value) else value

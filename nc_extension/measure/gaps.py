@@ -10,6 +10,19 @@ EMPTY_BUFFER = "the buffer holds no sample"
 NO_COVARIANCE = "a covariance needs two samples"
 
 
+def of_class(
+    features: Tensor, is_stored: Tensor | None, precision: torch.dtype
+) -> dict[str, float]:
+    """Return a class's values by their metrics' names. Those of the buffer need its mask."""
+    population = features.double()
+    values = {"cov_rank_population": cov_rank(population, precision)}
+    if is_stored is not None:
+        buffer = population[is_stored]
+        values["cov_rank_observed"] = cov_rank(buffer, precision)
+        values |= {"mean_gap": mean_gap(population, buffer), "cov_gap": cov_gap(population, buffer)}
+    return values
+
+
 def mean_gap(population: Tensor, buffer: Tensor) -> float:
     """Return ‖μ − μ̂‖, the distance between the population's mean and the buffer's."""
     if not len(buffer):

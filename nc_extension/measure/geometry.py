@@ -6,15 +6,14 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from nc_extension.measure.device import take
+from nc_extension.measure.device import part_of
 from nc_extension.measure.moments import (
     Moments,
     centre,
     centre_within,
-    class_moments,
     group_means,
 )
-from nc_extension.measure.samples import Cells, Samples
+from nc_extension.measure.samples import Samples
 from nc_extension.measure.subspace import Subspace, active_subspace
 
 
@@ -37,7 +36,7 @@ class Classes:
         keep = self.tasks == task
         rows = keep[self.of_row]
         return Classes(
-            take(self.features, rows),
+            part_of(self.features, rows),
             (keep.cumsum(0) - 1)[self.of_row[rows]],
             self.moments[keep],
             self.labels[keep],
@@ -55,10 +54,9 @@ class Geometry:
 
     def __init__(self, samples: Samples, scenario: str, origin: Tensor | None = None) -> None:
         self.scenario, self.precision = scenario, samples.precision
-        cells = Cells.of(samples.labels, samples.tasks)
-        if scenario == "cil" and cells.share_labels:
-            cells = Cells.of(samples.labels, samples.with_one_task_per_class().tasks)
-        moments = class_moments(samples.features, cells.of_row, len(cells))
+        if scenario == "cil" and samples.cells.share_labels:
+            samples = samples.with_one_task_per_class()
+        cells, moments = samples.cells, samples.moments
         labels, label_of_cell = cells.labels.unique(return_inverse=True)
         merged = _merge(moments, label_of_cell, len(labels)) if scenario == "dil" else moments
         self.origin = merged.means.mean(0) if origin is None else origin

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from nc_extension.measure.chunks import in_chunks
 from nc_extension.measure.device import send
-from nc_extension.measure.moments import CHUNK
 from nc_extension.measure.values import Metrics, mean_of_all
 
 
@@ -24,7 +24,7 @@ class Linear:
         return features.to(weight.dtype) @ weight.T + bias
 
     def predict(self, features: Tensor, tasks: Tensor | None = None) -> Tensor:
-        best = torch.cat([self.scores(x).argmax(1) for x in features.split(CHUNK)])
+        best = in_chunks(lambda rows, _: self.scores(rows).argmax(1), features)
         return send(self.labels, features.device)[best]
 
 

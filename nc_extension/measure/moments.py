@@ -6,10 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from nc_extension.measure.chunks import CHUNK, cached_rows
 from nc_extension.measure.device import send
-
-CHUNK = 4096
-"""The number of rows that are converted to float64 at a time."""
 
 ROUNDING = 1e-12
 """A difference this small, relative to its operands, is float64 rounding and counts as 0."""
@@ -37,7 +35,7 @@ def class_moments(features: Tensor, classes: Tensor, n_classes: int) -> Moments:
     counts = torch.bincount(classes, minlength=n_classes)
     means = group_means(features, classes, n_classes)
     scatter = means.new_zeros(n_classes)
-    for rows, owners in residuals(features, classes, means):
+    for rows, owners in residuals(features, classes, means, cached_rows(features)):
         scatter.index_add_(0, owners, rows.square_().sum(1))
     means, variances = means.cpu(), scatter.cpu() / counts.clamp(min=1)
     variances[variances <= ROUNDING**2 * means.square().sum(1)] = 0
@@ -49,15 +47,18 @@ def group_means(rows: Tensor, groups: Tensor, n_groups: int) -> Tensor:
     groups = send(groups, rows.device)
     counts = groups.new_zeros(n_groups).index_add_(0, groups, torch.ones_like(groups))
     sums = rows.new_zeros((n_groups, rows.shape[1]), dtype=torch.float64)
-    for chunk, owners in zip(rows.split(CHUNK), groups.split(CHUNK), strict=True):
+    size = cached_rows(rows)
+    for chunk, owners in zip(rows.split(size), groups.split(size), strict=True):
         sums.index_add_(0, owners, chunk.double())
     return sums / counts.clamp(min=1)[:, None]
 
 
-def residuals(features: Tensor, classes: Tensor, means: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def residuals(
+    features: Tensor, classes: Tensor, means: Tensor, size: int = CHUNK
+) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield the features minus their class means, in chunks, each with its rows' classes."""
     classes, means = send(classes, features.device), send(means, features.device)
-    for chunk, owners in zip(features.split(CHUNK), classes.split(CHUNK), strict=True):
+    for chunk, owners in zip(features.split(size), classes.split(size), strict=True):
         yield chunk.to(means.dtype, copy=True).sub_(means.index_select(0, owners)), owners
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
 
-from nc_extension.measure import gaps, separability
+from nc_extension.measure import collapse, gaps, separability
 from nc_extension.measure.moments import Moments, centre_within, group_means, pairs_within
 from nc_extension.measure.samples import among
 from nc_extension.measure.snapshot import Snapshot
@@ -15,15 +15,48 @@ from nc_extension.measure.subspace import Subspace
 from nc_extension.measure.values import Parts, Undefined, mean_of_defined
 
 NO_PAST = "there is no past task"
-OfClass = Callable[..., float]
+
+
+@dataclass(frozen=True)
+class OfEachCell:
+    """The values behind the metrics that are means over cells. All tasks share one computation."""
+
+    snapshot: Snapshot
+
+    @cached_property
+    def projection_norms(self) -> Tensor:
+        centred = self.snapshot.population_geometry.cells.centred
+        return self.snapshot.observed_geometry.span.norms_within(centred)
+
+    @cached_property
+    def projection_norms_by_task(self) -> Tensor:
+        """The same with each task's means centred on their own mean."""
+        cells = self.snapshot.population_geometry.cells
+        centred = centre_within(cells.moments.means, cells.tasks)
+        return self.snapshot.observed_geometry.span.norms_within(centred)
+
+    @cached_property
+    def has_company(self) -> Tensor:
+        """Whether a cell's task has another one."""
+        tasks = self.snapshot.population_geometry.cells.tasks
+        return tasks.bincount()[tasks] > 1
+
+    @cached_property
+    def nc5_cosines(self) -> Tensor:
+        means = self.snapshot.population_geometry.cells.moments.means
+        return collapse.nc5_cosines(means, self.snapshot.observed_geometry.classes.moments.means)
 
 
 @dataclass(frozen=True)
 class Population:
     """Some of the population's cells."""
 
-    snapshot: Snapshot
+    each: OfEachCell
     keep: Tensor  # (cells,) mask
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self.each.snapshot
 
     @cached_property
     def moments(self) -> Moments:
@@ -47,40 +80,24 @@ class Population:
     def span(self) -> Subspace:
         return self.snapshot.observed_geometry.span
 
-    @property
-    def observed_means(self) -> Tensor:
-        return self.snapshot.observed_geometry.classes.moments.means
-
 
 @dataclass(frozen=True)
 class Past(Population):
     """Cells of past tasks, which have a buffer to be compared with."""
 
-    of_cell: Callable[[OfClass, tuple[str, ...], int], float]
+    of_cell: Callable[[int], dict[str, float]]
 
-    @property
-    def cov_rank(self) -> OfClass:
-        return _cov_rank_in(self.snapshot.train.precision)
-
-    def mean(self, function: OfClass, *sources: str) -> float:
-        """Return the mean over the classes of a function of their features.
-
-        `sources` names the features that each argument gets: "population" or "buffer".
-        """
+    def mean(self, name: str) -> float:
+        """Return the mean over the classes of one of the values that `gaps.of_class` gives."""
         cells = self.keep.nonzero().flatten().tolist()
-        return mean_of_defined((self.of_cell(function, sources, cell) for cell in cells), NO_PAST)
-
-
-@cache  # one function for each precision, so that `of_cell` recognises it
-def _cov_rank_in(precision: torch.dtype) -> OfClass:
-    return partial(gaps.cov_rank, precision=precision)
+        return mean_of_defined((self.of_cell(cell)[name] for cell in cells), NO_PAST)
 
 
 def every_task(snapshot: Snapshot) -> Parts[Population]:
     """Return the population, both whole and for each task, future tasks included."""
-    tasks = snapshot.cells.tasks
-    parts: Parts[Population] = {None: Population(snapshot, tasks >= 0)}
-    return parts | {task: Population(snapshot, tasks == task) for task in tasks.unique().tolist()}
+    tasks, each = snapshot.cells.tasks, OfEachCell(snapshot)
+    parts: Parts[Population] = {None: Population(each, tasks >= 0)}
+    return parts | {task: Population(each, tasks == task) for task in tasks.unique().tolist()}
 
 
 @cache
@@ -91,7 +108,7 @@ def period(name: str) -> Callable[[Snapshot], Parts[Population]]:
     def parts(snapshot: Snapshot) -> Parts[Population]:
         keep = compare(snapshot.cells.tasks, snapshot.current_task)
         absent = Undefined(f"there is no {name} task")
-        return {None: Population(snapshot, keep) if keep.any() else absent}
+        return {None: Population(OfEachCell(snapshot), keep) if keep.any() else absent}
 
     return parts
 
@@ -109,24 +126,27 @@ def seen_means(snapshot: Snapshot) -> Parts[Tensor]:
 def past_tasks(snapshot: Snapshot) -> Parts[Past]:
     """Return the cells of the past tasks, both all together and for each task."""
     cells = snapshot.cells
-    in_order = cells.of_row.argsort(stable=True)
+    rows_of = cells.of_row.argsort(stable=True).split(cells.of_row.bincount().tolist())
     # Copy the features to the CPU once. On a GPU, each class's small decomposition would wait.
     features = cache(snapshot.train.features.cpu)
 
-    @cache
-    def rows_of(source: str) -> tuple[Tensor, ...]:
-        """Return each cell's rows of the population, or of the buffer."""
-        rows = in_order[snapshot.observed_rows[in_order]] if source == "buffer" else in_order
-        return rows.split(cells.of_row[rows].bincount(minlength=len(cells)).tolist())
+    @cache  # a class counts in its task's values and in the overall ones
+    def of_cell(cell: int) -> dict[str, float]:
+        rows, observed = rows_of[cell], snapshot.observed
+        is_stored = observed[rows] if isinstance(observed, Tensor) else None
+        return gaps.of_class(features().index_select(0, rows), is_stored, snapshot.train.precision)
 
-    @cache  # a class counts in its task's value and in the overall one
-    def of_cell(function: OfClass, sources: tuple[str, ...], cell: int) -> float:
-        rows = (rows_of(source)[cell] for source in sources)
-        return function(*(features().index_select(0, own) for own in rows))
+    past, each = among(cells.tasks, snapshot.past_tasks), OfEachCell(snapshot)
+    parts: Parts[Past] = {None: Past(each, past, of_cell) if past.any() else Undefined(NO_PAST)}
+    return parts | {t: Past(each, cells.tasks == t, of_cell) for t in snapshot.past_tasks}
 
-    past = among(cells.tasks, snapshot.past_tasks)
-    parts: Parts[Past] = {None: Past(snapshot, past, of_cell) if past.any() else Undefined(NO_PAST)}
-    return parts | {t: Past(snapshot, cells.tasks == t, of_cell) for t in snapshot.past_tasks}
+
+def projection_norm(part: Population) -> float:
+    return separability.mean_within(part.each.projection_norms[part.keep], part.span)
+
+
+def nc5_cos(part: Population) -> float:
+    return collapse.if_directed(part.each.nc5_cosines[part.keep].mean())
 
 
 def projection_norm_authors(part: Population) -> float:
@@ -134,12 +154,10 @@ def projection_norm_authors(part: Population) -> float:
 
     A task of one class is left out, since its centred mean is 0 wherever it lies.
     """
-    tasks = part.snapshot.population_geometry.cells.tasks[part.keep]
-    has_others = tasks.bincount()[tasks] > 1
-    if not has_others.any():
+    norms = part.each.projection_norms_by_task[part.keep & part.each.has_company]
+    if not len(norms):
         return Undefined("no task has two classes to be centred on")
-    centred = centre_within(part.moments.means, tasks)
-    return separability.projection_norm(centred[has_others], part.span)
+    return separability.mean_within(norms, part.span)
 
 
 def mixture_weight(part: Past) -> float:

@@ -1,11 +1,13 @@
 """Features with their labels and tasks."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from nc_extension.measure.device import take
+from nc_extension.measure.device import part_of
+from nc_extension.measure.moments import Moments, class_moments
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,26 @@ class Samples:
         return len(self.labels)
 
     def __getitem__(self, mask: Tensor) -> "Samples":
-        if mask.all():  # spares a copy of the features
+        if mask.all():
             return self
-        features = take(self.features, mask)
+        features = part_of(self.features, mask)
         return Samples(features, self.labels[mask], self.tasks[mask], self.precision)
+
+    @cached_property
+    def cells(self) -> "Cells":
+        return Cells.of(self.labels, self.tasks)
+
+    @cached_property
+    def moments(self) -> Moments:
+        """The moments of each cell."""
+        return class_moments(self.features, self.cells.of_row, len(self.cells))
+
+    def whole_tasks(self, tasks: list[int]) -> "Samples":
+        """Return the samples of these tasks. They inherit their cells' moments."""
+        part = self[among(self.tasks, tasks)]
+        if "moments" in vars(self):
+            vars(part)["moments"] = self.moments[among(self.cells.tasks, tasks)]
+        return part
 
     def with_one_task_per_class(self) -> "Samples":
         """Put all samples of a class into the last task that has any, as blurry CIL needs."""

@@ -43,9 +43,12 @@ def variance_ratio(moments: Moments, about_own_mean: Tensor) -> float:
 
 def projection_norm(centred: Tensor, span: Subspace) -> float:
     """Return the mean of ‖P_S μ̃‖, the norm of a centred mean within the active subspace."""
-    if span.rank == 0:
-        return Undefined(NO_SUBSPACE)
-    return float(span.project(centred).norm(dim=1).mean())
+    return mean_within(span.norms_within(centred), span)
+
+
+def mean_within(norms: Tensor, span: Subspace) -> float:
+    """Return the mean of some norms within the active subspace, unless that is empty."""
+    return float(norms.mean()) if span.rank else Undefined(NO_SUBSPACE)
 
 
 def inactive_ratio(centred: Tensor, span: Subspace) -> float:

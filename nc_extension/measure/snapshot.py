@@ -1,20 +1,23 @@
 """One network's features at one moment: all that the metrics are computed from."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from nc_extension.measure.chunks import CHUNK, in_chunks
 from nc_extension.measure.device import send, take
 from nc_extension.measure.geometry import Geometry
 from nc_extension.measure.linear import Linear, allowed_labels, restricted_argmax, spare_outputs
-from nc_extension.measure.moments import CHUNK
 from nc_extension.measure.samples import Cells, Samples
 from nc_extension.measure.values import Undefined
 
 MILD_MASK = -50
 """A logit at or below this value counts as masked, if it is the same for every sample."""
+OfFeatures = Callable[[Tensor], Tensor]
+"""A function from some rows' features to their logits, for when all logits are too many to hold."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Snapshot:
     probe_classes: str = "seen"
     sequential: bool = True
     """False for features with no task ids: metrics of past classes then cover every class."""
-    train_logits: Tensor | Undefined | None = None  # (n, labels)
+    train_logits: Tensor | OfFeatures | Undefined | None = None  # (n, labels)
     """The model's own logits, for when `head_weight` and `head_bias` don't give them."""
     test_logits: Tensor | Undefined | None = None
     """The same for the test samples."""
@@ -54,9 +57,9 @@ class Snapshot:
     """The labels that belong to any task, including later ones. The head's other outputs are
     spare. None means that it has no spare outputs."""
 
-    @cached_property
+    @property
     def cells(self) -> Cells:
-        return Cells.of(self.train.labels, self.train.tasks)
+        return self.train.cells
 
     @cached_property
     def is_blurry(self) -> bool:
@@ -100,10 +103,14 @@ class Snapshot:
             return self.test_predictions
         if self.test is None or not isinstance(self.head_weight, Tensor):
             return None
-        scores = self._head(torch.arange(len(self.head_weight))).scores(self.test.features)
+        head = self._head(torch.arange(len(self.head_weight)))
         allowed = allowed_labels(self.scenario, self.cells.task_labels(), self.current_task)
         spare = spare_outputs(self.scenario, self.owned, len(self.head_weight))
-        return restricted_argmax(scores, allowed[self.test.tasks], spare).cpu()
+
+        def best(features: Tensor, tasks: Tensor | None) -> Tensor:
+            return restricted_argmax(head.scores(features), allowed[tasks], spare)
+
+        return in_chunks(best, self.test.features, self.test.tasks).cpu()
 
     @cached_property
     def spare(self) -> Tensor:
@@ -111,24 +118,35 @@ class Snapshot:
 
         Those that the model masks, with one low value for every sample, are left out.
         """
-        if not isinstance(self.train_logits, Tensor):
+        if self.train_logits is None:
             assert isinstance(self.head_weight, Tensor)
             return spare_outputs(self.scenario, self.owned, len(self.head_weight))
-        spare = spare_outputs(self.scenario, self.owned, self.train_logits.shape[1])
-        lowest, highest = (extreme.cpu()[spare] for extreme in self.train_logits.aminmax(dim=0))
+        spare = spare_outputs(self.scenario, self.owned, self._own_logits(torch.arange(1)).shape[1])
+        if not len(spare):
+            return spare
+        chunks = self.logits_of(torch.ones(len(self.train), dtype=torch.bool), spare)
+        extremes = torch.cat([torch.stack(logits.aminmax(dim=0)) for logits in chunks])
+        lowest, highest = extremes.cpu().aminmax(dim=0)
         return spare[(highest > MILD_MASK) | (highest != lowest)]
 
     @property
-    def scores(self) -> Tensor | Undefined | None:
+    def scores(self) -> Tensor | OfFeatures | Undefined | None:
         """The source of `logits_of`: the model's own logits, or else the head's weight."""
         return self.head_weight if self.train_logits is None else self.train_logits
 
-    def logits_of(self, rows: Tensor, labels: Tensor) -> Tensor:
-        """Return these labels' logits for the rows of `train` that the mask `rows` selects."""
+    def logits_of(self, rows: Tensor, labels: Tensor) -> Iterator[Tensor]:
+        """Yield these labels' logits for the rows of `train` that a mask selects, in chunks."""
+        features, chunks = self.train.features, rows.nonzero().flatten().split(CHUNK)
+        if self.train_logits is None:
+            head = self._head(labels)
+            return (head.scores(take(features, own)) for own in chunks)
+        return (each[:, send(labels, each.device)] for each in map(self._own_logits, chunks))
+
+    def _own_logits(self, rows: Tensor) -> Tensor:
         if isinstance(self.train_logits, Tensor):
-            return take(self.train_logits, rows)[:, send(labels, self.train_logits.device)]
-        head = self._head(labels)
-        return torch.cat([head.scores(x) for x in self.train[rows].features.split(CHUNK)])
+            return take(self.train_logits, rows)
+        assert callable(self.train_logits), "ask `lacking` first"
+        return self.train_logits(take(self.train.features, rows))
 
     def _head(self, labels: Tensor) -> Linear:
         assert isinstance(self.head_weight, Tensor)
@@ -142,8 +160,12 @@ class Snapshot:
         return self.observed
 
     @cached_property
+    def observed_samples(self) -> Samples:
+        return self.train[self.observed_rows]
+
+    @cached_property
     def observed_geometry(self) -> Geometry:
-        return Geometry(self.train[self.observed_rows], self.scenario)
+        return Geometry(self.observed_samples, self.scenario)
 
     @cached_property
     def observed_cells(self) -> Tensor:

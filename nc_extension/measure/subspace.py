@@ -26,16 +26,25 @@ def tolerance(uncentred: Tensor, precision: torch.dtype = torch.float32) -> floa
 
 
 def centred_rank(points: Tensor, precision: torch.dtype = torch.float32) -> int:
-    """Return the rank of the points' covariance, from the SVD of the centred points themselves.
+    """Return the rank of the points' covariance: how many singular values exceed the tolerance.
 
-    Forming the covariance would square the small singular values, and lose them to rounding.
+    Their squares come from the smaller Gram matrix. In float64 its rounding is far below the
+    squared tolerance of float32 data.
 
     >>> centred_rank(torch.eye(3) + 100)
     2
     """
     points = points.double()
-    values = torch.linalg.svdvals(points - points.mean(0))
-    return min(int((values > tolerance(points, precision)).sum()), len(points) - 1)
+    (n, d), centred = points.shape, points - points.mean(0)
+    if n > d:
+        gram, most = centred.T @ centred, d
+    else:  # centring has removed one direction, which is put back so that the rank can be full
+        gram, most = centred @ centred.T, n - 1
+        gram += gram.trace() / n
+    gram.diagonal().sub_(tolerance(points, precision) ** 2)
+    if torch.linalg.cholesky_ex(gram).info == 0:  # far quicker than the eigenvalues
+        return most
+    return max(int((torch.linalg.eigvalsh(gram) > 0).sum()) - (len(gram) - most), 0)
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,9 @@ class Subspace:
     @property
     def fills_space(self) -> bool:
         return self.rank == self.basis.shape[1]
+
+    def norms_within(self, vectors: Tensor) -> Tensor:
+        return (vectors @ self.basis.T).norm(dim=1)
 
     def project(self, vectors: Tensor) -> Tensor:
         return vectors @ self.basis.T @ self.basis

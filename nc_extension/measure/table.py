@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from nc_extension.measure import collapse, entropy, gaps, observed, population, separability
+from nc_extension.measure import collapse, entropy, observed, population, separability
 from nc_extension.measure.device import Pending, fetch, full_precision
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.subspace import centred_rank
@@ -84,12 +84,12 @@ METRICS = (
         )
         for metric in (
             Metric(f"projection_norm{suffix}", "subspace", f"Norm in the subspace{words}", data,
-                   lambda p: separability.projection_norm(p.centred, p.span), "tracked"),
+                   population.projection_norm, "tracked"),
             Metric(f"projection_norm_authors{suffix}", "subspace",
                    f"Norm in the subspace, centred by task{words}", data,
                    population.projection_norm_authors, "tracked"),
             Metric(f"nc5_cos{suffix}", "subspace", f"NC5: cosine with observed means{words}", data,
-                   lambda p: collapse.nc5_cos(p.moments.means, p.observed_means), "tracked"),
+                   population.nc5_cos, "tracked"),
         )
     ),
     Metric("mean_norm_population", "subspace", "Norm of centred means", population.seen_means,
@@ -103,13 +103,13 @@ METRICS = (
     Metric("mixture_weight", "separability", "Mixture weight π", population.past_tasks,
            population.mixture_weight),
     Metric("mean_gap", "buffer_gap", "Mean gap", population.past_tasks,
-           lambda p: p.mean(gaps.mean_gap, "population", "buffer")),
+           lambda p: p.mean("mean_gap")),
     Metric("cov_gap", "buffer_gap", "Covariance gap", population.past_tasks,
-           lambda p: p.mean(gaps.cov_gap, "population", "buffer")),
+           lambda p: p.mean("cov_gap")),
     Metric("cov_rank_observed", "buffer_gap", "Covariance rank: buffer", population.past_tasks,
-           lambda p: p.mean(p.cov_rank, "buffer")),
+           lambda p: p.mean("cov_rank_observed")),
     Metric("cov_rank_population", "buffer_gap", "Covariance rank: population",
-           population.past_tasks, lambda p: p.mean(p.cov_rank, "population"), needs=()),
+           population.past_tasks, lambda p: p.mean("cov_rank_population"), needs=()),
     *(
         Metric(f"entropy_{n}", "entropy", f"The head's entropy, {n}", population.period(n),
                entropy.mean_entropy, needs=("scores",))

@@ -10,9 +10,9 @@ from torch.nn.functional import normalize, one_hot
 
 from nc_extension.measure.device import full_precision
 from nc_extension.measure.precision import HALF
-from nc_extension.measure.snapshot import MILD_MASK
+from nc_extension.measure.snapshot import MILD_MASK, OfFeatures
 from nc_extension.measure.values import Undefined
-from nc_extension.monitor.subject import logits_in
+from nc_extension.monitor.subject import Reading, logits_in
 from nc_extension.nets.undisturbed import undisturbed
 
 NOT_LAST = Undefined("the model's logits are not a linear or cosine function of its head's input")
@@ -51,6 +51,20 @@ def head_weights(heads: list[nn.Module], features: Tensor, logits: Tensor) -> He
         return stored
     applied = _if_they_fit(_applied_maps(heads, x), x, logits)
     return stored if applied.weight is NOT_LAST else applied
+
+
+def applied_to_features(heads: list[nn.Module], reading: Reading) -> OfFeatures | None:
+    """Return a function that runs the heads alone, if that gives this reading's logits."""
+
+    def logits(features: Tensor) -> Tensor:
+        return torch.cat([_run(head, features) for head in heads], dim=1).to(features.device)
+
+    try:
+        found = logits(reading.features)
+    except Exception:  # it takes further arguments, or another shape
+        return None
+    is_alike = found.shape == reading.logits.shape and found.allclose(reading.logits, atol=1e-5)
+    return logits if is_alike else None
 
 
 def _masks_marked(logits: Tensor) -> Tensor:
@@ -118,9 +132,13 @@ def _applied_maps(heads: list[nn.Module], x: Tensor) -> list[Block]:
 
 
 def _outputs(head: nn.Module, x: Tensor) -> Tensor:
+    return _run(head, x).cpu().double().clamp(min=10 * MASKED)
+
+
+def _run(head: nn.Module, x: Tensor) -> Tensor:
     like = next(head.parameters(), torch.empty(0))
-    with undisturbed(head, like.device):
-        return logits_in(head(x.to(like)), [], len(x)).cpu().double().clamp(min=10 * MASKED)
+    with torch.inference_mode(False), undisturbed(head, like.device):
+        return logits_in(head(x.to(like)), [], len(x))
 
 
 def _blocks(module: nn.Module, width: int) -> list[Block]:

@@ -1,7 +1,6 @@
 """Chooses the samples to pass through a model, and makes a snapshot of their features."""
 
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,18 +12,27 @@ from nc_extension.config import Settings
 from nc_extension.errors import InputError
 from nc_extension.inputs.buffers import Stored
 from nc_extension.inputs.stream import Split, Stream
-from nc_extension.measure.device import take
 from nc_extension.measure.linear import allowed_labels, restricted_argmax, spare_outputs
 from nc_extension.measure.samples import Cells, Samples
-from nc_extension.measure.snapshot import Snapshot
+from nc_extension.measure.snapshot import OfFeatures, Snapshot
 from nc_extension.measure.values import Undefined
-from nc_extension.monitor.heads import HEAD_PER_DOMAIN, NOT_LAST, HeadWeights, head_weights
-from nc_extension.monitor.subject import Batch, Reading, Subject
+from nc_extension.monitor.heads import (
+    CHECKED_ROWS,
+    HEAD_PER_DOMAIN,
+    NOT_LAST,
+    HeadWeights,
+    applied_to_features,
+    head_weights,
+)
+from nc_extension.monitor.passes import HowToRead, Passes
+from nc_extension.monitor.subject import Reading, Subject
 from nc_extension.nets.undisturbed import NotFinite
 from nc_extension.readouts.base import Weights
 
 LDA_SAMPLES = 100
 """The LDA behind the stability gap is fitted to at most this many samples of each class."""
+MOST_LOGITS = 2**24
+"""Beyond this many samples × classes, the logits are held only if nothing else gives them."""
 MADE_AT_THE_END = Undefined("the model predicts by a classifier that it makes as a task ends")
 BYPASSES_HEAD = Undefined("the model predicts by its own classifier, and not by its head's logits")
 UNOBSERVED = Undefined("the buffer is not read for this measurement")
@@ -35,7 +43,8 @@ class Monitor:
 
     def __init__(self, subject: Subject, stream: Stream, settings: Settings) -> None:
         self.subject, self.stream, self.settings = subject, stream, settings
-        self._batch_size = subject.batch_size(stream.train.images(torch.arange(1)))
+        self.passes = Passes(subject, stream)
+        self._batch_size = self.passes.batch_size
         self._task_labels = Cells.of(stream.train.labels, stream.train.tasks).task_labels()
         self.owned: Tensor | None = stream.train.labels.unique()
         """The labels of all tasks. If it is None, outputs that belong to no task are masked."""
@@ -71,7 +80,7 @@ class Monitor:
         """Read the features of all the data, before the first step. The head may be too narrow."""
         splits = self.stream.train, self.stream.test
         with seeds.fixed_random_streams():
-            train, test = (self._read(split, split.tasks >= 0, task=0)[0] for split in splits)
+            train, test = (self._read(s, s.tasks >= 0, 0, with_logits=False)[0] for s in splits)
         last = self.stream.n_tasks - 1
         return Snapshot(train, test, UNOBSERVED, self.settings.scenario, last)
 
@@ -95,7 +104,7 @@ class Monitor:
 
     def samples(self, rows: Tensor, task: int, weights: Weights | None = None) -> Samples:
         """Read the training samples that a mask selects, with other weights if they are given."""
-        return self._read(self.stream.train, rows, task, weights=weights)[0]
+        return self._read(self.stream.train, rows, task, weights=weights, with_logits=False)[0]
 
     def accuracy(self, samples: Tensor | list[Tensor], task: int) -> float:
         """Score the model's own output on test samples of one task. A list gives their batches."""
@@ -116,7 +125,7 @@ class Monitor:
         samples, seconds = self.stream.train.of_task(0)[: min(self._batch_size, 64)], []
         for _ in range(2):
             start = time.monotonic()
-            self.subject.read(self._batches(self.stream.train, samples, 0))
+            self.subject.read(self.passes.batches(self.stream.train, samples, 0))
             seconds.append(time.monotonic() - start)
         return min(seconds) / len(samples)
 
@@ -141,9 +150,7 @@ class Monitor:
     ) -> Snapshot:
         settings = self.settings
         on_device = {"layers": layers, "n_rows": int(rows.sum()) + len(self.stream.test)}
-        train, seen = self._read(self.stream.train, rows, task, **on_device)
-        self.check_width(seen, task)
-        head = self._head_weights(seen, task)
+        train, seen, head, logits = self._read_with_head(rows, task, on_device)
         snapshot = Snapshot(
             train=train,
             test=None,
@@ -154,7 +161,7 @@ class Monitor:
             head_bias=head.bias,
             probe=settings.probe,
             probe_classes=settings.probe_classes,
-            train_logits=None if head.exact else seen.logits,
+            train_logits=logits,
             owned=self.owned,
         )
         if scored is None:
@@ -171,6 +178,26 @@ class Monitor:
             layers={name: (own, tested.layers[name]) for name, own in seen.layers.items()},
         )
 
+    def _read_with_head(
+        self, rows: Tensor, task: int, options: dict[str, Any]
+    ) -> tuple[Samples, Reading, HeadWeights, Tensor | OfFeatures | None]:
+        """Read training samples, with the head and any logits that its weights don't give."""
+        split = self.stream.train
+        if int(rows.sum()) * self.stream.n_outputs <= MOST_LOGITS:
+            train, seen = self._read(split, rows, task, **options)
+            head = self._head_weights(seen, task)
+            return train, seen, head, None if head.exact else seen.logits
+
+        # A few rows show whether the features give the logits, which then need not be held.
+        stride = max(int(rows.sum()) // CHECKED_ROWS, 1)
+        _, few = self._read(split, rows & (rows.cumsum(0) % stride == 0), task)
+        head = self._head_weights(few, task)
+        with self.subject.guard():
+            of_features = None if head.exact else applied_to_features(self.subject.heads, few)
+        holds_logits = not head.exact and of_features is None
+        train, seen = self._read(split, rows, task, with_logits=holds_logits, **options)
+        return train, seen, head, seen.logits if holds_logits else of_features
+
     def _predictions(self, logits: Tensor, tasks: Tensor, current_task: int) -> Tensor:
         scenario = self.settings.scenario
         allowed = allowed_labels(scenario, self._task_labels, current_task)[tasks]
@@ -179,6 +206,7 @@ class Monitor:
 
     def _head_weights(self, reading: Reading, task: int) -> HeadWeights:
         """Find the head's weights. If they lack a label's row, they are only part of the head."""
+        self.check_width(reading, task)
         with self.subject.guard():
             head = head_weights(self.subject.heads, reading.features, reading.logits)
         if not isinstance(head.weight, Tensor) or len(head.weight) <= self._highest_label(task):
@@ -208,24 +236,6 @@ class Monitor:
     def _read(
         self, split: Split, mask: Tensor, task: int, **options: Any
     ) -> tuple[Samples, Reading]:
-        samples = mask.nonzero().flatten()
-        if self.subject.task_labels is not None:  # one task at a time
-            samples = samples[split.tasks[samples].argsort(stable=True)]
-        reading = self.subject.read(self._batches(split, samples, task), **options)
-        if self.subject.task_labels is not None:
-            back = samples.argsort()
-            layers = {name: take(features, back) for name, features in reading.layers.items()}
-            reading = Reading(take(reading.features, back), take(reading.logits, back), layers)
+        reading = self.passes.read(split, mask.nonzero().flatten(), HowToRead(task, **options))
         labels, tasks = split.labels[mask], split.tasks[mask]
         return Samples(reading.features, labels, tasks, self.subject.precision), reading
-
-    def _batches(self, split: Split, samples: Tensor, task: int) -> Iterator[Batch]:
-        """Yield inputs and tasks. A future task has no head yet, so it uses the current task's."""
-        groups = [samples]
-        if self.subject.task_labels is not None:
-            groups = [*samples.split(split.tasks[samples].unique(return_counts=True)[1].tolist())]
-        for group in groups:
-            tasks = split.tasks[group].clamp(max=task)
-            for inputs in split.batches(group, self._batch_size):
-                own, tasks = tasks[: len(inputs)], tasks[len(inputs) :]
-                yield inputs, own

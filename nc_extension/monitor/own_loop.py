@@ -1,5 +1,6 @@
 """Measures the model of a user's own loop, once the self-check has shown what can be trusted."""
 
+import hashlib
 import math
 from dataclasses import replace
 from typing import Any
@@ -95,6 +96,14 @@ class CheckedMeasurer(Measurer):
             "train_fingerprints": train.of_tasks,
             "test_fingerprints": test.of_tasks,
         }
+
+    def digest_of_data(self) -> str:
+        """Hash the samples' labels and tasks, and a few inputs unless those are augmented."""
+        stream, digest = self.monitor.stream, hashlib.sha256()
+        for split, inputs in zip((stream.train, stream.test), self._self_check.data, strict=True):
+            digest.update(torch.stack([split.labels, split.tasks]).numpy().tobytes())
+            digest.update(b"" if inputs.is_augmented else "".join(inputs.of_tasks).encode())
+        return digest.hexdigest()
 
     def check_resumed(self, state: Checkpoint) -> Checkpoint:
         then, now, parts = state.notes, self.notes(), dict(state.parts)

@@ -1,7 +1,7 @@
 """Starts a run, records each step and task, and closes it. Every training loop uses this."""
 
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import TracebackType
 from typing import Self
 
@@ -35,6 +35,17 @@ from nc_extension.store.results import Results
 
 LOSS_EVERY = 100
 """The loss is read once in this many steps, since reading it waits for the device."""
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a run has come, for the processes of a distributed job that don't write it."""
+
+    steps: int
+    task: int
+    steps_before_task: int
+    results: Results
+    readouts: dict[str, Weights]
 
 
 class Recorder:
@@ -107,9 +118,12 @@ class Recorder:
         return self.task >= self.stream.n_tasks
 
     @property
+    def has_statistics_next_step(self) -> bool:
+        return self._has_statistics(self.steps + 1)
+
+    @property
     def measures_next_step(self) -> bool:
-        step = self.steps + 1
-        return self._has_statistics(step) or self._tracker.is_due(step, self.task)
+        return self.has_statistics_next_step or self._tracker.is_due(self.steps + 1, self.task)
 
     def measure_start(self) -> None:
         """Fit the final probe to the features as they are now, if no step has been taken yet."""
@@ -140,6 +154,18 @@ class Recorder:
     def count_steps(self, count: int) -> None:
         """Count steps that were taken unseen, as before a stored checkpoint."""
         self.steps += count
+
+    def position(self) -> Position:
+        start = self._tracker.trajectory.start_of(self.task)
+        corrected = {k: v for k, v in self._readouts_state.items() if k == "corrected"}
+        return Position(self.steps, self.task, start, self.results, corrected)
+
+    def follow(self, position: Position) -> None:
+        """Take the position of the process that writes the run. This recorder is never opened."""
+        self.steps, self.task, self.results = position.steps, position.task, position.results
+        self._readouts_state = position.readouts
+        self._tracker.resume([])
+        self._tracker.trajectory.add(position.steps_before_task, self.task - 1, {})
 
     def recall_losses(self, losses: list[Tensor]) -> None:
         """Take back the losses that were not yet logged when the run was interrupted."""

@@ -166,11 +166,16 @@ class SelfCheck:
         return self._difference(a.features, b.features), in_logits
 
     def _difference(self, a: Tensor, b: Tensor) -> float:
-        """Return the distance between two readings, scaled so that more than 1 is a difference."""
-        precision = self._subject.precision
-        rounding = 4 * torch.finfo(precision).eps if precision in HALF else ROUNDING
-        allowed = max(NOTICEABLE * float((a - a.mean(0)).norm()), rounding * float(a.norm()))
-        return float((a - b).norm()) / allowed if allowed else 0.0
+        return difference(a, b, self._subject.precision)
+
+
+def difference(
+    a: Tensor, b: Tensor, precision: torch.dtype, noticeable: float = NOTICEABLE
+) -> float:
+    """Return the distance between two readings, scaled so that more than 1 is a difference."""
+    rounding = 4 * torch.finfo(precision).eps if precision in HALF else ROUNDING
+    allowed = max(noticeable * float((a - a.mean(0)).norm()), rounding * float(a.norm()))
+    return float((a - b).norm()) / allowed if allowed else 0.0
 
 
 def _masks_an_answer(logits: Tensor, other: Tensor) -> bool:

@@ -11,10 +11,8 @@ from torch import nn
 from nc_extension.errors import RunError
 from nc_extension.measure.values import Undefined
 from nc_extension.monitor.subject import Subject
-from nc_extension.nets.undisturbed import attributes_kept
+from nc_extension.nets.undisturbed import attributes_kept, is_of_a_library
 
-LIBRARIES = ("transformers", "peft", "timm", "torchvision")
-"""Their models don't set weights in a forward pass, and may be too large to copy."""
 MANY_WRITES = 8
 """A weight that was written this often has been trained, and not just initialised and loaded."""
 
@@ -70,7 +68,7 @@ class Start:
 
 
 def _users_weights(module: nn.Module) -> Iterator[nn.Parameter]:
-    if type(module).__module__.partition(".")[0] not in LIBRARIES:
+    if not is_of_a_library(type(module)):
         yield from module.parameters(recurse=False)
         for child in module.children():
             yield from _users_weights(child)

@@ -6,6 +6,7 @@ from typing import Any
 from nc_extension.errors import InputError
 from nc_extension.monitor.console import say
 from nc_extension.monitor.subject import Subject
+from nc_extension.monitor.team import is_first_process
 from nc_extension.store import states
 from nc_extension.store.checkpoint import NET, Checkpoint
 from nc_extension.store.run_folder import RunFolder
@@ -64,6 +65,10 @@ class StateOfEachTask(States):
     start_task: int | None
 
     def __post_init__(self) -> None:
+        if is_first_process():  # the others may have no access to the folder
+            self._check_start()
+
+    def _check_start(self) -> None:
         path, start = self.folder.path, self.start_task
         if start and start > (ended := states.n_ended(path)):
             raise InputError(
@@ -75,6 +80,7 @@ class StateOfEachTask(States):
     def to_resume(self, about: dict[str, Any], test_sizes: list[int]) -> Checkpoint | None:
         folder = self.folder
         if self.start_task:
+            self._check_start()
             return states.read_after(folder.path, self.start_task, test_sizes)
         if place := folder.move_aside(about):
             say(

@@ -39,6 +39,10 @@ class Reading:
     logits: Tensor  # (n, labels)
     layers: dict[str, Tensor] = field(default_factory=dict)
 
+    def __getitem__(self, rows: slice) -> "Reading":
+        layers = {name: outputs[rows] for name, outputs in self.layers.items()}
+        return Reading(self.features[rows], self.logits[rows], layers)
+
 
 @dataclass
 class Subject:
@@ -152,7 +156,7 @@ class Subject:
                     kept[-1] = kept[-1].to(home)
                 logits.append(scores.to(home, copy=True))
                 features.append(taken.to(home, torch.float32, copy=True))  # not a view of tokens
-        all_features, all_logits = torch.cat(features), _joined(logits)
+        all_features, all_logits = torch.cat(features), joined(logits)
         check_finite(all_features)
         check_logits(all_logits)
         reading = Reading(all_features, log_of_shares(all_logits))
@@ -301,8 +305,10 @@ def _widened(logits: Tensor, width: int) -> Tensor:
     return F.pad(logits, (0, missing), value=-torch.inf) if missing else logits
 
 
-def _joined(logits: list[Tensor]) -> Tensor:
+def joined(logits: list[Tensor]) -> Tensor:
     """Join the batches' logits, whose number may depend on the batch's task."""
+    if len(logits) == 1:
+        return logits[0]
     width = max(batch.shape[1] for batch in logits)
     return torch.cat([_widened(batch, width) for batch in logits])
 

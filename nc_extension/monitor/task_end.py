@@ -11,7 +11,7 @@ from nc_extension.readouts.answers import answers_then_and_now, remember_answers
 from nc_extension.readouts.base import Context, Inputs, Readout
 from nc_extension.readouts.depth import measure_depth
 from nc_extension.readouts.pictures import confusions, pictures_of
-from nc_extension.readouts.refits import Refits, refit_probes
+from nc_extension.readouts.refits import Refits, refit_probes, remember_fit
 from nc_extension.readouts.scoring import head_only, measure_all
 
 
@@ -44,6 +44,7 @@ class TaskEnd:
             pictures |= answers_then_and_now(snapshot, context)
         else:
             remember_answers(snapshot, context)
+            remember_fit(snapshot, context, metrics)
         return Measured(metrics, refits, pictures)
 
 

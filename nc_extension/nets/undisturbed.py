@@ -1,5 +1,6 @@
 """Runs a model for measuring, without affecting its training."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -11,6 +12,14 @@ from nc_extension.errors import RunError
 from nc_extension.measure.device import full_precision
 from nc_extension.seeds import random_streams_kept
 
+LIBRARIES = ("transformers", "peft", "timm", "torchvision")
+"""Their models set no weights in `train` or in a forward pass, and may be too large to copy."""
+
+
+def is_of_a_library(defined: Any) -> bool:
+    """Tell whether one of those libraries defines this class or function."""
+    return str(getattr(defined, "__module__", "")).partition(".")[0] in LIBRARIES
+
 
 @contextmanager
 def undisturbed(net: nn.Module, device: torch.device) -> Iterator[None]:
@@ -21,7 +30,7 @@ def undisturbed(net: nn.Module, device: torch.device) -> Iterator[None]:
     modes = [(module, module.training) for module in net.modules()]
     # A forward pass may update a counter in a buffer. A custom train() may merge an adapter into
     # the weights, and unmerging it leaves rounding errors. So both are saved and restored.
-    switching = (module for module, _ in modes if type(module).train is not nn.Module.train)
+    switching = (module for module, _ in modes if _has_own_train(module))
     exposed = {*net.buffers(), *(p for module in switching for p in module.parameters())}
     kept = [(t, t.detach().clone()) for t in exposed if not nn.parameter.is_lazy(t)]
     with (
@@ -60,9 +69,15 @@ def attributes_kept(modules: Iterable[nn.Module]) -> Iterator[None]:
             table.update(content)
 
 
+def _has_own_train(module: nn.Module) -> bool:
+    train = type(module).train
+    return train is not nn.Module.train and not is_of_a_library(train)
+
+
 def _uncompiled() -> AbstractContextManager[Any]:
     """Bypass compiled code, which would skip our hooks. torch can do that from version 2.6."""
-    if hasattr(torch.compiler, "set_stance"):
+    has_compiled = "torch._dynamo" in sys.modules  # importing it would take a second
+    if has_compiled and hasattr(torch.compiler, "set_stance"):
         return torch.compiler.set_stance("force_eager")
     return nullcontext()
 

@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from nc_extension import seeds
 from nc_extension.classifiers.base import Classifier
 from nc_extension.classifiers.driver import Lesson, teach
 from nc_extension.config.classifiers import CLASSIFIERS
-from nc_extension.measure.moments import CHUNK
+from nc_extension.measure.chunks import in_chunks
 from nc_extension.measure.values import Undefined
 from nc_extension.readouts.base import Context, Inputs, Weights
 
@@ -27,12 +26,10 @@ class ClassifierPredictions:
     multi_head: bool
 
     def predict(self, features: Tensor, tasks: Tensor | None = None) -> Tensor:
-        labels = []
-        for start in range(0, len(features), CHUNK):
-            rows = slice(start, start + CHUNK)
-            own_tasks = tasks[rows] if self.multi_head and tasks is not None else None
-            labels.append(self.classifier(features[rows], own_tasks).argmax(1))
-        return torch.cat(labels)
+        def best(rows: Tensor, own_tasks: Tensor | None) -> Tensor:
+            return self.classifier(rows, own_tasks).argmax(1)
+
+        return in_chunks(best, features, tasks if self.multi_head else None)
 
 
 def fit(name: str, context: Context, inputs: Inputs) -> ClassifierPredictions | Undefined:

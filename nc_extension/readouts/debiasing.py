@@ -105,11 +105,15 @@ def _why_not(snapshot: Snapshot) -> Undefined | None:
 def _best_of_each_task(snapshot: Snapshot, task_labels: Tensor) -> tuple[Tensor, Tensor]:
     """Return, for each row of `train` and each task, the task's largest logit and its label."""
     everything = torch.ones(len(snapshot.train), dtype=torch.bool)
-    each = [mask.nonzero().flatten() for mask in task_labels]
-    best = [snapshot.logits_of(everything, own).max(1) for own in each]
-    logits = torch.stack([own.values for own in best], 1).cpu().double()
-    places = torch.stack([own.indices for own in best]).cpu()
-    return logits, torch.stack([own[at] for own, at in zip(each, places, strict=True)], 1)
+    labels = task_labels.nonzero()[:, 1]
+    sizes = task_labels.sum(1).tolist()
+    largest, places = [], []
+    for logits in snapshot.logits_of(everything, labels):
+        best = [own.max(1) for own in logits.split(sizes, dim=1)]
+        largest.append(torch.stack([own.values for own in best], 1))
+        places.append(torch.stack([own.indices for own in best], 1))
+    firsts = torch.tensor([0, *sizes[:-1]]).cumsum(0)
+    return torch.cat(largest).cpu().double(), labels[firsts + torch.cat(places).cpu()]
 
 
 def _predicted(logits: Tensor, labels: Tensor) -> Tensor:

@@ -32,7 +32,8 @@ def measure_depth(snapshot: Snapshot, context: Context) -> Metrics:
             train=replace(snapshot.train, features=train),
             test=replace(snapshot.test, features=test),
         )
-        values = score(PROBE, inner, context).metrics | measure(inner, names=("nc1_ratio",))
+        values = score(PROBE, inner, replace(context, state={})).metrics
+        values |= measure(inner, names=("nc1_ratio",))
         del values[PROBE.pooled_accuracy, None]
         values |= _drift(inner, context, f"@{layer}")
         metrics |= {(f"{name}@{layer}", task): value for (name, task), value in values.items()}

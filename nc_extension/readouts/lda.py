@@ -3,18 +3,19 @@
 import torch
 from torch import Tensor
 
+from nc_extension.measure.chunks import in_chunks
 from nc_extension.measure.collapse import NO_SPREAD
 from nc_extension.measure.device import send
 from nc_extension.measure.gaps import NO_COVARIANCE
 from nc_extension.measure.geometry import Geometry
 from nc_extension.measure.linear import Linear, discriminant
-from nc_extension.measure.moments import CHUNK, group_means, residuals, shrink
+from nc_extension.measure.moments import group_means, residuals, shrink
 from nc_extension.measure.samples import Samples
 from nc_extension.measure.subspace import EPSILON
 from nc_extension.measure.values import Undefined
 from nc_extension.readouts.base import Context
+from nc_extension.readouts.clustering import k_means
 
-K_MEANS_ROUNDS = 100
 WIDE = 1024
 """With more dimensions than both this and the number of samples, work within the samples' span."""
 
@@ -67,21 +68,11 @@ def with_pseudo_labels(
     means = send(buffer.moments.means, features.device)
     if clustered:
         origin, basis = (send(x, features.device) for x in (geometry.origin, geometry.span.basis.T))
-        inside = torch.cat([(x - origin) @ basis for x in features.split(CHUNK)])
-        guesses = _k_means(inside, (means - origin) @ basis)
+        inside = in_chunks(lambda rows, _: ((rows - origin) @ basis).to(rows.dtype), features)
+        guesses = k_means(inside, (means - origin) @ basis)
     else:
         guesses = _nearest(features, means)
     return discriminant(_means_again(features, guesses, means), buffer.labels)
-
-
-def _k_means(points: Tensor, centres: Tensor) -> Tensor:
-    """Return each point's cluster. scikit-learn's k-means would move a centre with no points."""
-    guesses = _nearest(points, centres)
-    for _ in range(K_MEANS_ROUNDS - 1):
-        centres, before = _means_again(points, guesses, centres), guesses
-        if torch.equal(guesses := _nearest(points, centres), before):
-            break
-    return guesses
 
 
 def _nearest(points: Tensor, centres: Tensor) -> Tensor:

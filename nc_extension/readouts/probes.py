@@ -11,11 +11,12 @@ import torch
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-from nc_extension.classifiers import logistic
+from nc_extension.classifiers import large_probe, logistic
 from nc_extension.classifiers.logistic import Probe
+from nc_extension.measure.linear import Linear
 from nc_extension.measure.samples import Samples
 from nc_extension.measure.values import Undefined
-from nc_extension.readouts.base import Context
+from nc_extension.readouts.base import Context, Weights
 from nc_extension.readouts.lda import WIDE
 from nc_extension.seeds import random_streams_kept
 
@@ -26,8 +27,10 @@ C = 100.0
 AUTHORS_C, AUTHORS_ITERATIONS = 10.0, 5000
 OPTIONS = {"paper": {"C": C}, "authors": {"C": AUTHORS_C, "max_iter": AUTHORS_ITERATIONS}}
 """The arguments of LogisticRegression, for each probe that scikit-learn fits."""
-SMALL_PROBLEM = 2**20
-"""Up to this many feature values the converged probe works in float64, and beyond in float32."""
+SMALL_PROBLEM = 2**22
+"""Up to this product of samples, features and classes, the converged probe works in float64."""
+LATEST = "probe"
+"""The key of the state that holds each label's latest row of a large probe, to start the next."""
 MOST_AT_ONCE = 4
 """The most fits that run side by side. Each holds a copy of its features."""
 
@@ -40,7 +43,17 @@ def fit(context: Context, train: Samples) -> Probe | Undefined:
         return paper_probe(train.features, train.labels)
     if context.probe == "authors":
         return authors_probe(train.features, train.labels)
-    return converged_probe(train.features, train.labels)
+    if _is_small(train.features, train.labels):
+        return converged_probe(train.features, train.labels)
+    earlier = _latest_rows(context, train.features.shape[1])
+    probe = converged_probe(train.features, train.labels, earlier)
+    context.state[LATEST] = _updated(earlier, probe)
+    return probe
+
+
+def fit_afresh(context: Context, train: Samples) -> Probe | Undefined:
+    """Fit the same probe, without using or changing the rows that the run's own starts from."""
+    return fit(replace(context, state={}), train)
 
 
 def fit_authors(context: Context, train: Samples) -> Probe | Undefined:
@@ -98,8 +111,10 @@ def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def converged_probe(features: Tensor, labels: Tensor) -> Probe:
+def converged_probe(features: Tensor, labels: Tensor, earlier: Linear | None = None) -> Probe:
     """Minimise the paper's objective, on features centred and scaled to mean squared norm 1.
+
+    A large problem is solved sooner if an `earlier` probe is close to its minimum.
 
     >>> probe = converged_probe(torch.tensor([[-1.0], [1.0]]), torch.tensor([0, 1]))
     >>> round(float(probe.weight[1] - probe.weight[0]), 5)
@@ -110,9 +125,27 @@ def converged_probe(features: Tensor, labels: Tensor) -> Probe:
         return _probe_within_span(features, labels)
     # For two classes scikit-learn fits one row, which equals a softmax at half its C.
     penalty = 1 / (n * (C / 2 if len(labels.unique()) == 2 else C))
-    if n * d <= SMALL_PROBLEM:
+    if _is_small(features, labels):
         return logistic.fit(features, labels, penalty, torch.float64)
-    return logistic.fit(features, labels, penalty, torch.float32, method=logistic.LARGE)
+    return large_probe.fit(features, labels, penalty, earlier)
+
+
+def _is_small(features: Tensor, labels: Tensor) -> bool:
+    return features.numel() * max(len(labels.unique()), 4) <= SMALL_PROBLEM
+
+
+def _latest_rows(context: Context, width: int) -> Linear | None:
+    kept = context.state.get(LATEST)
+    return Linear(**kept) if kept and kept["weight"].shape[1] == width else None
+
+
+def _updated(earlier: Linear | None, probe: Probe) -> Weights:
+    """Return the probe's rows, and the earlier ones of other labels, as TIL's other heads have."""
+    rows = {"weight": probe.weight, "bias": probe.bias, "labels": probe.labels}
+    if earlier is None:
+        return rows
+    is_other = ~torch.isin(earlier.labels, probe.labels)
+    return {name: torch.cat([getattr(earlier, name)[is_other], own]) for name, own in rows.items()}
 
 
 def _probe_within_span(features: Tensor, labels: Tensor) -> Probe:

@@ -2,14 +2,22 @@
 
 from dataclasses import dataclass, replace
 
-from nc_extension.measure.device import full_precision
+import torch
+from torch import Tensor
+
+from nc_extension.measure.chunks import in_chunks
+from nc_extension.measure.device import full_precision, take
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.values import Metrics, Undefined
+from nc_extension.readouts import depth
 from nc_extension.readouts.base import Context
 from nc_extension.readouts.probes import side_by_side
-from nc_extension.readouts.scoring import Scored, score
+from nc_extension.readouts.scoring import score
 from nc_extension.readouts.table import PROBE
 
+FITTED = "fitted_probes"
+"""The key of the state that holds what each task's probe was fitted to, and what it scored."""
+ROUNDING = 1e-5
 NOT_ON_SEEN = Undefined("the three parts need the probe on seen classes (--probe_classes seen)")
 
 
@@ -21,6 +29,15 @@ class Refits:
     """The accuracy on each past task."""
     converged: list[bool]
     """Whether each probe that had to be fitted converged."""
+
+
+def remember_fit(snapshot: Snapshot, context: Context, measured: Metrics) -> None:
+    """Note the probe of a task's end, so that it is not fitted again to the same features."""
+    task = snapshot.current_task
+    outcome = torch.tensor(_outcome(measured, task), dtype=torch.float64)
+    if snapshot.scenario != "til" and outcome.isfinite().all():
+        fitted = context.state.setdefault(FITTED, {})
+        fitted[f"{task}.checksum"], fitted[f"{task}.outcome"] = _checksums(snapshot)[task], outcome
 
 
 @full_precision()
@@ -35,14 +52,39 @@ def refit_probes(snapshot: Snapshot, context: Context, measured: Metrics) -> Ref
     if snapshot.probe_classes != "seen":
         return Refits(dict.fromkeys(past, NOT_ON_SEEN), [])
 
-    def refitted(task: int) -> Scored:
-        # This is the same call that scored the task at its end, so features that have not
-        # changed give that accuracy again, even where the fit does not converge.
-        return score(PROBE, replace(snapshot, current_task=task), context)
+    checksums, fitted = _checksums(snapshot), context.state.get(FITTED, {})
+    of_refits = replace(context, state=dict(context.state))
 
-    accuracy, converged = {}, []
-    for task, scored in zip(past, side_by_side(context.probe, refitted, past), strict=True):
-        accuracy[task] = scored.metrics[PROBE.accuracy, task]
-        if not isinstance(value := scored.metrics["probe_converged", None], Undefined):
-            converged.append(value == 1)
-    return Refits(accuracy, converged)
+    def refitted(task: int) -> list[float]:
+        then = fitted.get(f"{task}.checksum")
+        if then is not None and then == checksums[task] and _tests_alike(snapshot, context, task):
+            return fitted[f"{task}.outcome"].tolist()
+        scored = score(PROBE, replace(snapshot, current_task=task), of_refits)
+        return _outcome(scored.metrics, task)
+
+    # From the last task backwards, each fit starts from the one before it, which is close.
+    outcomes = side_by_side(context.probe, refitted, past[::-1])[::-1]
+    accuracy = {task: value for task, (value, _) in zip(past, outcomes, strict=True)}
+    return Refits(accuracy, [each == 1 for _, each in outcomes if not isinstance(each, Undefined)])
+
+
+def _outcome(metrics: Metrics, task: int) -> list[float]:
+    return [metrics[PROBE.accuracy, task], metrics["probe_converged", None]]
+
+
+def _checksums(snapshot: Snapshot) -> Tensor:
+    """Return, for each task, a checksum of the bits and labels of the training rows up to it."""
+    train = snapshot.train
+    of_rows = in_chunks(lambda x, _: x.contiguous().view(torch.int32).sum(1), train.features)
+    sums = torch.zeros(int(train.tasks.max()) + 1, dtype=torch.long)
+    return sums.index_add_(0, train.tasks, of_rows.cpu() * (2 * train.labels + 1)).cumsum(0)
+
+
+def _tests_alike(snapshot: Snapshot, context: Context, task: int) -> bool:
+    """Tell whether a task's test features are those of its end. Other batches round otherwise."""
+    assert snapshot.test is not None
+    then = context.state.get(depth.STATE, {}).get(str(task))
+    now = take(snapshot.test.features, snapshot.test.tasks == task).cpu()
+    if then is None or then.shape != now.shape:
+        return False
+    return bool((now - then).norm() <= ROUNDING * (then - then.mean(0)).norm())

@@ -137,11 +137,10 @@ def _handed(
     everything = source == "everything" or (source, snapshot.probe_classes) == ("probed", "all")
     if everything and snapshot.scenario != "til":
         return train
-    rows = among(train.tasks, tasks)
     if source != "observed":
-        return train[rows]
-    observed = train[rows & snapshot.observed_rows]
-    if len(observed.labels.unique()) < len(train.labels[rows].unique()):
+        return train.whole_tasks(tasks)
+    observed, cells = snapshot.observed_samples.whole_tasks(tasks), snapshot.cells
+    if len(observed.labels.unique()) < len(cells.labels[among(cells.tasks, tasks)].unique()):
         return Undefined("a class has no observed sample")
     return observed
 

@@ -36,7 +36,7 @@ READOUTS = (
     ),
     Readout("knn", "20 nearest neighbours", knn.fit, ("population",), "knn_forgetting",
             optional=True),
-    Readout("probe_all", "probe on all classes", probes.fit, ("everything",),
+    Readout("probe_all", "probe on all classes", probes.fit_afresh, ("everything",),
             "probe_all_forgetting", optional=True, iterative=True),
     Readout("probe_authors", "authors' probe", probes.fit_authors, ("probed",),
             "probe_authors_forgetting", optional=True, iterative=True),

@@ -8,6 +8,7 @@ import numpy as np
 from nc_extension.files import atomic
 from nc_extension.inputs.features_file import KEYS, MAY_BE_UNKNOWN
 from nc_extension.inputs.labels import as_array
+from nc_extension.measure.chunks import in_chunks
 from nc_extension.measure.precision import HALF, name_of
 from nc_extension.measure.snapshot import Snapshot
 from nc_extension.measure.values import Undefined
@@ -19,6 +20,8 @@ def save_features(snapshot: Snapshot, path: Path) -> None:
     values: dict[str, Any] = {key: getattr(snapshot, key, None) for key in KEYS}
     for split, samples in (("train", snapshot.train), ("test", snapshot.test)):
         values |= {f"{split}_{part}": getattr(samples, part) for part in _OF_SAMPLES}
+    if callable(of_features := snapshot.train_logits):
+        values["train_logits"] = in_chunks(lambda x, _: of_features(x), snapshot.train.features)
     values["test_ids"] = _test_ids(snapshot)
     if snapshot.train.precision in HALF:
         values["feature_precision"] = name_of(snapshot.train.precision)
