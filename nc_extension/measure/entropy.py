@@ -30,14 +30,14 @@ def mean_entropy(part: Population) -> float:
     snapshot = part.snapshot
     cells, train = snapshot.cells, snapshot.train
     rows, decoder = part.keep[cells.of_row], train.tasks.clamp(max=snapshot.current_task)
-    each: list[Tensor] = []
+    total = train.features.new_zeros((), dtype=torch.float64)
     for tasks in snapshot.heads:
         own = rows & (decoder >= tasks[0]) & (decoder <= tasks[-1])
         labels = cells.labels[(cells.tasks >= tasks[0]) & (cells.tasks <= tasks[-1])].unique()
         labels = torch.cat([labels, snapshot.spare])
         if own.any() and len(labels) < 2:
             return Undefined("the head has one class")
-        if own.any():
-            each += map(relative_entropy, snapshot.logits_of(own, labels))
-    value = float(torch.cat(each).mean())
+        for logits in snapshot.logits_of(own, labels) if own.any() else ():
+            total += relative_entropy(logits).sum().to(total.device)
+    value = float(total) / int(rows.sum())
     return Undefined("the model gives a sample no finite logit") if math.isnan(value) else value

@@ -1,7 +1,7 @@
 """Passes any number of samples through a model, a round at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,18 +12,17 @@ from nc_extension.measure.device import send, take
 from nc_extension.monitor.subject import Batch, Reading, Subject, joined
 from nc_extension.readouts.base import Weights
 
-BATCHES_IN_A_ROUND = 128
+BATCHES_IN_A_ROUND = 64
 """Only one round's results are ever held twice. A user's loader starts once for each round."""
 
 
 @dataclass(frozen=True)
 class HowToRead:
-    """How some samples are to be read. `Subject.read` explains the last four."""
+    """How some samples are to be read. `Subject.read` explains all but the first."""
 
     task: int
     """The task that is being learned."""
     with_logits: bool = True
-    """If not, the reading's logits have no columns."""
     weights: Weights | None = None
     by_own_classifier: bool = False
     layers: tuple[str, ...] = ()
@@ -57,15 +56,14 @@ class Passes:
         self, split: Split, samples: Tensor, how: HowToRead, bar: tqdm | None = None
     ) -> Reading:
         batches = self.batches(split, samples, how.task)
-        reading = self.subject.read(
+        return self.subject.read(
             batches if bar is None else _counted(batches, bar),
             how.weights,
             by_own_classifier=how.by_own_classifier,
             layers=how.layers,
             n_rows=how.n_rows,
+            with_logits=how.with_logits,
         )
-        no_logits = reading.logits.new_empty(len(samples), 0)
-        return reading if how.with_logits else replace(reading, logits=no_logits)
 
     def divided(self, samples: Tensor, n_readers: int = 1) -> tuple[Tensor, ...]:
         """Divide samples into rounds. A rest of less than a batch a reader joins the last."""

@@ -107,12 +107,14 @@ class Subject:
         by_own_classifier: bool = False,
         layers: tuple[str, ...] = (),
         n_rows: int | None = None,
+        with_logits: bool = True,
     ) -> Reading:
         """Pass the batches through the model, and return their features, logits and `layers`.
 
         The results are on the CPU, or on the network's device if `n_rows` is given and that many
         rows fit there. `weights` replaces the network's own weights for this call only. With
-        `by_own_classifier`, the logits come from the model's own classifier, if it has one.
+        `by_own_classifier`, the logits come from the model's own classifier, if it has one. Without
+        `with_logits`, they are checked and then dropped, so they have no columns.
         """
         device, heads, modules = self.device, self.heads, self.layers(layers)
         forward: Callable[[Tensor, Tensor], Any] = _Call(self.net, self.call)
@@ -148,6 +150,7 @@ class Subject:
                 if by_own_classifier and self.own_classifier:
                     output = self.own_classifier(inputs)
                 scores = self._placed(logits_in(output, heads_own, len(images)), heads_own, tasks)
+                scores = scores if with_logits else scores.amax(1, keepdim=True)
                 newest = [kept for kept in inner.values() if kept[-1] is not None]
                 if not features and n_rows is not None:
                     width = sum(x.shape[1] for x in (taken, scores, *(k[-1] for k in newest)))
@@ -159,7 +162,9 @@ class Subject:
         all_features, all_logits = torch.cat(features), joined(logits)
         check_finite(all_features)
         check_logits(all_logits)
-        reading = Reading(all_features, log_of_shares(all_logits))
+        reading = Reading(
+            all_features, log_of_shares(all_logits) if with_logits else all_logits[:, :0]
+        )
         for name in (*inner, *(modules.keys() - inner.keys())):  # in the order that they ran
             parts = [part for part in inner.get(name, []) if part is not None]
             if len(parts) == len(features):

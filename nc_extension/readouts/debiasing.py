@@ -107,13 +107,14 @@ def _best_of_each_task(snapshot: Snapshot, task_labels: Tensor) -> tuple[Tensor,
     everything = torch.ones(len(snapshot.train), dtype=torch.bool)
     labels = task_labels.nonzero()[:, 1]
     sizes = task_labels.sum(1).tolist()
-    largest, places = [], []
+    largest = snapshot.train.features.new_empty(len(everything), len(sizes), dtype=torch.float64)
+    places, done = torch.empty_like(largest, dtype=torch.long), 0
     for logits in snapshot.logits_of(everything, labels):
-        best = [own.max(1) for own in logits.split(sizes, dim=1)]
-        largest.append(torch.stack([own.values for own in best], 1))
-        places.append(torch.stack([own.indices for own in best], 1))
+        rows, done = slice(done, done + len(logits)), done + len(logits)
+        for task, own in enumerate(logits.split(sizes, dim=1)):
+            largest[rows, task], places[rows, task] = own.max(1)
     firsts = torch.tensor([0, *sizes[:-1]]).cumsum(0)
-    return torch.cat(largest).cpu().double(), labels[firsts + torch.cat(places).cpu()]
+    return largest.cpu(), labels[firsts + places.cpu()]
 
 
 def _predicted(logits: Tensor, labels: Tensor) -> Tensor:
