@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_limits
 from benchmarks import (
     Clock,
     classifier,
+    growth,
     monitor,
     prediction,
     probe,
@@ -35,6 +36,7 @@ SECTIONS = (
     "run",
     "self_check",
     "prediction",
+    "growth",
     "small",
 )
 IF_NAMED = ("large", "imagenet")
@@ -94,6 +96,7 @@ def main() -> None:
             "self_check": lambda: self_check.compare(root, clock, rounds),
             "run": lambda: run.compare(preset, data_root, clock, shortened=not options.whole),
             "prediction": lambda: prediction.compare(clock),
+            "growth": lambda: growth.compare(clock),
         }
         for name in whole_runs.JOBS:
             sections[name] = partial(

@@ -1,5 +1,6 @@
 """The memory that each classifier needs to score 100,000 rows, beyond its input and its output."""
 
+import ctypes
 import multiprocessing
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,6 +27,7 @@ def _measure(name: str, clock: Clock) -> tuple[float, float]:
     features, labels = synthetic.features(N_ROWS, N_FEATURES, N_CLASSES)
     classifier, cpu = CLASSIFIERS[name].make(), torch.device("cpu")
     classifier.update(features[:2000], labels[:2000])
+    ctypes.CDLL(None).malloc_trim(0)  # freed memory would be used again unseen
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from the present size
     before, seconds = peak_memory(cpu), list[float]()
     with clock.timing(seconds):

@@ -1,5 +1,7 @@
 """Makes a network's linear head return a classifier's scores once a task has ended."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -36,6 +38,15 @@ class Predictor(nn.Module):
     @property
     def has_taken_over(self) -> bool:
         return bool(len(self._trained_rows))
+
+    @contextmanager
+    def resting(self) -> Iterator[None]:
+        """Spare the classifier's scores in this block, in which nobody reads the head's output."""
+        rows, self._trained_rows = self._trained_rows, torch.empty(0)
+        try:
+            yield
+        finally:
+            self._trained_rows = rows
 
     def trained_head(self) -> tuple[Tensor, Tensor]:
         """Return the weight and the bias that are set aside."""

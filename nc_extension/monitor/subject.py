@@ -137,6 +137,8 @@ class Subject:
             calls.append((next(iter((*args, *kwargs.values())), None), output))
 
         with self.guard(), undisturbed(self.net, device), ExitStack() as hooks:
+            if self.predictor and not with_logits:
+                hooks.enter_context(self.predictor.resting())
             for head in heads:
                 hooks.enter_context(head.register_forward_hook(note_head, with_kwargs=True))
             for name, module in modules.items():
