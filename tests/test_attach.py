@@ -4,6 +4,7 @@ import copy
 import random
 import weakref
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler, TensorDat
 
 from nc_extension import InputError, analyze, attach
 from nc_extension.metrics import nc1_ratio
+from nc_extension.store.integrity import is_complete
 
 RNG = torch.Generator().manual_seed(0)
 LABELS = torch.arange(6).repeat_interleave(12)
@@ -390,3 +392,10 @@ def test_a_step_without_its_buffer_logs_no_statistics(options, steps, tmp_path, 
     rows = metrics(tmp_path / "run").query("metric == 'nc1_ratio'").dropna(subset="value")
     assert rows.step.unique().tolist() == steps
     assert ("buffer_size=0" in capsys.readouterr().err) == (not options)
+
+
+def test_a_run_that_measures_nothing_is_complete_and_not_damaged():
+    data = torch.eye(4), [0, 1, 2, 3], [0, 0, 1, 1]
+    with attach(nn.Sequential(nn.Linear(4, 4)), "0", data, data, "run", measure=False) as own:
+        own.end_task(), own.end_task()
+    assert is_complete(Path("run"))

@@ -38,11 +38,11 @@ def check_final(
     log, last = folder / "metrics.csv", settings["n_tasks"] - 1
     if len(rows) != (count := logs.final_row_count(log, rows, summary)):
         raise Damaged(log, f"has {len(rows)} rows, where the run wrote {count}")
+    if not settings.get("measure", True):  # a user's own loop then logs no row at all
+        return
     ends = {row.trained_task: row.step for row in rows}
     if missing := set(range(last + 1)) - ends.keys():
         raise Damaged(log, f"is truncated: it has no rows for task {min(missing)}")
-    if not settings.get("measure", True):
-        return
     logged = {row[1:4]: row.value for row in rows if row.step == ends[row.trained_task]}
     for key, value in _summarised(folder, summary, last).items():
         if key not in logged:
