@@ -1,6 +1,8 @@
 """What large jobs do differently gives the values that small ones give, in bounded memory."""
 
 import copy
+import gc
+import weakref
 from contextlib import contextmanager
 
 import numpy as np
@@ -26,6 +28,7 @@ from nc_extension.measure.subspace import centred_rank, tolerance
 from nc_extension.monitor import monitor, passes
 from nc_extension.readouts import probes
 from nc_extension.readouts.clustering import k_means
+from nc_extension.readouts.pictures import pictures_of
 
 pytestmark = pytest.mark.usefixtures("no_pictures")
 
@@ -182,6 +185,26 @@ def test_a_frozen_run_holds_no_array_of_samples_by_classes(monkeypatch, tmp_path
     monkeypatch.setattr(passes, "BATCHES_IN_A_ROUND", 1)
     assert not arrays_of_logits("in chunks")
     pd.testing.assert_frame_equal(*(metrics(tmp_path / name) for name in ("held", "in chunks")))
+
+
+def test_a_tasks_features_are_freed_as_it_ends(monkeypatch):
+    snapshots, read = [], monitor.Monitor.at_task_end
+
+    def noting(*arguments):
+        snapshot = read(*arguments)
+        snapshots.append(weakref.ref(snapshot.train.features))
+        return snapshot
+
+    monkeypatch.setattr(monitor.Monitor, "at_task_end", noting)
+    monkeypatch.setattr("nc_extension.monitor.task_end.pictures_of", pictures_of)
+    with nc.attach(net(), "2", TRAIN, TEST, "run", buffer_size=0, corrected_head=True) as own:
+        gc.disable()
+        try:
+            for _ in range(3):
+                own.end_task()
+                assert snapshots[-1]() is None
+        finally:
+            gc.enable()
 
 
 @pytest.mark.parametrize("name", CLASSIFIERS)

@@ -66,14 +66,16 @@ class Snapshot:
         """Whether this is CIL with classes that recur in several tasks."""
         return self.scenario == "cil" and self.cells.share_labels
 
-    @cached_property
+    @property  # if it were cached, the snapshot would hold itself, and outlive its task
     def by_class(self) -> "Snapshot":
         """The snapshot with one task per class, so that the statistics apply where classes recur.
 
         A seen class has its samples so far, and belongs to the last task that had any.
         """
-        if not self.is_blurry:
-            return self
+        return self._with_one_task_per_class if self.is_blurry else self
+
+    @cached_property
+    def _with_one_task_per_class(self) -> "Snapshot":
         train, logits = self.train, self.train_logits
         has_come = train.tasks <= self.current_task
         rows = has_come | ~torch.isin(train.labels, train.labels[has_come])
