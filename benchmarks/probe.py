@@ -4,6 +4,8 @@ For real features in place of synthetic ones, give the benchmark --features RUN/
 
 nc-extension train --preset cifar100 --backbone timm:resnet18.a1_in1k --image_size 32 \\
     --n_tasks 1 --n_iters 1 --lr 0 --save_features final --run_dir RUN
+
+For ten classes, use --preset fashion-mnist with only the last two of those flags.
 """
 
 import statistics
