@@ -43,7 +43,7 @@ class Job:
         """Return what is timed. The report reads the run that `attach` has written."""
         whole = {"attach": self.attach, "report": self.report, "analyze": self.analyze}
         each = {name: partial(self.classify, name) for name in CLASSIFIERS}
-        return whole | {"compare": self.compare} | each
+        return {**whole, "compare": self.compare, **each}
 
     def attach(self) -> None:
         with nc.attach(self.model, "2", self.train, self.test, self.folder / "run") as monitor:

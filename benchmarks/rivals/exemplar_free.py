@@ -52,7 +52,8 @@ ROWS = (
     Row("AdaGauss, our budget", COLD, "adagauss", ADAGAUSS, "Rotations in task 1"),
     Row("All classes at once", COLD, "preset", n_tasks=(1,)),
     Row("**`er_keep`**", ADAPT, "preset", augmentation=""),
-    Row("SLCA's recipe", ADAPT, "slca", "lr=0.03 backbone_lr=0.003", augmentation=""),
+    Row("SLCA's recipe, its own rates", ADAPT, "slca", augmentation=""),
+    Row("SLCA's recipe, tuned rates", ADAPT, "slca", "lr=0.03 backbone_lr=0.003", augmentation=""),
     Row("Frozen, with `ranpac`", ADAPT, "frozen-backbone", f"{FROZEN}ranpac", "", trains=False),
 )
 
