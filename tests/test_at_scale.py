@@ -19,7 +19,7 @@ from torch.nn.functional import normalize
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nc_extension as nc
-from nc_extension.classifiers import large_probe, logistic, standardised
+from nc_extension.classifiers import large_probe, logistic, rough_fit, standardised
 from nc_extension.config import resolve
 from nc_extension.config.classifiers import CLASSIFIERS
 from nc_extension.hosts.builtin import train
@@ -66,17 +66,30 @@ def solutions(monkeypatch):
 
 
 @pytest.mark.parametrize("held", [2**27, 0], ids=["held", "in each pass"])
-@pytest.mark.parametrize(("shape", "n_fits"), [((17_000, 12, 4), 2), ((2000, 16, 20), 1)])
-def test_a_large_probe_finds_scikit_learns_minimum(shape, n_fits, held, monkeypatch):
+@pytest.mark.parametrize("shape", [(17_000, 12, 4), (2000, 16, 20)])
+def test_a_large_probe_finds_scikit_learns_minimum(shape, held, monkeypatch):
     monkeypatch.setattr(standardised, "MOST_HELD", held)
     x, y = sparse_features(*shape)
     scaled = ((x - x.mean(0)) / x.var(0, correction=0).sum().sqrt()).double()
     reference = LogisticRegression(C=100, solver="newton-cholesky", tol=1e-10).fit(scaled, y)
-    with solutions(monkeypatch) as found:
-        probe = large_probe.fit(x, y, 1 / (100 * len(y)))
-    assert probe.converged and len(found) == n_fits  # the first of two is on a subsample
+    probe = large_probe.fit(x, y, 1 / (100 * len(y)))
+    assert probe.converged
     differences = probe.scores(x).softmax(1).numpy() - reference.predict_proba(scaled)
     assert np.abs(differences).mean() < 3e-4
+
+
+def test_the_rough_fit_closes_most_of_the_gap_and_draws_from_no_global_stream():
+    x, y = sparse_features(30_000, 48, 20)
+    inputs, penalty = (
+        standardised.Standardised(x, torch.float32).held_if_small(),
+        1 / (100 * len(y)),
+    )
+    start, stream = large_probe._discriminant(inputs, y, penalty), torch.get_rng_state()
+    rough = rough_fit.improved(start, inputs, y, penalty)
+    assert torch.equal(torch.get_rng_state(), stream)
+    least = logistic.solve(inputs, y, 20, penalty, method=large_probe.BY_CLASS).objective
+    before, after = (logistic.objective_at(p, inputs, y, penalty) - least for p in (start, rough))
+    assert 0 < after < before / 3
 
 
 def test_one_far_outlier_does_not_stop_the_large_probe_early():

@@ -9,21 +9,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from nc_extension.classifiers import curvature, logistic
+from nc_extension.classifiers import curvature, logistic, rough_fit
 from nc_extension.classifiers.logistic import Preconditioning, Probe
 from nc_extension.classifiers.standardised import Rows, Standardised, rows_of, some_rows
 from nc_extension.measure.chunks import CHUNK
 from nc_extension.measure.device import send
 from nc_extension.measure.linear import Linear
 
-BY_CLASS = Preconditioning(curvature.by_class, (0, 5, 20, 60, 150, 400), 3e-6)
+BY_CLASS = Preconditioning(curvature.by_class, (0, 8, 24, 60, 150, 400), 3e-6)
 NEWTON = Preconditioning(curvature.whole, (0, 6, 20, 60, 150, 400), 3e-6)
-ROUGH = Preconditioning(curvature.by_class, (0, 5, 20), 3e-3)
 NEWTON_PARAMETERS, NEWTON_CLASSES = 1400, 16
 """Up to these sizes, the whole Hessian costs less than the iterations that it saves."""
-THINNING = 8
-"""A rough fit to one row in this many comes first, if the next two numbers allow it."""
-ROUGH_ROWS, ROUGH_ROWS_PER_CLASS = 2048, 128
 OUTLIERS_SHARE = 0.25
 SHRINKAGE, SCALES = 0.03, (0.1, 0.2, 0.3, 0.45, 0.7, 1.0)
 """The discriminant's ridge, as a share of the mean variance, and the scales that are tried."""
@@ -37,15 +33,14 @@ def fit(features: Tensor, labels: Tensor, penalty: float, earlier: Linear | None
     if _has_far_outlier(inputs):
         return logistic.fit(features, labels, penalty, torch.float64)
 
-    discriminant = _discriminant(inputs, classes, penalty)
-    start = _fitted_roughly(discriminant, inputs, classes, penalty)
+    judged = some_rows(len(inputs), curvature.ROWS)
+    x, y = rows_of(inputs, judged), rows_of(on_device, judged)
+    objective = partial(logistic.objective_at, x=x, y=y, penalty=penalty)
+    start = _discriminant(inputs, classes, penalty)
     if earlier is not None and torch.isin(earlier.labels, ids).any():
-        rows = standardised.parameters_of(earlier)
-        warm = _with_earlier_rows(discriminant, ids, rows, earlier.labels)
-        objective = partial(
-            logistic.objective_at, inputs=inputs, classes=on_device, penalty=penalty
-        )
+        warm = _with_earlier_rows(start, ids, standardised.parameters_of(earlier), earlier.labels)
         start = min(start, warm, key=objective)
+    start = min(start, rough_fit.improved(start, inputs, on_device, penalty), key=objective)
 
     is_small = start.numel() <= NEWTON_PARAMETERS and len(ids) <= NEWTON_CLASSES
     method = NEWTON if is_small else BY_CLASS
@@ -80,18 +75,6 @@ def _discriminant(inputs: Rows, classes: Tensor, penalty: float) -> Tensor:
     size = penalty * parameters[:, :-1].square().sum() / 2
     best = min(SCALES, key=lambda a: float(cross_entropy(a * logits, y[None]) + a**2 * size))
     return best * parameters
-
-
-def _fitted_roughly(start: Tensor, inputs: Rows, classes: Tensor, penalty: float) -> Tensor:
-    """Improve a start on a share of each class's rows, if there are enough of them."""
-    if len(inputs) // THINNING < max(ROUGH_ROWS, ROUGH_ROWS_PER_CLASS * len(start)):
-        return start
-    by_class = classes.argsort(stable=True).split(classes.bincount().tolist())
-    chosen = torch.cat([rows[::THINNING] for rows in by_class])
-    x, y = rows_of(inputs, chosen), send(classes[chosen], inputs.device)
-    return logistic.solve(
-        x, y, len(start), THINNING * penalty, method=ROUGH, start=start
-    ).parameters
 
 
 def _with_earlier_rows(start: Tensor, ids: Tensor, rows: Tensor, labels: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ curvature.py has the preconditioners, and large_probe.py finds starts for large 
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -123,38 +123,39 @@ def solve(
     return Solution(point, value, max_iter, False)
 
 
-def objective_at(point: Tensor, inputs: Rows, classes: Tensor, penalty: float) -> float:
-    """Return the objective, without the cost of its gradient."""
-    chunks = _log_probabilities(point, inputs, classes)
-    loss = -sum(log_p.gather(0, y).sum(dtype=torch.float64) for _, y, log_p in chunks)
-    return float(loss / len(inputs) + penalty * point[:, :-1].square().sum() / 2)
+def objective_at(point: Tensor, x: Tensor, y: Tensor, penalty: float) -> float:
+    """Return the objective on a few rows, without the cost of its gradient."""
+    loss = -_log_probabilities(point, x).gather(0, y[None]).mean()
+    return float(loss + penalty * point[:, :-1].square().sum() / 2)
+
+
+def loss_and_gradient(parameters: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the summed cross-entropy of a few rows, and its (K, d + 1) gradient."""
+    log_p = _log_probabilities(parameters, x)
+    own = log_p.gather(0, y[None])
+    # The clamp keeps denormal probabilities, which are very slow, out of the product.
+    errors = log_p.clamp_(min=-50).exp_().scatter_(0, y[None], own.expm1())
+    return -own.sum(dtype=torch.float64), errors @ x
 
 
 def _objective(
     point: Tensor, inputs: Rows, classes: Tensor, penalty: float
 ) -> tuple[float, Tensor]:
     loss, gradient = point.new_zeros(()), torch.zeros_like(point)
-    for x, y, log_p in _log_probabilities(point, inputs, classes):
-        own = log_p.gather(0, y)
-        loss -= own.sum(dtype=torch.float64)
-        # The clamp keeps denormal probabilities, which are very slow, out of the product.
-        gradient += log_p.clamp_(min=-50).exp_().scatter_(0, y, own.expm1()) @ x
+    parameters, size = point.to(inputs.dtype), rows_at_once(inputs, len(point))
+    for x, y in zip(inputs.split(size), classes.split(size), strict=True):
+        own_loss, own_gradient = loss_and_gradient(parameters, x, y)
+        loss += own_loss
+        gradient += own_gradient
     weight = point[:, :-1]
     gradient /= len(inputs)
     gradient[:, :-1] += penalty * weight
     return float(loss / len(inputs) + penalty * weight.square().sum() / 2), gradient
 
 
-def _log_probabilities(
-    point: Tensor, inputs: Rows, classes: Tensor
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Yield each chunk's (m, d + 1) inputs, (1, m) classes and (K, m) log-probabilities.
-
-    With a column for each sample, the softmax is vectorised however few the classes are.
-    """
-    parameters, size = point.to(inputs.dtype), rows_at_once(inputs, len(point))
-    for x, y in zip(inputs.split(size), classes[None].split(size, 1), strict=True):
-        yield x, y, (parameters @ x.T).log_softmax(0)
+def _log_probabilities(parameters: Tensor, x: Tensor) -> Tensor:
+    """Return them as (K, m). So the softmax is vectorised however few the classes are."""
+    return (parameters.to(x.dtype) @ x.T).log_softmax(0)
 
 
 def _apply_inverse_hessian(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nc_extension.measure.chunks import CHUNK
-from nc_extension.measure.device import send, take
+from nc_extension.measure.device import send
 from nc_extension.measure.linear import Linear
 from nc_extension.measure.moments import class_moments
 
@@ -73,6 +73,4 @@ def some_rows(n_rows: int, most: int) -> Tensor:
 
 
 def rows_of(inputs: Rows, chosen: Tensor) -> Tensor:
-    if isinstance(inputs, Tensor):
-        return inputs if len(chosen) == len(inputs) else take(inputs, chosen)
     return inputs.index_select(0, send(chosen, inputs.device))
