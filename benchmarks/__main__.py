@@ -13,6 +13,7 @@ from benchmarks import (
     classifier,
     growth,
     monitor,
+    precision,
     prediction,
     probe,
     ranpac,
@@ -28,6 +29,7 @@ from nc_extension.nets.device import available_cores, choose_device
 SECTIONS = (
     "mlp",
     "resnet18",
+    "precision",
     "probe",
     "monitor",
     "scaling",
@@ -88,6 +90,7 @@ def main() -> None:
         sections = {
             "mlp": lambda: steps.compare("mlp", root, clock, 3 * rounds),
             "resnet18": lambda: steps.compare("resnet18", root, clock, 3 * rounds),
+            "precision": lambda: precision.compare(options.data_root, clock, rounds),
             "probe": lambda: probe.compare(options.features, clock, rounds),
             "monitor": lambda: monitor.compare(root, clock, rounds),
             "scaling": lambda: scaling.compare(clock),

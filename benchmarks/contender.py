@@ -72,6 +72,8 @@ def main(steps: str, device: str, time: str, kind: str, *words: str) -> None:
         nc_extension(["train", *words])
     else:
         cifar.check_integrity = lambda *_: True  # the files are synthetic
+        if device == "cpu":  # Mammoth asks only a GPU, though its bf16 applies to a CPU too
+            torch.cuda.is_bf16_supported = lambda *_: True  # type: ignore[assignment]
         sys.argv = [kind, *words]
         runpy.run_path(kind, run_name="__main__")
 

@@ -8,10 +8,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks import Clock, Row, ratio
-from nc_extension.nets.device import available_cores
+from nc_extension.nets.device import available_cores, has_bfloat16
 
 MAMMOTH = Path(__file__).parents[1] / "mammoth"
 BUILTIN, HOSTED, TUNED = "built in", "er_nc under Mammoth", "built in, bf16 and compiled"
+MIXED, THEIR_MIXED = "built in, bf16", "ER with Mammoth's own bf16"
 
 
 def compare(network: str, root: Path, clock: Clock, rounds: int) -> Iterator[Row]:
@@ -20,15 +21,15 @@ def compare(network: str, root: Path, clock: Clock, rounds: int) -> Iterator[Row
     commands = _commands(network, root, clock, n_iters=steps * (rounds + 3))
     seconds, memory = _race(commands, root, steps, clock, rounds)
     raw = {name: f"{1000 * statistics.median(values):,.2f} ms" for name, values in seconds.items()}
-    ours = [name for name in (BUILTIN, HOSTED, TUNED) if name in seconds]
+
+    def row(first: str, second: str) -> Row:
+        what, times = f"{network} step: {first} / {second}", f"{raw[first]} / {raw[second]}"
+        return what, ratio(seconds[first], seconds[second]), times
+
+    ours = [name for name in (BUILTIN, HOSTED, MIXED, TUNED) if name in seconds]
     if stocks := [name for name in seconds if name.startswith("stock")]:
         best = min(stocks, key=lambda name: statistics.median(seconds[name]))
-        for name in ours:
-            yield (
-                f"{network} step: {best} / {name}",
-                ratio(seconds[best], seconds[name]),
-                f"{raw[best]} / {raw[name]}",
-            )
+        yield from (row(best, name) for name in ours)
         yield (
             f"{network} peak {device.type} memory: {best} / {BUILTIN}",
             f"{memory[best] / memory[BUILTIN]:.2f}×",
@@ -36,11 +37,11 @@ def compare(network: str, root: Path, clock: Clock, rounds: int) -> Iterator[Row
         )
     else:
         yield f"{network} step: stock ER", "not measured", "needs the Mammoth checkout"
-    yield (
-        f"{network} step: {BUILTIN} / bare",
-        ratio(seconds[BUILTIN], seconds["bare"]),
-        f"{raw[BUILTIN]} / {raw['bare']}",
-    )
+    if THEIR_MIXED in seconds:
+        yield row(THEIR_MIXED, MIXED)
+    elif network != "mlp" and MIXED not in seconds:
+        yield f"{network} step: {MIXED}", "not measured", "needs a processor with bfloat16"
+    yield row(BUILTIN, "bare")
 
 
 def _commands(network: str, root: Path, clock: Clock, n_iters: int) -> dict[str, list[str]]:
@@ -53,6 +54,9 @@ def _commands(network: str, root: Path, clock: Clock, n_iters: int) -> dict[str,
         "bare": ["bare", network],
         BUILTIN: ["builtin", *ours, f"--run_dir={root / network / 'builtin'}"],
     }
+    if network != "mlp" and has_bfloat16(device):
+        mixed = ["--precision=bf16", f"--run_dir={root / network / 'mixed'}"]
+        commands[MIXED] = ["builtin", *ours, *mixed]
     if device.type == "cuda" and network != "mlp":
         fast = ["--fast_kernels=on", "--precision=bf16", "--compile=on"]
         commands[TUNED] = ["builtin", *ours, *fast, f"--run_dir={root / network / 'tuned'}"]
@@ -70,6 +74,8 @@ def _commands(network: str, root: Path, clock: Clock, n_iters: int) -> dict[str,
         counts = (0, 1, 2) if available_cores() < 8 else (0, 2, 8)
         for workers in (0,) if clock.cpu_time else counts:  # a worker's time would go uncounted
             commands[f"stock ER, {workers} workers"] = [*stock, f"--num_workers={workers}"]
+        if MIXED in commands:
+            commands[THEIR_MIXED] = [*stock, f"--num_workers={workers}", "--code_optimization=2"]
     return commands
 
 
