@@ -36,6 +36,22 @@ def test_values_are_averaged_until_they_are_written(tmp_path):
     )
 
 
+def test_values_after_the_last_task_are_kept(tmp_path):
+    heard = []
+    with nc.attach(loops.plain(), None, TRAIN, TEST, "run", on_metrics=heard.append) as monitor:
+        for task in range(3):
+            monitor.log(loss=task)
+            monitor.end_task()
+        monitor.log(loss=7, score=1)
+        monitor.log(score=2)
+    assert heard[-1] == {"step": 3, "trained_task": 2, "log.loss": 7, "log.score": 1.5}
+    rows = metrics(tmp_path / "run").query("metric == 'log.loss'")
+    assert rows.value.tolist() == [0, 1, 2, 7]
+    (run,) = nc.load_runs("run").to_dict("records")
+    assert (run["status"], run["log.score"], run["log.loss"]) == ("complete", 1.5, 7)
+    assert run["probe_accuracy"] == heard[-2]["probe_accuracy"]
+
+
 @pytest.mark.parametrize(
     ("given", "cause"),
     [
@@ -52,6 +68,5 @@ def test_a_bad_value_is_refused_and_the_run_goes_on(given, cause):
             monitor.log(given)
         monitor.log(rate=1)
         first, *_ = (monitor.end_task() for _ in range(3))
-        monitor.log(too_late=1)
     assert nc.load_runs("run").status.item() == "complete"
     assert first["log.rate", None] == 1

@@ -298,15 +298,13 @@ class AttachedMonitor:
         They reach metrics.csv, TensorBoard and `on_metrics` as `log.NAME`. Each is averaged over
         the calls since it was last written, which happens every 100 steps, at each measurement and
         at each task's end. Call it before the `step` or `end_task` that the values belong to.
+        Values that follow the last `end_task` are added to its step when the block ends.
 
         Args:
             values: A dictionary of values by name. A slash in a name becomes a dot.
             **named: Further values. Each value is a number, or a tensor that holds one.
         """
-        if self._open and self.finished:  # an error would mark the finished run as failed
-            warn("Values that are logged after the last end_task are not recorded.")
-            return
-        self._check_turn()
+        self._check_open()
         if not isinstance(values, Mapping | None):
             raise InputError("log needs a name for each value, as in monitor.log(loss=loss)")
         if self._writes:
@@ -433,9 +431,12 @@ class AttachedMonitor:
             own = [int(name) for name in stream.class_names[: len(statistics)]]
             self._corrected.statistics = replace(statistics, labels=torch.tensor(own))
 
-    def _check_turn(self) -> None:
+    def _check_open(self) -> None:
         if not self._open:
             raise InputError("the monitor is not open; use it as `with attach(...) as monitor:`")
+
+    def _check_turn(self) -> None:
+        self._check_open()
         if self._recorder.finished:
             n_tasks = self._recorder.stream.n_tasks
             raise InputError(f"all {n_tasks} tasks have ended; leave the with block")

@@ -111,7 +111,12 @@ class Recorder:
         self._keep_warnings()
         if error is None and not self.finished:
             error = RunError("the loop ended before the last task")
-        self.folder.close(self.results, one_line(error) if error else None)
+        try:
+            if error is None and (late := self.own_values.means()):
+                with own_warnings(self._remarks):
+                    self.folder.log(self.steps, self.task - 1, late)
+        finally:
+            self.folder.close(self.results, one_line(error) if error else None)
 
     @property
     def finished(self) -> bool:
