@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
@@ -22,7 +22,7 @@ LABELS = torch.arange(121) % 6, torch.arange(107) % 6  # two can't share these e
 TRAIN, TEST = ((MEANS[y] + torch.randn(len(y), 5, generator=RNG), y, y // 2) for y in LABELS)
 STORED = [[0, 1, 2, 6, 8], [7, 3, 9, 12, 14]]
 """Each rank's buffer."""
-OPTIONS = {"nc_every": 2, "corrected_head": True, "layers": ["body.1"], "track_accuracy": True}
+OPTIONS = {"nc_every": 2, "corrected_head": True, "layers": ["body"], "track_accuracy": True}
 STEPS = 3
 
 
@@ -56,7 +56,18 @@ def wrapped(model):
     return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"))
 
 
+def in_bfloat16(model):
+    mixed = MixedPrecision(*3 * [torch.bfloat16])
+    return FullyShardedDataParallel(model, mixed_precision=mixed, device_id=torch.device("cpu"))
+
+
+def in_parts(model):
+    model.body, model.head = map(DistributedDataParallel, (model.body, model.head))
+    return model
+
+
 WRAPPERS = {"ddp": DistributedDataParallel, "fully_shard": in_place, "fsdp": wrapped}
+WRAPPERS |= {"bfloat16": in_bfloat16, "parts": in_parts}
 
 
 def whole_state(model):
@@ -134,6 +145,15 @@ def unlike_ranks(rank):
     }
 
 
+def late_first_rank(rank):
+    if rank == 0:
+        dist.barrier()
+    with nc.attach(Counting(), "head", TRAIN, TEST, "late") as monitor:
+        dist.barrier()
+        monitor._shared.team.others(patience=60)
+        monitor.end_task()
+
+
 def with_a_trainer():
     import test_transformers as tiny
 
@@ -157,10 +177,13 @@ def main():
     own_part = tuple(each[rank * 60 :][:60] for each in TRAIN)
     seen["own part"] = error_of(learn, "ddp", "own part", train=own_part)
     seen |= unlike_ranks(rank)
+    seen["bad head"] = error_of(learn, "ddp", "bad head", head="head" if rank else "tail")
 
     team.PATIENCE = sharing.GRACE = sharing.FOR_SHARDS = 0.1
     for alone in (0, 1):
         seen[f"rank {alone}"] = learn("ddp", f"rank {alone}", ranks=(alone,))
+    seen["late"] = error_of(late_first_rank, rank)
+    dist.barrier()
     sharded = in_place(Counting())
     try:
         if rank == 0:

@@ -88,6 +88,15 @@ def test_a_failure_on_one_rank_ends_the_measuring_on_all(two, kind, rank):
     assert (found["status"], len(found["accuracy"]["head"])) == ("failed", 1)
 
 
+def test_an_error_in_attach_reaches_the_other_ranks(two):
+    first, second = (seen["bad head"] for seen in two[1])
+    assert "tail" in first and second == f"measuring ended on rank 0: {first}"
+
+
+def test_rank_0_is_refused_if_another_rank_already_writes(two):
+    assert all("torch.distributed.barrier()" in seen["late"] for seen in two[1])
+
+
 def test_ranks_with_their_own_parts_of_the_data_are_refused(two):
     assert all("were given different data" in seen["own part"] for seen in two[1])
 

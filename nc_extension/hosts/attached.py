@@ -36,7 +36,8 @@ from nc_extension.monitor.provenance import Origin
 from nc_extension.monitor.recorder import Position, Recorder
 from nc_extension.monitor.sharing import OPENING, Outcome, ReadStored, SharedPasses
 from nc_extension.monitor.states import StateOfEachTask
-from nc_extension.monitor.team import Team, is_distributed
+from nc_extension.monitor.subject import Subject
+from nc_extension.monitor.team import Team, failure_shared, is_distributed
 from nc_extension.nets.sharded import whole_weights
 from nc_extension.nets.undisturbed import NotFinite
 from nc_extension.seeds import random_streams_kept
@@ -123,48 +124,57 @@ def attach(
         >>> second["probe_accuracy", None]
         100.0
     """
-    wrapped, (model, wrappers) = model, unwrapped(model)
-    check_functions(transform=transform, logits=logits, batch=batch, on_metrics=on_metrics)
-    knows_task = str(settings.get("scenario")).lower() == "til" and logits is None
-    batch = batch or UsualItems.for_model(model, with_task=knows_task)
-    if not isinstance(name, str) or not name.strip():
-        raise InputError(f"name is {name!r}; give the method's name as text")
-    if start_task is not None and (not isinstance(start_task, Integral) or start_task < 0):
-        raise InputError(f"start_task is {start_task!r}; give a task's number, counted from 0")
-    given = {"model": name, "dataset": "own", "backbone": type(model).__name__} | settings
-    with own_warnings(set()) as said:
-        stream = stream_of(train, test, str(given.get("scenario", "cil")).lower(), batch)
-    chosen = settings_of(given, stream.n_tasks, run_dir, layers, tags)
+    with failure_shared(run_dir):
+        wrapped, (model, wrappers) = model, unwrapped(model)
+        check_functions(transform=transform, logits=logits, batch=batch, on_metrics=on_metrics)
+        knows_task = str(settings.get("scenario")).lower() == "til" and logits is None
+        batch = batch or UsualItems.for_model(model, with_task=knows_task)
+        if not isinstance(name, str) or not name.strip():
+            raise InputError(f"name is {name!r}; give the method's name as text")
+        if start_task is not None and (not isinstance(start_task, Integral) or start_task < 0):
+            raise InputError(f"start_task is {start_task!r}; give a task's number, counted from 0")
+        given = {"model": name, "dataset": "own", "backbone": type(model).__name__} | settings
+        with own_warnings(set()) as said:
+            stream = stream_of(train, test, str(given.get("scenario", "cil")).lower(), batch)
+        chosen = settings_of(given, stream.n_tasks, run_dir, layers, tags)
 
-    subject = subject_of(
-        model, "" if head is None else name_of(head, model, wrappers), transform, logits
-    )
-    if logits or has_several_heads(subject):
+        subject = subject_of(
+            model, "" if head is None else name_of(head, model, wrappers), transform, logits
+        )
+        has_task_heads = bool(logits) or has_several_heads(subject)
+        _name_labels(subject, stream, chosen.scenario, has_task_heads=has_task_heads)
+        if chosen.layer_names != ("auto",):
+            subject.layers(chosen.layer_names)  # refuses an unknown name now, and not after a task
+
+        folder = LocatedFolder(chosen, unknown=NOT_GUESSED - settings.keys())
+        if on_metrics is not None:
+            folder.listeners.append(_Forgiving(on_metrics))
+        states = StateOfEachTask(folder, start_task)
+        with own_warnings(said):
+            measurer = CheckedMeasurer(Monitor(subject, stream, chosen), finds_head=head is None)
+        recorder = Recorder(measurer, states, stream, Origin("attached"), said)
+        buffers = BufferReader(stream.given_train or stream.train, batch)
+        return AttachedMonitor(wrapped, recorder, measurer, buffers, said)
+
+
+def _name_labels(
+    subject: Subject, stream: OwnStream, scenario: str, *, has_task_heads: bool
+) -> None:
+    """Tell the subject which labels each task's logits stand for, if tasks have their own."""
+    if has_task_heads:
         cells = Cells.of(stream.train.labels, stream.train.tasks).task_labels()
-        rivals = (allowed_labels(chosen.scenario, cells, t)[t] for t in range(stream.n_tasks))
+        rivals = (allowed_labels(scenario, cells, t)[t] for t in range(stream.n_tasks))
         subject.task_labels = [mask.nonzero().flatten() for mask in rivals]
         if stream.renumbered:
             given_labels = torch.tensor([*map(int, stream.class_names)])
             subject.own_labels = [given_labels[labels] for labels in subject.task_labels]
-        elif chosen.scenario == "dil":
+        elif scenario == "dil":
             subject.own_labels = subject.task_labels
     elif stream.renumbered:
         raise InputError(
             "a label is in several tasks, and the model has one head; give each task its own "
             "labels, give a ModuleList of heads or logits=, or give scenario='dil'"
         )
-    if chosen.layer_names != ("auto",):
-        subject.layers(chosen.layer_names)  # refuses an unknown name now, and not after a task
-
-    folder = LocatedFolder(chosen, unknown=NOT_GUESSED - settings.keys())
-    if on_metrics is not None:
-        folder.listeners.append(_Forgiving(on_metrics))
-    states = StateOfEachTask(folder, start_task)
-    with own_warnings(said):
-        measurer = CheckedMeasurer(Monitor(subject, stream, chosen), finds_head=head is None)
-    recorder = Recorder(measurer, states, stream, Origin("attached"), said)
-    buffers = BufferReader(stream.given_train or stream.train, batch)
-    return AttachedMonitor(wrapped, recorder, measurer, buffers, said)
 
 
 def _no_buffer() -> Stored:

@@ -20,7 +20,7 @@ from nc_extension.hosts.attached import AttachedMonitor, attach
 from nc_extension.hosts.folder import LocatedFolder
 from nc_extension.inputs.buffers import GivenBuffer
 from nc_extension.monitor.console import say
-from nc_extension.monitor.team import give_up, is_first_process
+from nc_extension.monitor.team import is_first_process
 from nc_extension.store.results import Results
 from nc_extension.store.stored import read_config, says_complete
 
@@ -67,11 +67,7 @@ class ToolboxRun:
         if "buffer_percent" in self.options:
             options.pop("buffer_size", None)
         self._unopened = partial(_folder_of, self.run_dir, model, len(train), options)
-        try:
-            monitor = attach(model, train=train, test=test, run_dir=self.run_dir, **options)
-        except Exception as error:
-            give_up(self.run_dir, one_line(error))
-            raise
+        monitor = attach(model, train=train, test=test, run_dir=self.run_dir, **options)
         monitor._sees_start = self.OPENS_BEFORE_TRAINING
         self.monitor = self._cleanup.enter_context(monitor)
 

@@ -9,6 +9,7 @@ CHUNK = 2048
 """The number of rows that a product takes at a time."""
 CACHED_VALUES = 2**16
 """This many float64 values stay in a CPU's cache between two operations."""
+_is_compiling = getattr(torch.compiler, "is_compiling", lambda: False)  # new in torch 2.3
 
 
 def cached_rows(rows: Tensor) -> int:
@@ -25,7 +26,7 @@ def in_chunks(
     tensor(15000.)
     """
     # A graph that is being recorded must hold for any number of rows.
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or len(rows) <= CHUNK:
+    if _is_compiling() or torch.jit.is_tracing() or len(rows) <= CHUNK:
         return function(rows, tasks)
     for start in range(0, len(rows), CHUNK):
         own = slice(start, start + CHUNK)

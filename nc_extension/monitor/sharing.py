@@ -141,7 +141,7 @@ class SharedPasses(Passes):
         # Each process's BatchNorm has followed its own latest batch, so the leader's is sent.
         buffers = self.subject.net.named_buffers() if self._helpers else ()
         team.tell({name: value.cpu() for name, value in buffers})
-        stored = _united(own.stored, [each.stored for each in arrivals.values()])
+        stored = _united([each.stored for each in (own, *arrivals.values())])
         with whole_weights(model):
             outcome = work(lambda: stored)
         team.tell(outcome)
@@ -200,13 +200,10 @@ def _are_alike(own: Reading, other: Reading, precision: torch.dtype) -> bool:
     return all(a.shape == b.shape and difference(a, b, precision, 1e-3) <= 1 for a, b in pairs)
 
 
-def _united(own: Stored, others: list[Stored]) -> Stored:
-    """Return the samples that any process has stored. The others need not name any."""
-    given = [
-        own,
-        *(each for each in others if getattr(each, "reason", "") != NO_BUFFER_GIVEN.reason),
-    ]
+def _united(of_each: list[Stored]) -> Stored:
+    """Return the samples that any process has stored. Not every one needs to name its own."""
+    given = [each for each in of_each if getattr(each, "reason", "") != NO_BUFFER_GIVEN.reason]
     known = [each for each in given if isinstance(each, Tensor)]
     if len(known) < len(given):
         return next(each for each in given if not isinstance(each, Tensor))
-    return torch.cat(known).unique()
+    return torch.cat(known).unique() if known else NO_BUFFER_GIVEN
