@@ -75,8 +75,8 @@ def whole_state(model):
     return {name: value.clone() for name, value in state.items()}
 
 
-def learn(kind, run_dir, ranks=(0, 1), limit=None, train=TRAIN, head="head"):
-    """Train in both processes, and measure in `ranks`."""
+def learn(kind, run_dir, ranks=(0, 1), limit=None, train=TRAIN, head="head", storing=(0, 1)):
+    """Train in both processes, and measure in `ranks`. Those in `storing` name their buffer."""
     rank = dist.get_rank()
     torch.manual_seed(0)
     model = WRAPPERS[kind](Counting())
@@ -88,6 +88,7 @@ def learn(kind, run_dir, ranks=(0, 1), limit=None, train=TRAIN, head="head"):
             monitor = stack.enter_context(nc.attach(model, head, train, TEST, run_dir, **OPTIONS))
         for task in range(3):
             buffer = [row for row in STORED[rank] if TRAIN[2][row] < task]
+            given = [buffer] if rank in storing else []
             x, y = (each[TRAIN[2] == task][rank::2] for each in TRAIN[:2])
             for _ in range(STEPS):
                 optimizer.zero_grad()
@@ -95,11 +96,11 @@ def learn(kind, run_dir, ranks=(0, 1), limit=None, train=TRAIN, head="head"):
                 optimizer.step()
                 seen["states"].append(whole_state(model))
                 if monitor:
-                    monitor.step(buffer)
+                    monitor.step(*given)
             if limit == (rank, task):
                 Counting.limit = Counting.seen
             if monitor:
-                seen["last"] = monitor.end_task(buffer)
+                seen["last"] = monitor.end_task(*given)
     if monitor:
         seen |= {"results": monitor.results, "corrected": monitor.corrected.weight}
     return seen | {"samples": Counting.seen}
@@ -172,6 +173,7 @@ def main():
     team.PIECE, sharing.GRACE = 1000, 60
     seen = {kind: learn(kind, kind, head=None if kind == "fsdp" else "head") for kind in WRAPPERS}
     seen["unmeasured"] = learn("fully_shard", "", ranks=())
+    seen["one buffer"] = learn("ddp", "one buffer", storing=(1,))
     for kind, failing in (("ddp", 0), ("fully_shard", 1), ("fsdp", 1)):
         seen[f"failing {kind}"] = error_of(learn, kind, f"failing {kind}", limit=(failing, 1))
     own_part = tuple(each[rank * 60 :][:60] for each in TRAIN)

@@ -64,6 +64,12 @@ def test_two_processes_give_the_metrics_of_one(two, kind):
     assert torch.equal(first["corrected"], second["corrected"])
 
 
+def test_one_rank_may_name_the_buffer_for_all(two):
+    folder, seen = two
+    expected = in_one_process(seen[0]["one buffer"]["states"], job.STORED[1])
+    pd.testing.assert_frame_equal(metrics(folder / "one buffer"), expected, rtol=1e-4, atol=1e-5)
+
+
 def test_measuring_leaves_each_ranks_training_as_it_was(two):
     for seen in two[1]:
         states = seen["fully_shard"]["states"], seen["unmeasured"]["states"]
